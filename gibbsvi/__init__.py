@@ -1,0 +1,1 @@
+"""Concentration rates of Gibbs, tempered and variational posteriors."""

@@ -1,0 +1,1 @@
+"""PAC-Bayes reconstruction certificates for variational autoencoders."""
