@@ -1,0 +1,7 @@
+"""Images: the built-in data sets, users' own files and arrays, and generated pen strokes."""
+
+from vae_certificates.data.dataset import Dataset, binarise
+from vae_certificates.data.loading import DATASETS, fetch, load_dataset
+from vae_certificates.data.synthetic import strokes
+
+__all__ = ["DATASETS", "Dataset", "binarise", "fetch", "load_dataset", "strokes"]
