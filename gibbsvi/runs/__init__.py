@@ -1,17 +1,48 @@
-"""Tasks, their keys and seeds, the result store and the executors that both packages share."""
+"""Tasks, their keys and seeds, the result store and the executors that both packages share.
+
+A run is a list of tasks, each named by the digest of its settings. `run_tasks` computes those that
+the `Store` does not hold yet, so starting, resuming and extending a run are one operation.
+"""
 
 from gibbsvi.runs.checks import InputError, check_choice, check_flag, check_keys, check_number
+from gibbsvi.runs.command import run_cli
+from gibbsvi.runs.console import say
+from gibbsvi.runs.execution import Execution
 from gibbsvi.runs.files import atomic_write, file_checksum
+from gibbsvi.runs.fingerprint import code_digest
 from gibbsvi.runs.keys import derive_seed, digest
+from gibbsvi.runs.records import Record
+from gibbsvi.runs.runner import run_tasks
+from gibbsvi.runs.store import Status, Store
+from gibbsvi.runs.tasks import Output, RunError, RunSummary, Task, TaskContext, TaskGroup
+from gibbsvi.runs.text import decode_text, read_toml
+from gibbsvi.runs.user_code import load_object
 
 __all__ = [
+    "Execution",
     "InputError",
+    "Output",
+    "Record",
+    "RunError",
+    "RunSummary",
+    "Status",
+    "Store",
+    "Task",
+    "TaskContext",
+    "TaskGroup",
     "atomic_write",
     "check_choice",
     "check_flag",
     "check_keys",
     "check_number",
+    "code_digest",
+    "decode_text",
     "derive_seed",
     "digest",
     "file_checksum",
+    "load_object",
+    "read_toml",
+    "run_cli",
+    "run_tasks",
+    "say",
 ]

@@ -133,7 +133,7 @@ def check_number(
 
 
 def check_flag(name: str, value: object) -> bool:
-    """`value` if it is true or false. Text such as "no" is refused, since it would count as true."""
+    """`value` if it is true or false. Text is refused, since even "no" would count as true."""
     if not isinstance(value, bool):
         raise InputError(f"{name} must be true or false, without quotes, not {_shown(value)}.")
     return value

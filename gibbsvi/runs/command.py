@@ -1,0 +1,54 @@
+"""How both commands end: one message, and an exit status that a script can rely on."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from gibbsvi.runs.checks import InputError
+from gibbsvi.runs.console import say
+from gibbsvi.runs.files import is_disk_full
+from gibbsvi.runs.tasks import RunError
+
+if TYPE_CHECKING:
+    from cyclopts import App
+
+_CARRY_ON = "Finished work is kept, and the same command carries on from there."
+
+
+def run_cli(app: App, arguments: Sequence[str] | None = None) -> int:
+    """Run the command that `arguments` name, and return its exit status.
+
+    0 is success; 1 means failed tasks or a run cut short; 2 is bad input; 130 is Ctrl-C. A command
+    returns None, a status of its own, or something with a count in `.failed`, such as a RunSummary.
+    """
+    from cyclopts import CycloptsError
+
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a log in ASCII must not lose a run to a Greek letter
+            stream.reconfigure(errors="backslashreplace")
+    tokens = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        command, bound, _ = app.parse_args(tokens, print_error=False, exit_on_error=False)
+        result = command(*bound.args, **bound.kwargs)
+        sys.stdout.flush()
+    except (InputError, CycloptsError) as error:
+        say(f"Error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        say(f"Interrupted. {_CARRY_ON}")
+        return 130
+    except BrokenPipeError:  # as in `... | head`; Python would complain again while exiting
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except RunError as error:
+        say(f"Stopped: {error} {_CARRY_ON}")
+        return 1
+    except Exception as error:
+        if not is_disk_full(error):
+            raise
+        say(f"Stopped: there is no room left to write ({error}). {_CARRY_ON}")
+        return 1
+    return result if isinstance(result, int) else int(bool(getattr(result, "failed", 0)))

@@ -1,0 +1,109 @@
+"""Where and how tasks run: the options that both commands share. None is part of a result's key."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from gibbsvi.runs.checks import InputError, check_choice, check_number
+
+EXECUTORS = ("local", "dask", "slurm")
+MAX_JOBS = 10_000
+_ONLY_FOR = {
+    "scheduler": "dask",
+    "partition": "slurm",
+    "time": "slurm",
+    "memory": "slurm",
+    "gpus": "slurm",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Execution:
+    """Where and how tasks run.
+
+    Parameters
+    ----------
+    jobs
+        Tasks to run at once. Default: one for each core or GPU, or as the cluster allows.
+    threads
+        Threads for each training task. Default: an equal share of the cores.
+    device
+        auto, cpu, cuda, cuda:N or mps.
+    executor
+        local, dask or slurm.
+    scheduler
+        Address of a running Dask scheduler.
+    partition
+        Slurm partition.
+    time
+        Slurm time limit of each job, such as 90 (minutes), 4h or 1-12:00:00. Default: 4h.
+    memory
+        Slurm memory of each job, such as 8G or 500M.
+    gpus
+        Slurm GPUs for each job.
+    """
+
+    jobs: int | None = None
+    threads: int | None = None
+    device: str = "auto"
+    executor: str = "local"
+    scheduler: str | None = None
+    partition: str | None = None
+    time: str | None = None
+    memory: str | None = None
+    gpus: int | None = None
+
+    def __post_init__(self) -> None:
+        checked: dict[str, object] = {
+            "executor": check_choice("executor", self.executor, EXECUTORS),
+            "device": _check_device(self.device),
+        }
+        for name, low, high in (("jobs", 1, MAX_JOBS), ("threads", 1, 1024), ("gpus", 0, 64)):
+            if (value := getattr(self, name)) is not None:
+                checked[name] = check_number(name, value, low=low, high=high, integer=True)
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        for name, executor in _ONLY_FOR.items():
+            if getattr(self, name) is not None and self.executor != executor:
+                raise InputError(f"--{name} has no effect without --executor {executor}.")
+        if self.executor == "dask" and not self.scheduler:
+            raise InputError("--executor dask needs --scheduler ADDRESS, of a running scheduler.")
+        if self.partition is not None and not re.fullmatch(r"\w[\w.,-]*", self.partition, re.ASCII):
+            raise InputError(
+                f"{self.partition!r} is not a Slurm partition: use letters, digits and _ . , -"
+            )
+        slurm_minutes(self.time)
+        slurm_megabytes(self.memory)
+
+
+def _check_device(device: object) -> str:
+    if isinstance(device, str) and re.fullmatch(r"cuda:[0-9]{1,3}", device.strip().lower()):
+        return device.strip().lower()
+    return check_choice("device", device, ("auto", "cpu", "cuda", "mps"))
+
+
+def slurm_minutes(time: object) -> int:
+    """A time limit in minutes, from sbatch's own forms or from 90m, 4h or 2d."""
+    text = "4h" if time is None else str(time).strip().lower()
+    if found := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) *(|m|min|h|d)", text):
+        seconds = float(found[1]) * {"h": 3600, "d": 86400}.get(found[2], 60)
+    elif found := re.fullmatch(r"(\d{1,3})-(\d\d?)(?::(\d\d))?(?::(\d\d))?", text):
+        days, hours, minutes, rest = (int(part or 0) for part in found.groups())
+        seconds = ((24 * days + hours) * 60 + minutes) * 60 + rest
+    elif found := re.fullmatch(r"(\d{1,4}):(\d\d):(\d\d)", text):
+        seconds = (int(found[1]) * 60 + int(found[2])) * 60 + int(found[3])
+    else:  # 2:30 falls here on purpose: people mean hours by it, and Slurm reads minutes
+        raise InputError(f"Cannot read the time {time!r}. Write 90 (minutes), 4h or 02:30:00.")
+    return check_number("time, in minutes,", -(-seconds // 60), low=1, high=525_600, integer=True)
+
+
+def slurm_megabytes(memory: object) -> int | None:
+    """An amount of memory in megabytes. The unit is needed: to Slurm a bare 8 means 8 MB."""
+    if memory is None:
+        return None
+    found = re.fullmatch(r"(\d{1,7}(?:\.\d+)?) *([mgt])(?:i?b)?", str(memory).strip().lower())
+    if not found:
+        raise InputError(f"Cannot read the memory {memory!r}. Write it with a unit: 8G or 500M.")
+    megabytes = round(float(found[1]) * 1024 ** "mgt".index(found[2]))
+    return check_number("memory, in megabytes,", megabytes, low=1, integer=True)

@@ -1,0 +1,206 @@
+"""A digest of the user's code that changes when its behaviour may, and not otherwise.
+
+It follows what the code can reach: bytecode, constants, defaults, closures, the globals that it
+names, classes, and the state of objects, arrays and tensors included. Comments, line numbers and
+file names do not count. Library code counts by name alone; records carry the libraries' versions.
+Bytecode differs between minor versions of Python, and so does the digest.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import hashlib
+import importlib.util
+import logging
+import os
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from gibbsvi.runs.files import file_checksum
+from gibbsvi.runs.keys import digest
+from gibbsvi.runs.user_code import OUR_PACKAGES, is_user_file, is_user_module
+
+_CLASS_BOOKKEEPING = {
+    *("__module__", "__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__"),
+    *("__annotations__", "__annotate_func__", "__annotations_cache__", "__static_attributes__"),
+    *("__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__"),
+    *("__abstractmethods__", "_abc_impl"),
+}
+
+
+def code_digest(value: object) -> str:
+    """The SHA-256 of `value` and of the user's code and data that it reaches."""
+    return _Walk().digest(value)
+
+
+class _Walk:
+    """Each object's digest is made from those of its parts. Shared parts are visited once."""
+
+    def __init__(self) -> None:
+        self.known: dict[int, tuple[object, str]] = {}  # holds each object, so no id is reused
+
+    def digest(self, value: Any) -> str:
+        if value is None or type(value) in (bool, int, float, complex, str, bytes):
+            return _hash(ascii(value))
+        if id(value) not in self.known:
+            self.known[id(value)] = (value, f"cycle through {type(value).__qualname__}")
+            parts = [self.digest(part) for part in self._parts(value)]
+            self.known[id(value)] = (value, _hash(" ".join(parts)))
+        return self.known[id(value)][1]
+
+    def _parts(self, value: Any) -> Iterator[object]:
+        if type(value) in (list, tuple):
+            yield from (type(value).__name__, *value)
+        elif type(value) in (set, frozenset):
+            yield from ("set", *sorted(code_digest(item) for item in value))
+        elif type(value) in (dict, types.MappingProxyType):
+            yield from ("dict", *value.items())
+        elif isinstance(value, types.CodeType):
+            yield from _code_parts(value)
+        elif isinstance(value, types.FunctionType):
+            yield from _function_parts(value)
+        elif isinstance(value, types.MethodType):
+            yield from ("method", value.__func__, value.__self__)
+        elif isinstance(value, types.ModuleType):
+            yield from _module_parts(value)
+        elif isinstance(value, type):
+            yield from _class_parts(value)
+        elif isinstance(value, property):
+            yield from ("property", value.fget, value.fset)
+        elif isinstance(value, functools.cached_property):
+            yield from ("cached property", value.func)
+        elif isinstance(value, staticmethod | classmethod):
+            yield from (type(value).__name__, value.__func__)
+        else:
+            yield from _array_parts(value) or _object_parts(value)
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _code_parts(code: types.CodeType) -> Iterator[object]:
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    yield from ("code", code.co_code, code.co_exceptiontable, code.co_consts, code.co_names)
+    yield from (arguments, code.co_argcount)
+
+
+def _function_parts(function: types.FunctionType) -> Iterator[object]:
+    # functools.wraps copies __module__, so the globals say whose code this is.
+    home = function.__globals__.get("__name__")
+    if is_user_module(home):
+        yield function.__code__
+        yield from _reached_globals(function.__code__, function.__globals__)
+    else:
+        yield from (home, function.__code__.co_qualname)
+        if not is_user_module(function.__module__) and _is_importable(function):
+            return
+    yield from (function.__defaults__, function.__kwdefaults__)
+    yield {name: value for name, value in vars(function).items() if not name.startswith("_")}
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # a cell that is not filled yet
+            yield cell.cell_contents
+
+
+def _is_importable(function: types.FunctionType) -> bool:
+    found: object = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is function or not function.__closure__ and "<" not in function.__qualname__
+
+
+def _reached_globals(code: types.CodeType, namespace: Mapping[str, Any]) -> Iterator[object]:
+    for step in dis.get_instructions(code):
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in namespace:
+            if step.argval not in ("__file__", "__name__", "__builtins__"):
+                yield namespace[step.argval]
+        elif step.opname == "IMPORT_NAME":
+            yield _imported_source(step.argval)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _reached_globals(constant, namespace)
+
+
+def _imported_source(name: str) -> str | None:
+    """The checksum of a user's module that is imported inside a function."""
+    top, *inner = name.split(".")
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        spec = None if top in OUR_PACKAGES else importlib.util.find_spec(top)
+        if spec and spec.has_location and is_user_file(spec.origin or ""):
+            spec = importlib.util.find_spec(name) if inner else spec
+            return file_checksum(spec.origin) if spec and spec.origin else None
+    return None
+
+
+def _module_parts(module: types.ModuleType) -> Iterator[object]:
+    if is_user_module(module.__name__):
+        yield {name: item for name, item in sorted(vars(module).items()) if name[:2] != "__"}
+    else:
+        yield from ("module", module.__name__)
+
+
+def _class_parts(kind: type) -> Iterator[object]:
+    yield from ("class", kind.__name__)
+    if is_user_module(kind.__module__):
+        yield kind.__bases__
+        yield {
+            key: item for key, item in sorted(vars(kind).items()) if key not in _CLASS_BOOKKEEPING
+        }
+    else:
+        yield kind.__module__
+
+
+def _array_parts(value: Any) -> list[object]:
+    """Arrays, tensors and tables count by content, whatever their layout or device."""
+    numpy, torch, pandas = (sys.modules.get(name) for name in ("numpy", "torch", "pandas"))
+    if torch is not None and isinstance(value, torch.Tensor):
+        if torch.nn.parameter.is_lazy(value) or value.is_meta:
+            return ["tensor without values"]
+        dense = value.detach().cpu().to_dense().resolve_conj().reshape(-1).clone()
+        content = digest(dense.view(torch.uint8).numpy()) if dense.numel() else None
+        return [str(value.dtype), tuple(value.shape), content]
+    if numpy is not None and type(value) in (numpy.ndarray, numpy.memmap):
+        return [value.shape, value.tolist()] if value.dtype.hasobject else [digest(value)]
+    if pandas is not None and isinstance(value, pandas.DataFrame):
+        return ["table", value.index.to_numpy(), *value.items()]
+    if pandas is not None and isinstance(value, pandas.Series):
+        return ["column", value.name, value.index.to_numpy(), value.to_numpy()]
+    return []
+
+
+def _object_parts(value: Any) -> Iterator[object]:
+    """Any other object counts by what pickling it would keep."""
+    yield type(value)
+    if isinstance(value, os.PathLike):
+        yield os.fspath(value)
+        return
+    if isinstance(value, logging.Logger):
+        return
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception:  # a lock, an open file, or a wrapper made in C
+        reduced = ""
+    if isinstance(reduced, str):
+        attributes = getattr(value, "__dict__", {})
+        yield from (reduced, attributes.get("__wrapped__") if reduced else dict(attributes))
+        return
+    maker, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+    if isinstance(state, dict):
+        state = _without_caches(type(value), state)
+    yield from (maker, arguments, state, list(items or ()), list(pairs or ()))
+
+
+def _without_caches(kind: type, state: dict[Any, Any]) -> dict[Any, Any]:
+    """Drop what cached properties added after construction, as torch's distributions do in use."""
+    state = dict(state)
+    while state:
+        last = next(reversed(state))
+        attribute = next((vars(base)[last] for base in kind.__mro__ if last in vars(base)), None)
+        if type(attribute).__name__ not in ("lazy_property", "cached_property"):
+            break
+        state.popitem()
+    return state

@@ -1,0 +1,141 @@
+"""Progress with time remaining. Tasks report through small files, so every executor works alike."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from gibbsvi.runs.console import duration, printable, say
+from gibbsvi.runs.files import atomic_write
+from gibbsvi.runs.tasks import Unit
+
+_BEACON_SECONDS = 1.0
+_REDRAW_SECONDS = 0.5
+_LOG_SECONDS = (5.0, 300.0)  # without a terminal, the gap between lines grows over this range
+
+
+class Beacon:
+    """A running unit's side: about once a second it writes where it began and where it is."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder, self.name = folder, name
+        self.first: float | None = None
+        self.due = time.monotonic() + _BEACON_SECONDS
+        self.written = False
+
+    def __enter__(self) -> Beacon:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.written:
+            beacon_path(self.folder, self.name).unlink(missing_ok=True)
+
+    def report(self, fraction: float) -> None:
+        """Note that this much of the unit is done."""
+        if self.first is None:
+            self.first = fraction
+        if time.monotonic() >= self.due:
+            self.due, self.written = time.monotonic() + _BEACON_SECONDS, True
+            text = f"{float(self.first)} {float(fraction)}"
+            atomic_write(beacon_path(self.folder, self.name), text.encode(), sync=False)
+
+
+def beacon_path(folder: Path, name: str) -> Path:
+    """The file through which the unit of this name reports."""
+    return folder / ".progress" / name
+
+
+class Tally:
+    """The command's side: how much of the work is done, weighted by cost."""
+
+    def __init__(self, folder: Path, units: Sequence[Unit]) -> None:
+        self.folder, self.units = folder, units
+        self.total = sum(unit.cost for unit in units)
+        self.records = sum(len(unit.specs) for unit in units)
+        self.finished_cost = 0.0
+        self.finished_records = 0
+        self.started = time.monotonic()
+        self._open = {unit.name: unit for unit in units}
+        self._inherited: dict[str, float] = {}  # cost already paid before this run, by unit
+        self._guard = threading.Lock()
+
+    def finish(self, index: int) -> None:
+        """Count this unit as finished, once."""
+        with self._guard:
+            if unit := self._open.pop(self.units[index].name, None):
+                self.finished_cost += unit.cost
+                self.finished_records += len(unit.specs)
+
+    def estimate(self) -> tuple[float, float | None]:
+        """The fraction done, and the seconds left at this run's pace once there is one."""
+        with self._guard:
+            done = self.finished_cost
+            for unit, first, now in self._running():
+                self._inherited[unit.name] = unit.cost * first
+                done += unit.cost * now
+            fresh = done - sum(self._inherited.values())
+        elapsed = time.monotonic() - self.started
+        left = elapsed * max(self.total - done, 0.0) / fresh if fresh > 0 else None
+        return min(done / self.total, 1.0), left
+
+    def describe(self) -> tuple[float, str]:
+        """The fraction done, and the same in words."""
+        fraction, left = self.estimate()
+        text = f"{fraction:.0%}, {self.finished_records:,} of {self.records:,} tasks"
+        return fraction, text if left is None else f"{text}, about {duration(left)} left"
+
+    def _running(self) -> Iterator[tuple[Unit, float, float]]:
+        names: list[str] = []
+        with contextlib.suppress(OSError):
+            names = os.listdir(beacon_path(self.folder, ""))
+        for name in self._open.keys() & names:
+            try:
+                first, now = map(float, beacon_path(self.folder, name).read_text().split())
+            except (OSError, ValueError):
+                continue  # the unit has just finished
+            if 0 <= first <= now <= 1:
+                yield self._open[name], first, now
+
+
+@contextlib.contextmanager
+def showing(tally: Tally, title: str) -> Iterator[None]:
+    """Show `tally` meanwhile: as a bar on a terminal, and as occasional lines in a log."""
+    stop = threading.Event()
+    draw: Callable[[Tally, str, threading.Event], None] = _bar if sys.stderr.isatty() else _lines
+    thread = threading.Thread(target=draw, args=(tally, title, stop), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def _lines(tally: Tally, title: str, stop: threading.Event) -> None:
+    gap, longest = _LOG_SECONDS
+    while not stop.wait(gap):
+        say(f"{title}: {tally.describe()[1]}")
+        gap = min(1.5 * gap, longest)
+
+
+def _bar(tally: Tally, title: str, stop: threading.Event) -> None:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TextColumn("{task.fields[words]}", markup=False),
+    )
+    console = Console(stderr=True)
+    options = {"auto_refresh": False, "transient": True, "redirect_stdout": sys.stdout.isatty()}
+    with Progress(*columns, console=console, **options) as bar:  # type: ignore[arg-type]
+        row = bar.add_task(printable(title), total=1.0, words="")
+        while not stop.wait(_REDRAW_SECONDS):
+            fraction, words = tally.describe()
+            bar.update(row, completed=fraction, words=words, refresh=True)

@@ -1,0 +1,108 @@
+"""Loading an object from the user's own Python file, in a form that can travel to workers."""
+
+from __future__ import annotations
+
+import functools
+import os
+import site
+import sys
+import sysconfig
+import traceback
+import types
+from pathlib import Path
+from typing import Any
+
+from gibbsvi.runs.checks import InputError, check_choice
+
+_MODULE_PREFIX = "_gibbsvi_user_"
+OUR_PACKAGES = ("gibbsvi", "vae_certificates")
+_neighbours: set[str] = set()  # modules that users' files imported from beside themselves
+
+
+def is_user_module(name: str | None) -> bool:
+    """Whether this module is the user's own, rather than part of Python or an installed library."""
+    if name is None or name == "__main__" or name.startswith(_MODULE_PREFIX):
+        return True
+    top = name.partition(".")[0]
+    if top in OUR_PACKAGES:
+        return False
+    module = sys.modules.get(name) or sys.modules.get(top)
+    if module is None:
+        return top not in sys.stdlib_module_names
+    file = vars(module).get("__file__") or getattr(sys.modules.get(top), "__file__", None)
+    return isinstance(file, str) and is_user_file(file)
+
+
+@functools.cache
+def is_user_file(file: str) -> bool:
+    """Whether this file lies outside Python's own folders and those that pip installs into."""
+    path = Path(file).resolve()
+    if {"site-packages", "dist-packages"} & set(path.parts):
+        return False
+    roots = [
+        sysconfig.get_path("stdlib"),
+        sysconfig.get_path("purelib"),
+        site.getusersitepackages(),
+    ]
+    return not any(path.is_relative_to(Path(root).resolve()) for root in roots)
+
+
+def load_object(reference: str, base_dir: str | os.PathLike[str] = ".") -> Any:
+    """The object that "my_model.py:name" names. This runs the file, with `base_dir` as its root.
+
+    The file may import modules that lie beside it. Its code and theirs is sent to workers by value,
+    so editing a file during a run changes nothing in that run.
+    """
+    file, _, name = reference.rpartition(":")
+    if not file.strip().lower().endswith(".py") or not name.strip().isidentifier():
+        raise InputError(f"{reference!r} does not name an object. Write it as my_model.py:name.")
+    path = (Path(base_dir) / Path(file.strip()).expanduser()).resolve()
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    namespace = vars(_execute(path, source))
+    if name.strip() in namespace:
+        return namespace[name.strip()]
+    offered = [
+        key
+        for key, value in namespace.items()
+        if not key.startswith("_") and not isinstance(value, types.ModuleType)
+    ]
+    return namespace[check_choice(f"name in {path.name}:", name, offered)]
+
+
+def _execute(path: Path, source: bytes) -> types.ModuleType:
+    import cloudpickle
+
+    module = types.ModuleType(_MODULE_PREFIX + path.stem.replace(".", "_"))
+    module.__file__ = str(path)
+    while _neighbours:  # another folder's helpers.py, or an edited one, must not be taken for it
+        sys.modules.pop(_neighbours.pop(), None)
+    sys.modules[module.__name__] = module
+    folder, before = str(path.parent), set(sys.modules)
+    sys.path.insert(0, folder)
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        where = f"{path}, line {lines[-1]}" if lines else path
+        raise InputError(f"{where}: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(folder)
+        if folder not in sys.path:
+            sys.path.append(folder)  # for imports inside functions
+        _neighbours.update(
+            name for name in set(sys.modules) - before if _lies_in(name, path.parent)
+        )
+    for name in (module.__name__, *_neighbours):
+        cloudpickle.register_pickle_by_value(sys.modules[name])
+    return module
+
+
+def _lies_in(name: str, folder: Path) -> bool:
+    file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+    if not isinstance(file, str) or not file.endswith(".py") or not os.path.isabs(file):
+        return False
+    return Path(file).is_relative_to(folder) and is_user_module(name)
