@@ -1,0 +1,83 @@
+"""Which device a run uses, what it can do, and how to borrow its random state."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from gibbsvi.runs import InputError, check_choice
+
+
+def choose_device(request: str | torch.device = "auto") -> torch.device:
+    """The device that `request` names: "auto", "cpu", "cuda", "cuda:N" or "mps".
+
+    "auto" is the current CUDA GPU if there is one, else the CPU. A named device that is missing
+    is an error: the work never moves elsewhere unasked.
+    """
+    text = str(request).strip().lower()
+    numbered = re.fullmatch(r"cuda:([0-9]{1,4})", text)
+    kind = "cuda" if numbered else check_choice("device", text, ("auto", "cpu", "cuda", "mps"))
+    if kind == "auto":
+        kind = "cuda" if torch.cuda.is_available() else "cpu"
+    if kind == "cuda":
+        return _cuda_device(int(numbered[1]) if numbered else None)
+    if kind == "mps" and not torch.backends.mps.is_available():
+        raise InputError("Device 'mps' was asked for, but PyTorch finds no Apple GPU. Use 'cpu'.")
+    return torch.device(kind)
+
+
+def _cuda_device(index: int | None) -> torch.device:
+    if not torch.cuda.is_available():
+        cause = "finds no CUDA GPU" if torch.version.cuda else "was built without CUDA"
+        raise InputError(
+            f"Device 'cuda' was asked for, but PyTorch {torch.__version__} {cause}. Use 'cpu'."
+        )
+    count = torch.cuda.device_count()
+    if index is not None and index >= count:
+        raise InputError(
+            f"Device 'cuda:{index}' was asked for, but the GPUs are numbered 0 to {count - 1}."
+        )
+    return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+
+
+def describe_device(device: torch.device) -> str:
+    """The device in words, such as "cpu (2 threads)"."""
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    if device.type == "cpu":
+        threads = torch.get_num_threads()
+        return f"cpu ({threads} thread{'' if threads == 1 else 's'})"
+    return str(device)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies bfloat16 matrices itself. Emulating that gains nothing."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    # Every CPU with AMX has this extension too. PyTorch has no public query in all its versions.
+    query = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
+    return query is not None and bool(query())
+
+
+@contextmanager
+def own_random_state(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed PyTorch's global generators for this block, and put the caller's state back after it.
+
+    Layers such as `nn.Dropout` and the initialisers of `nn.Linear` take no generator.
+    """
+    accelerator = device.type in ("cuda", "mps")
+    with torch.random.fork_rng(
+        devices=[device] if accelerator else [], device_type=device.type if accelerator else "cpu"
+    ):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        elif device.type == "mps":
+            torch.mps.manual_seed(seed)
+        yield

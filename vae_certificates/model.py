@@ -1,0 +1,265 @@
+"""The variational autoencoder, its reconstruction loss and its rate.
+
+An encoder gives the mean and log standard deviation of q(z|x) = N(mean, diag(sd^2)). A decoder
+gives one logit for each pixel of the Bernoulli likelihood p(x|z). The latent prior p(z) is
+N(0, I). Source: Chérief-Abdellatif, Shi, Doucet and Guedj, "On PAC-Bayesian reconstruction
+guarantees for VAEs", sections 2.1 and 4.1.
+
+Shapes: B images, D pixels, L latents.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gibbsvi.runs import InputError, check_choice, check_number, derive_seed
+from vae_certificates.devices import own_random_state
+
+P_MIN = 0.005
+ARCHITECTURES = ("mlp", "conv")
+MAX_WIDTH = 16_384
+CHANNELS = (16, 32)
+
+
+class Pass(NamedTuple):
+    """What one trip through a VAE produces."""
+
+    logits: Tensor  # (B, D)
+    mean: Tensor  # (B, L)
+    log_sd: Tensor  # (B, L)
+    z: Tensor  # (B, L)
+
+
+class VAE(nn.Module):
+    """An encoder, x (B, D) -> (mean, log_sd), and a decoder, z (B, L) -> logits (B, D)."""
+
+    def __init__(self, encoder: nn.Module, decoder: nn.Module) -> None:
+        super().__init__()
+        for name, part in (("encoder", encoder), ("decoder", decoder)):
+            if not isinstance(part, nn.Module):
+                raise InputError(f"The {name} must be an instance of nn.Module, not {part!r}.")
+        self.encoder = encoder
+        self.decoder = decoder
+
+    def forward(self, x: Tensor, noise: Tensor) -> Pass:
+        """Reconstruct `x` through z = mean + sd * noise, for standard normal `noise` (B, L)."""
+        mean, log_sd = self.encoder(x)
+        z = mean + log_sd.exp() * noise
+        return Pass(self.decoder(z), mean, log_sd, z)
+
+
+def logit_limit(p_min: float) -> float:
+    """Clamping a probability to [p_min, 1 - p_min] is clamping its logit to +- this."""
+    return math.log1p(-p_min) - math.log(p_min)
+
+
+def loss_range(pixels: int, p_min: float = P_MIN) -> float:
+    """C = D log(1/p_min), the largest clamped loss of an image, in nats."""
+    return -pixels * math.log(p_min)
+
+
+def cross_entropy(logits: Tensor, x: Tensor) -> Tensor:
+    """-sum_j [x_j log p_j + (1 - x_j) log(1 - p_j)] for each image, with p = sigmoid(logits)."""
+    return F.binary_cross_entropy_with_logits(logits, x.to(logits.dtype), reduction="none").sum(-1)
+
+
+def clamped_loss(logits: Tensor, x: Tensor, p_min: float = P_MIN) -> Tensor:
+    """Each image's reconstruction loss in nats, with p clamped to [p_min, 1 - p_min]."""
+    limit = logit_limit(p_min)
+    return cross_entropy(logits.clamp(-limit, limit), x)
+
+
+def rate(mean: Tensor, log_sd: Tensor) -> Tensor:
+    """KL(q(z|x) || p(z)) = sum_k [(mean_k^2 + sd_k^2 - 1)/2 - log sd_k] for each image."""
+    return ((mean.square() + torch.expm1(2 * log_sd)) / 2 - log_sd).sum(-1)
+
+
+class Perceptron(nn.Sequential):
+    """Three linear layers with ReLUs between them. The training recipe sets the dropout rate."""
+
+    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
+        super().__init__(
+            *_dense(inputs, hidden), *_dense(hidden, hidden), nn.Linear(hidden, outputs)
+        )
+
+
+def _dense(inputs: int, outputs: int) -> tuple[nn.Module, ...]:
+    return nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(0.0)
+
+
+class GaussianEncoder(nn.Module):
+    """Reads the two halves of a network's output as mean and log_sd."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_sd = self.network(x).chunk(2, dim=-1)
+        return mean, log_sd
+
+
+class Downsampler(nn.Module):
+    """Two convolutions of stride 2, then two linear layers."""
+
+    def __init__(self, shape: tuple[int, int, int], hidden: int, outputs: int) -> None:
+        super().__init__()
+        self.shape = shape
+        self.layers = nn.Sequential(
+            nn.Conv2d(shape[0], CHANNELS[0], 4, stride=2, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(*CHANNELS, 4, stride=2, padding=1),
+            nn.ReLU(),
+            nn.Flatten(),
+            *_dense(math.prod(_coarse_shape(shape)), hidden),
+            nn.Linear(hidden, outputs),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        _, height, width = self.shape
+        pictures = x.reshape(-1, *self.shape)
+        return self.layers(F.pad(pictures, (0, -width % 4, 0, -height % 4)))
+
+
+class Upsampler(nn.Module):
+    """The mirror image of `Downsampler`."""
+
+    def __init__(self, inputs: int, hidden: int, shape: tuple[int, int, int]) -> None:
+        super().__init__()
+        self.shape = shape
+        coarse = _coarse_shape(shape)
+        self.layers = nn.Sequential(
+            *_dense(inputs, hidden),
+            *_dense(hidden, math.prod(coarse)),
+            nn.Unflatten(1, coarse),
+            nn.ConvTranspose2d(CHANNELS[1], CHANNELS[0], 4, stride=2, padding=1),
+            nn.ReLU(),
+            nn.ConvTranspose2d(CHANNELS[0], shape[0], 4, stride=2, padding=1),
+        )
+
+    def forward(self, z: Tensor) -> Tensor:
+        _, height, width = self.shape
+        return self.layers(z)[:, :, :height, :width].flatten(1)
+
+
+def _coarse_shape(shape: tuple[int, int, int]) -> tuple[int, int, int]:
+    return CHANNELS[1], math.ceil(shape[1] / 4), math.ceil(shape[2] / 4)
+
+
+def picture_shape(shape: Sequence[int] | None, purpose: str) -> tuple[int, int, int]:
+    """(channels, height, width), for work that has to know which pixels are neighbours."""
+    if shape is None or len(shape) not in (2, 3):
+        raise InputError(
+            f"{purpose} needs images of shape (height, width) or (channels, height, width), "
+            f"not {shape if shape is None else tuple(shape)}."
+        )
+    return shape[0] if len(shape) == 3 else 1, shape[-2], shape[-1]
+
+
+def build_vae(
+    shape: int | Sequence[int],
+    architecture: str = "mlp",
+    *,
+    hidden: int = 400,
+    latents: int = 50,
+    seed: int = 0,
+) -> VAE:
+    """A VAE for images of this shape, with PyTorch's usual initial weights drawn from `seed`.
+
+    The defaults give the paper's network.
+    """
+    architecture = check_choice("architecture", architecture, ARCHITECTURES)
+    hidden = check_number("hidden", hidden, low=1, high=MAX_WIDTH, integer=True)
+    latents = check_number("latents", latents, low=1, high=MAX_WIDTH, integer=True)
+    sides = [
+        check_number("An image's side", side, low=1, integer=True)
+        for side in (shape if isinstance(shape, Sequence) else [shape])
+    ]
+    with own_random_state(torch.device("cpu"), derive_seed("initial weights", seed)):
+        if architecture == "mlp":
+            pixels = math.prod(sides)
+            encoder = GaussianEncoder(Perceptron(pixels, hidden, 2 * latents))
+            return VAE(encoder, Perceptron(latents, hidden, pixels))
+        picture = picture_shape(sides, "The convolutional architecture")
+        encoder = GaussianEncoder(Downsampler(picture, hidden, 2 * latents))
+        return VAE(encoder, Upsampler(latents, hidden, picture))
+
+
+def latent_size(vae: VAE, pixels: int) -> int:
+    """L, found by passing blank images through a copy of `vae`, whose shapes this checks."""
+    for name, parameter in vae.named_parameters():
+        if parameter.dtype != torch.float32:
+            raise InputError(f"The weights must be float32, but {name} is {parameter.dtype}.")
+    probe = copy.deepcopy(vae).cpu().eval()
+    batch = 3
+    code = _try("encoder", probe.encoder, torch.zeros(batch, pixels))
+    shapes = [_shape_of(part) for part in code] if isinstance(code, tuple | list) else []
+    first = shapes[0] if shapes else ()
+    if shapes != [first, first] or len(first) != 2 or first[0] != batch:
+        raise InputError(
+            f"For {batch} images the encoder must return (mean, log_sd), each of shape "
+            f"({batch}, latents). It returned {shapes or _shape_of(code) or type(code).__name__}."
+        )
+    logits = _try("decoder", probe.decoder, torch.zeros(first))
+    if _shape_of(logits) != (batch, pixels):
+        raise InputError(
+            f"For {batch} codes the decoder must return logits of shape {(batch, pixels)}. "
+            f"It returned {_shape_of(logits) or type(logits).__name__}."
+        )
+    return first[1]
+
+
+def _shape_of(value: object) -> tuple[int, ...]:
+    return tuple(value.shape) if isinstance(value, Tensor) else ()
+
+
+def _try(name: str, module: nn.Module, argument: Tensor) -> object:
+    try:
+        with torch.no_grad(), own_random_state(argument.device, 0):
+            return module(argument)
+    except Exception as error:
+        raise InputError(
+            f"The {name} failed on an input of shape {tuple(argument.shape)}: "
+            f"{type(error).__name__}: {error}"
+        ) from error
+
+
+def zero_weights(vae: VAE) -> dict[str, Tensor]:
+    """The state dict of the prior centred at zero."""
+    return _blank_copy(vae).state_dict()
+
+
+def clamped_normal_weights(vae: VAE, seed: int) -> dict[str, Tensor]:
+    """The state dict of the random prior: weights from N(0, 1/fan_in), clamped at two sd.
+
+    Biases are 0. Other vectors, which are the scales of normalisation layers, are 1.
+    """
+    blank = _blank_copy(vae)
+    generator = torch.Generator().manual_seed(derive_seed("clamped normal", seed))
+    with torch.no_grad():
+        for name, parameter in blank.named_parameters():
+            if parameter.ndim > 1:
+                parameter.normal_(generator=generator).clamp_(-2, 2)
+                parameter /= math.sqrt(parameter[0].numel())
+            elif "bias" not in name.rpartition(".")[2]:
+                parameter.fill_(1)
+    return blank.state_dict()
+
+
+def _blank_copy(vae: VAE) -> VAE:
+    """A copy without what it learnt from data: its weights and its batch statistics."""
+    blank = copy.deepcopy(vae).cpu()
+    for parameter in blank.parameters():
+        parameter.detach().zero_()
+    for module in blank.modules():
+        reset = getattr(module, "reset_running_stats", None)
+        if reset is not None:
+            reset()
+    return blank

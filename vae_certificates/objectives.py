@@ -1,0 +1,85 @@
+"""What training minimises.
+
+A prior is learnt on a VAE objective: the reconstruction loss plus beta times a KL in latent space.
+A posterior N(mu, s^2 I) over the weights is learnt on a PAC-Bayes bound, in which it pays its KL
+to the prior N(w0, sigma^2 I). Encoder and decoder each have their own s and sigma. Source, unless
+another is named: "On PAC-Bayesian reconstruction guarantees for VAEs", sections 2 to 4.
+
+Any function here also takes a leading axis of models. Pairs are (encoder, decoder).
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from vae_certificates.model import clamped_loss, cross_entropy, logit_limit
+
+
+def training_loss(logits: Tensor, x: Tensor, p_min: float, clamp: str) -> Tensor:
+    """Each image's reconstruction loss in nats, under one of three treatments of the clamp.
+
+    "none" is the plain cross-entropy and "hard" the clamped loss. That has no gradient outside the
+    clamp, so a pixel that is confidently wrong is never corrected. "leaky" has the clamped loss's
+    value, and gives such a pixel the gradient that it would have at the clamp's edge.
+    """
+    if clamp == "none":
+        return cross_entropy(logits, x)
+    if clamp == "hard":
+        return clamped_loss(logits, x, p_min)
+    limit = logit_limit(p_min)
+    edge = logits.detach().clamp(-limit, limit)
+    live = (edge.sigmoid() - x) * (logits.detach() - edge) >= 0
+    return cross_entropy(edge + live * (logits - logits.detach()), x)
+
+
+def marginal_rate(z: Tensor, mean: Tensor, log_sd: Tensor, images: int) -> Tensor:
+    """log q(z_i) - log p(z_i) for each image, whose mean estimates KL(q(z) || p(z)).
+
+    q(z) is the average of q(z|x) over all N `images` (Hoffman and Johnson, "ELBO surgery"). The
+    batch estimates it without bias: q(z_i|x_i) has weight 1/N and the B - 1 others share the rest.
+    """
+    batch = z.shape[-2]
+    standardised = (z.unsqueeze(-2) - mean.unsqueeze(-3)) * (-log_sd).exp().unsqueeze(-3)
+    log_q = -standardised.square().sum(-1) / 2 - log_sd.sum(-1).unsqueeze(-2)  # (i, j)
+    own, other = -math.log(images), math.log((images - 1) / (images * (batch - 1)))
+    log_weights = other + (own - other) * torch.eye(batch, dtype=z.dtype, device=z.device)
+    return (log_q + log_weights).logsumexp(-1) + z.square().sum(-1) / 2
+
+
+def weight_kl(distance: Tensor, rho: Tensor, sigma: Tensor, sizes: Tensor) -> Tensor:
+    """KL(N(mu, s^2 I) || N(w0, sigma^2 I)) for each of the pair, where rho = log s.
+
+    With `distance` = |mu - w0|^2 over N = `sizes` weights, it is
+    distance/(2 sigma^2) + N (s^2/sigma^2 + log(sigma^2/s^2) - 1)/2.
+    """
+    log_ratio = 2 * (rho - sigma.log())
+    return distance / (2 * sigma.square()) + sizes * (torch.expm1(log_ratio) - log_ratio) / 2
+
+
+def bound_objective(name: str, losses: Tensor, kl: Tensor, n: Tensor, delta: Tensor) -> Tensor:
+    """A PAC-Bayes bound on the risk, from a batch's `losses` in [0, 1] and the pair `kl`.
+
+    With R the mean loss, n the size of the bound set and c(KL) = (KL + log(2 sqrt(n)/delta))/(2n):
+
+    - "two-roots" (Theorem 3.1): R + sqrt(c(KL_encoder)) + sqrt(c(KL_decoder))
+    - "mcallester" (Theorem 2.1): R + sqrt(c(KL))
+    - "quadratic" (Theorem 2.2): (sqrt(c(KL)) + sqrt(R + c(KL)))^2
+    - "product": 1 - exp(mean log(1 - loss) - (KL + log(1/delta))/n)
+    """
+    if name == "product":
+        # One image at the largest possible loss would make every gradient infinite.
+        log_kept = torch.log1p(-losses.clamp(max=1 - 1e-6)).mean(-1)
+        return -torch.expm1(log_kept - (kl.sum(-1) - delta.log()) / n)
+    risk = losses.mean(-1)
+    confidence = (2 * n.sqrt() / delta).log()
+    if name == "two-roots":
+        return risk + ((kl + confidence[..., None]) / (2 * n[..., None])).sqrt().sum(-1)
+    complexity = (kl.sum(-1) + confidence) / (2 * n)
+    if name == "mcallester":
+        return risk + complexity.sqrt()
+    if name == "quadratic":
+        return (complexity.sqrt() + (risk + complexity).sqrt()).square()
+    raise ValueError(f"{name!r} is not a PAC-Bayes objective")

@@ -1,0 +1,87 @@
+"""Checkpoints of one training: written atomically, checked on reading, never mixed up.
+
+A file is one line, "gibbsvi-checkpoint VERSION SHA256", and then the bytes of `torch.save`, which
+has no check of its own against a flipped bit. The folder keeps the latest file and the one before.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gibbsvi.runs import InputError, atomic_write
+
+VERSION = 1
+NAMES = ("checkpoint.bin", "checkpoint-previous.bin")
+HEADER = re.compile(rb"gibbsvi-checkpoint ([0-9]{1,6}) ([0-9a-f]{64})")
+
+
+class Checkpoints:
+    """The checkpoints in `folder` of the training that `identity` describes."""
+
+    def __init__(self, folder: str | os.PathLike[str], identity: dict[str, Any]) -> None:
+        self.latest, self.previous = (Path(folder) / name for name in NAMES)
+        self.identity = identity
+        self.step: int | None = None  # of the latest good checkpoint
+        self._latest_is_good = False
+
+    def save(self, content: dict[str, Any]) -> None:
+        """Store `content`. A kill or a full disk at any moment leaves a good checkpoint good."""
+        stream = io.BytesIO()
+        torch.save({**content, "identity": self.identity}, stream)
+        body = stream.getvalue()
+        header = f"gibbsvi-checkpoint {VERSION} {hashlib.sha256(body).hexdigest()}\n"
+        if self._latest_is_good:
+            os.replace(self.latest, self.previous)
+            self._latest_is_good = False
+        atomic_write(self.latest, header.encode() + body)
+        self.step, self._latest_is_good = content["step"], True
+
+    def load(self) -> tuple[dict[str, Any] | None, list[str]]:
+        """The newest sound checkpoint, if there is one, and a notice for each damaged one."""
+        damaged = []
+        content = None
+        for path in (self.latest, self.previous):
+            if not path.exists():
+                continue
+            content = _read(path)
+            if content is not None:
+                self._check_identity(path, content["identity"])
+                self.step, self._latest_is_good = content["step"], path == self.latest
+                break
+            damaged.append(path)
+        outcome = "started again" if content is None else f"resumed from step {self.step}"
+        return content, [f"{path.name} was damaged; training {outcome}." for path in damaged]
+
+    def _check_identity(self, path: Path, stored: dict[str, Any]) -> None:
+        changed = [name for name, value in self.identity.items() if stored.get(name) != value]
+        if changed:
+            raise InputError(
+                f"{path} belongs to another training: it differs in {', '.join(changed)}. "
+                "Use another folder, or delete the checkpoints to start again."
+            )
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    first_line, _, body = path.read_bytes().partition(b"\n")
+    header = HEADER.fullmatch(first_line)
+    if header is None:
+        return None
+    if int(header[1]) > VERSION:
+        raise InputError(
+            f"{path} has checkpoint format {int(header[1])}, and this version of gibbsvi reads up "
+            f"to format {VERSION}. Upgrade gibbsvi."
+        )
+    if hashlib.sha256(body).hexdigest().encode() != header[2]:
+        return None
+    try:
+        content = torch.load(io.BytesIO(body), map_location="cpu", weights_only=True)
+    except Exception:  # torch.load has no one error for what it refuses
+        return None
+    return content if isinstance(content, dict) and {"identity", "step"} <= set(content) else None

@@ -1,0 +1,100 @@
+"""The images and random numbers that each training step consumes.
+
+Nothing here has a history. A block of steps has a plan, which follows from the recipe's seed and
+the block's number, so a resumed, a stacked and a lone training all see the same draws.
+
+Fresh normals for a million weights cost nearly as much as a step's matrix products. A draw is
+therefore a window, at a random offset, into one fixed pool of random numbers. That is good enough
+to train on. Certificates never use it.
+
+Shapes: G models, B images, D pixels.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gibbsvi.runs import derive_seed
+from vae_certificates.model import picture_shape
+from vae_certificates.training.recipe import Recipe
+
+BLOCK = 50  # steps
+OFFSETS = 2**18
+WEIGHTS, LATENTS, PIXELS, DROPOUT = USES = range(4)
+
+
+class Feed:
+    """Serves one step after another to the models of a stack, without leaving the device."""
+
+    def __init__(
+        self, images: Tensor, shape: Sequence[int] | None, recipes: Sequence[Recipe]
+    ) -> None:
+        self.recipes = recipes
+        self.count, self.pixels = images.shape
+        self.device = images.device
+        self.batch = recipes[0].batch_size
+        shift = recipes[0].shift
+        self.images = _all_shifts(images, shape, shift) if shift else images
+        # The current step: images, their row shifts, their column shifts, then the pools' offsets.
+        # It is overwritten in place, so that a captured CUDA graph sees each new step.
+        self.row = images.new_zeros((len(recipes), 3 * self.batch + len(USES)), dtype=torch.int64)
+        self._pools: dict[tuple[int, int], Tensor] = {}
+        self._orders = functools.lru_cache(maxsize=2 * len(recipes))(self._order)
+
+    def plan(self, block: int) -> Tensor:
+        """The rows of a block's steps, (BLOCK, G, row), on the CPU."""
+        return torch.from_numpy(np.stack([self._plan(r, block) for r in self.recipes], axis=1))
+
+    def _plan(self, recipe: Recipe, block: int) -> np.ndarray:
+        rng = np.random.default_rng(derive_seed("block", recipe.seed, block))
+        offsets = rng.integers(OFFSETS, size=(BLOCK, len(USES)))
+        shifts = rng.integers(2 * recipe.shift + 1, size=(2, BLOCK, self.batch))
+        shifts[:, rng.random((BLOCK, self.batch)) >= recipe.shift_probability] = recipe.shift
+        start, stop = block * BLOCK * self.batch, (block + 1) * BLOCK * self.batch
+        pieces = [
+            self._orders(recipe.seed, first // self.count)[max(start - first, 0) : stop - first]
+            for first in range(start - start % self.count, stop, self.count)
+        ]
+        indices = np.concatenate(pieces).reshape(BLOCK, self.batch)
+        return np.concatenate([indices, *shifts, offsets], axis=1, dtype=np.int64)
+
+    def _order(self, seed: int, epoch: int) -> np.ndarray:
+        return np.random.default_rng(derive_seed("epoch", seed, epoch)).permutation(self.count)
+
+    def x(self) -> Tensor:
+        """The step's images, (G, B, D), shifted and binarised as the recipes say."""
+        indices, down, across, _ = self.row.split([self.batch] * 3 + [len(USES)], dim=1)
+        if self.recipes[0].shift:
+            x = self.images[indices, down, across]
+        else:
+            x = self.images.index_select(0, indices.flatten())
+        x = x.reshape(-1, self.batch, self.pixels)
+        if self.recipes[0].binarise:
+            x.gt_(self.draw(PIXELS, self.batch, self.pixels))
+        return x
+
+    def draw(self, use: int, *shape: int) -> Tensor:
+        """(G, *shape), read-only: normals for WEIGHTS and LATENTS, else uniforms on [0, 1)."""
+        size = torch.Size(shape).numel()
+        if (use, size) not in self._pools:
+            fill = torch.randn if use in (WEIGHTS, LATENTS) else torch.rand
+            generator = torch.Generator().manual_seed(use)
+            pool = fill(size + OFFSETS, generator=generator, dtype=torch.float32)
+            self._pools[use, size] = pool.to(self.device).unfold(0, size, 1)
+        windows, offsets = self._pools[use, size], self.row[:, 3 * self.batch + use]
+        if self.device.type == "cpu" and len(self.recipes) == 1:
+            return windows[int(offsets)].view(1, *shape)  # no copy
+        return windows[offsets].reshape(-1, *shape)
+
+
+def _all_shifts(images: Tensor, shape: Sequence[int] | None, shift: int) -> Tensor:
+    """A view (image, row shift, column shift, channel, height, width); zeros move in at edges."""
+    channels, height, width = picture_shape(shape, "Shifting")
+    padded = F.pad(images.reshape(-1, channels, height, width), (shift,) * 4)
+    return padded.unfold(2, height, 1).unfold(3, width, 1).permute(0, 2, 3, 1, 4, 5)

@@ -1,0 +1,172 @@
+"""Forward and backward passes of G perceptrons at once, written by hand on flat buffers.
+
+Shapes: G models, B images. A layer's matrix is (G, inputs, outputs) and its bias (G, 1, outputs).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vae_certificates.model import VAE, GaussianEncoder, Perceptron
+
+LAYERS = [nn.Linear, nn.ReLU, nn.Dropout] * 2 + [nn.Linear]
+SPARSE_DENSITY = 0.22  # of the input; above it the dense product is as quick
+SPARSE_WORK = 8_000_000  # multiplications; below it listing the ink costs more than it saves
+
+
+class Sizes(NamedTuple):
+    """The widths of the built-in fully connected VAE."""
+
+    pixels: int
+    hidden: int
+    latents: int
+
+    @property
+    def widths(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Those of the encoder's layers and of the decoder's, inputs first."""
+        middle = (self.hidden, self.hidden)
+        return (self.pixels, *middle, 2 * self.latents), (self.latents, *middle, self.pixels)
+
+
+def perceptron_sizes(vae: VAE) -> Sizes | None:
+    """The sizes of a network that `build_vae` made as "mlp"; None for any other, or if altered."""
+    if type(vae) is not VAE or type(vae.encoder) is not GaussianEncoder:
+        return None
+    for network in (vae.encoder.network, vae.decoder):
+        if type(network) is not Perceptron or [type(layer) for layer in network] != LAYERS:
+            return None
+    if any(_altered(module) for module in vae.modules()):
+        return None
+    matrices = [layer.weight for layer in vae.modules() if isinstance(layer, nn.Linear)]
+    sizes = Sizes(matrices[0].shape[1], matrices[0].shape[0], matrices[2].shape[0] // 2)
+    expected = [
+        shape
+        for widths in sizes.widths
+        for inputs, outputs in pairwise(widths)
+        for shape in ((outputs, inputs), (outputs,))
+    ]
+    return sizes if [tuple(p.shape) for p in vae.parameters()] == expected else None
+
+
+def _altered(module: nn.Module) -> bool:
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+    frozen = any(not parameter.requires_grad for parameter in module.parameters(recurse=False))
+    dropping = isinstance(module, nn.Dropout) and module.p > 0
+    return bool(hooks or frozen or dropping or list(module.buffers(recurse=False)))
+
+
+class Dropout(NamedTuple):
+    """One step's dropout of a perceptron's two hidden layers."""
+
+    uniforms: Tensor  # (G, 2, B, hidden)
+    rate: Tensor  # (G, 1, 1)
+    gain: Tensor  # (G, 1, 1): 1/(1 - rate)
+
+
+class BatchedPerceptron:
+    """Reads `weights` and writes `gradient`, both (G, size), and reuses its work space."""
+
+    def __init__(
+        self, widths: Sequence[int], weights: Tensor, gradient: Tensor, batch: int
+    ) -> None:
+        self.layers, self.gradients = _views(weights, widths), _views(gradient, widths)
+        self.outputs = [weights.new_empty(len(weights), batch, width) for width in widths[1:]]
+        self.errors = [torch.empty_like(hidden) for hidden in self.outputs[:-1]]
+        self.keep = torch.empty_like(self.outputs[0])
+        self.input: Tensor | Ink = weights
+        self.dropout: Dropout | None = None
+
+    def forward(self, x: Tensor | Ink, dropout: Dropout | None) -> Tensor:
+        """The last layer's output, (G, B, outputs), which the next call overwrites."""
+        self.input, self.dropout = x, dropout
+        for number, ((matrix, bias), out) in enumerate(zip(self.layers, self.outputs, strict=True)):
+            if isinstance(x, Ink):
+                torch.add(x.times(matrix[0]), bias, out=out)
+            else:
+                torch.baddbmm(bias, x, matrix, out=out)
+            if number < len(self.errors):
+                out.relu_()
+                if dropout is not None:
+                    torch.ge(dropout.uniforms[:, number], dropout.rate, out=self.keep)
+                    out.mul_(self.keep).mul_(dropout.gain)
+            x = out
+        return out
+
+    def backward(self, error: Tensor) -> Tensor:
+        """Fill the gradient from d/d(output), and return d/d(first layer's linear output)."""
+        for number in reversed(range(len(self.layers))):
+            below = self.outputs[number - 1] if number else self.input
+            matrix_gradient, bias_gradient = self.gradients[number]
+            torch.sum(error, dim=1, keepdim=True, out=bias_gradient)
+            if isinstance(below, Ink):
+                matrix_gradient.copy_(below.transposed_times(error[0]))
+                break
+            torch.bmm(below.mT, error, out=matrix_gradient)
+            if number:
+                error = torch.bmm(error, self.layers[number][0].mT, out=self.errors[number - 1])
+                # A unit passes the error on if it was positive, and so also not dropped.
+                torch.ops.aten.threshold_backward.grad_input(error, below, 0, grad_input=error)
+                if self.dropout is not None:
+                    error.mul_(self.dropout.gain)
+        return error
+
+    def input_gradient(self, first_error: Tensor) -> Tensor:
+        """d/d(input), from what `backward` returned."""
+        return torch.bmm(first_error, self.layers[0][0].mT)
+
+
+def _views(flat: Tensor, widths: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
+    """Each layer's (matrix, bias): in a flat buffer the bias is the row after the matrix."""
+    shapes = [(inputs + 1, outputs) for inputs, outputs in pairwise(widths)]
+    parts = flat.split([rows * columns for rows, columns in shapes], dim=1)
+    blocks = [part.view(-1, *shape) for part, shape in zip(parts, shapes, strict=True)]
+    return [(block[:, :-1], block[:, -1:]) for block in blocks]
+
+
+class Ink:
+    """A batch of mostly blank images on the CPU. Its products skip the blank pixels."""
+
+    def __init__(self, x: np.ndarray, inked: np.ndarray) -> None:
+        self.x, self.inked = x, inked  # (B, D)
+
+    def times(self, matrix: Tensor) -> Tensor:
+        """x @ matrix."""
+        return _sparse_product(self.x, self.inked, matrix)
+
+    def transposed_times(self, matrix: Tensor) -> Tensor:
+        """x.T @ matrix."""
+        return _sparse_product(self.x.T, self.inked.T, matrix)
+
+
+def _sparse_product(x: np.ndarray, inked: np.ndarray, matrix: Tensor) -> Tensor:
+    """Each row of the product is a weighted sum of rows of `matrix`: an embedding bag."""
+    height, width = x.shape
+    places = np.flatnonzero(inked)
+    rows = places // width
+    columns = places - rows * width
+    starts = np.searchsorted(rows, np.arange(height + 1))
+    return F.embedding_bag(
+        torch.from_numpy(columns),
+        matrix,
+        torch.from_numpy(starts),
+        mode="sum",
+        per_sample_weights=torch.from_numpy(x[rows, columns]),
+        include_last_offset=True,
+    )
+
+
+def sparse_if_quicker(x: Tensor, outputs: int) -> Tensor | Ink:
+    """A batch (G, B, D) in the form that a layer with this many outputs multiplies faster."""
+    lone = x.device.type == "cpu" and len(x) == 1 and x.dtype == torch.float32
+    if not lone or x.numel() * outputs < SPARSE_WORK:
+        return x
+    values = x[0].numpy()
+    inked = values != 0
+    return Ink(values, inked) if np.count_nonzero(inked) < SPARSE_DENSITY * inked.size else x

@@ -1,0 +1,146 @@
+"""Everything that decides a training, apart from the network and the images."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from gibbsvi.runs import InputError, check_choice, check_flag, check_number
+
+PRIOR_OBJECTIVES = ("beta-vae", "marginal-kl")
+BOUND_OBJECTIVES = ("two-roots", "mcallester", "quadratic", "product")
+CHOICES = {
+    "objective": PRIOR_OBJECTIVES + BOUND_OBJECTIVES,
+    "decay": ("constant", "cosine", "linear"),
+    "clamp": ("auto", "none", "hard", "leaky"),
+    "engine": ("auto", "fast", "autograd"),
+    "precision": ("auto", "float32", "bfloat16"),
+}
+RANGES: dict[str, dict[str, Any]] = {
+    "steps": {"low": 0, "high": 10**9, "integer": True},
+    "seed": {"low": 0, "integer": True},
+    "batch_size": {"low": 1, "high": 100_000, "integer": True},
+    "learning_rate": {"low": 0, "low_open": True, "high": 1000},
+    "dropout": {"low": 0, "high": 1, "high_open": True},
+    "shift": {"low": 0, "high": 64, "integer": True},
+    "shift_probability": {"low": 0, "high": 1},
+    "p_min": {"low": 1e-12, "high": 0.5, "high_open": True},
+    "beta": {"low": 0, "high": 1e6},
+    "delta": {"low": 1e-30, "high": 1, "high_open": True},
+    "attenuation": {"low": 0, "high": 1},
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings of one training. The defaults are the paper's; docs/vae-training.md has each.
+
+    `weight_noise` and `sigma` are pairs (encoder, decoder); one number stands for both.
+    """
+
+    objective: str = "beta-vae"
+    steps: int = 0
+    seed: int = 0
+    batch_size: int = 100
+    learning_rate: float = 1e-3
+    decay: str = "constant"
+    dropout: float = 0.0
+    shift: int = 0
+    shift_probability: float = 1.0
+    binarise: bool = False
+    p_min: float = 0.005
+    clamp: str = "auto"
+    # Read by the prior objectives.
+    beta: float = 1.0
+    weight_noise: float | tuple[float, float] = (0.0, 0.0)
+    # Read by the bound objectives.
+    sigma: float | tuple[float, float] = (0.01, 0.01)
+    n_bound: int | None = None
+    delta: float = 0.05
+    attenuation: float = 1.0
+    # How the step is computed.
+    engine: str = "auto"
+    precision: str = "auto"
+
+    def __post_init__(self) -> None:
+        checked: dict[str, Any] = {
+            "binarise": check_flag("binarise", self.binarise),
+            "weight_noise": _pair("weight_noise", self.weight_noise, low=0),
+            "sigma": _pair("sigma", self.sigma, low=1e-12),
+        }
+        for name, choices in CHOICES.items():
+            checked[name] = check_choice(name, getattr(self, name), choices)
+        for name, limits in RANGES.items():
+            checked[name] = check_number(name, getattr(self, name), **limits)
+        if self.n_bound is not None:
+            checked["n_bound"] = check_number("n_bound", self.n_bound, low=1, integer=True)
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        self._check_combination()
+
+    def _check_combination(self) -> None:
+        if self.objective == "marginal-kl" and self.batch_size < 2:
+            raise InputError("The marginal KL compares a batch's images: set batch_size >= 2.")
+        if not self.trains_bound:
+            return
+        name = f"The {self.objective!r} objective"
+        if self.n_bound is None:
+            raise InputError(f"{name} needs n_bound, the number of images the prior never saw.")
+        if self.clamp == "none":
+            raise InputError(f"{name} needs a bounded loss: set clamp to 'hard' or 'leaky'.")
+        if self.weight_noise != (0.0, 0.0):
+            raise InputError(f"{name} learns its weight noise, from sigma: drop weight_noise.")
+
+    @property
+    def trains_bound(self) -> bool:
+        """Whether this learns a posterior over the weights, on a PAC-Bayes bound."""
+        return self.objective in BOUND_OBJECTIVES
+
+    @property
+    def clamp_rule(self) -> str:
+        """`clamp`, where "auto" is the paper's choice: only the bound objectives clamp."""
+        if self.clamp != "auto":
+            return self.clamp
+        return "hard" if self.trains_bound else "none"
+
+    @property
+    def noisy(self) -> bool:
+        """Whether each step perturbs the weights."""
+        return self.trains_bound or self.weight_noise != (0.0, 0.0)
+
+    def step_size(self, step: int) -> float:
+        """Adam's step size for the step that follows `step` finished ones."""
+        done = step / self.steps
+        factor = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.learning_rate * factor[self.decay]
+
+
+def _pair(name: str, value: object, low: float) -> tuple[float, float]:
+    values = value if isinstance(value, tuple | list) else (value, value)
+    if len(values) != 2:
+        raise InputError(f"{name} is one number or two (encoder, decoder), not {len(values)}.")
+    encoder, decoder = (check_number(name, part, low=low, high=1000) for part in values)
+    return encoder, decoder
+
+
+def stack_key(recipe: Recipe) -> tuple[object, ...]:
+    """What recipes must share to be trained as one batched network.
+
+    They may differ in seed, beta, dropout, sigma, attenuation, n_bound, delta, shift_probability
+    and the amount of weight noise.
+    """
+    return (
+        recipe.objective,
+        recipe.steps,
+        recipe.batch_size,
+        recipe.learning_rate,
+        recipe.decay,
+        recipe.shift,
+        recipe.binarise,
+        recipe.p_min,
+        recipe.clamp_rule,
+        recipe.noisy,
+        recipe.engine,
+        recipe.precision,
+    )

@@ -1,0 +1,114 @@
+"""A stack of models on a device, and the running of one block of steps on it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gibbsvi.runs import InputError, derive_seed
+from vae_certificates.devices import describe_device, has_bfloat16, own_random_state
+from vae_certificates.model import VAE
+from vae_certificates.training.autograd_step import AutogradStep
+from vae_certificates.training.cuda_graph import capture
+from vae_certificates.training.fast_step import FastStep
+from vae_certificates.training.feed import BLOCK, Feed
+from vae_certificates.training.perceptron import perceptron_sizes
+from vae_certificates.training.recipe import Recipe
+from vae_certificates.training.state import Layout, State
+
+MEASURE_EVERY = 5  # steps; it divides BLOCK
+
+
+class Method(NamedTuple):
+    """A recipe's engine and precision, with "auto" decided."""
+
+    engine: str
+    precision: str
+
+
+def choose_method(vae: VAE, recipe: Recipe, device: torch.device) -> Method:
+    """The fastest method that fits the network and the device, unless the recipe names one."""
+    fits = perceptron_sizes(vae) is not None
+    if recipe.engine == "fast" and not fits:
+        raise InputError(
+            "The fast engine trains only the built-in 'mlp' network, unmodified. "
+            "Set engine to 'auto' or 'autograd'."
+        )
+    if recipe.engine == "autograd" or not fits:
+        if recipe.precision == "bfloat16":
+            raise InputError("Only the fast engine, on the built-in 'mlp' network, has bfloat16.")
+        return Method("autograd", "float32")
+    if recipe.precision == "auto":
+        return Method("fast", "bfloat16" if has_bfloat16(device) else "float32")
+    return Method("fast", recipe.precision)
+
+
+class Stack:
+    """Models that take their steps together. They agree in `stack_key` and in their sizes."""
+
+    def __init__(
+        self,
+        vaes: Sequence[VAE],
+        recipes: Sequence[Recipe],
+        images: Tensor,
+        shape: Sequence[int] | None = None,
+    ) -> None:
+        self.recipe, self.device = recipes[0], images.device
+        self.method = choose_method(vaes[0], self.recipe, self.device)
+        sizes = perceptron_sizes(vaes[0])
+        self.feed = Feed(images, shape, recipes)
+        self.state = State(vaes, recipes, Layout(vaes[0], sizes is not None), self.device)
+        self.differentiate: FastStep | AutogradStep
+        if self.method.engine == "fast" and sizes is not None:
+            dtype = getattr(torch, self.method.precision)
+            self.differentiate = FastStep(sizes, self.state, self.feed, dtype)
+        else:
+            (vae,) = vaes
+            self.differentiate = AutogradStep(vae, self.state, self.feed)
+        self.graph = None
+        if self.device.type == "cuda" and self.method.engine == "fast":
+            self.graph = capture(lambda: self._step(True), self.state.changing(), self.device)
+
+    def describe(self) -> str:
+        """How the steps are computed, in words."""
+        models = len(self.feed.recipes)
+        parts = [f"{self.method.engine} engine", self.method.precision]
+        parts += ["CUDA graph"] if self.graph is not None else []
+        parts += [f"stack of {models}"] if models > 1 else []
+        return ", ".join([*parts, describe_device(self.device)])
+
+    def buffers(self) -> dict[str, Tensor]:
+        """The network's buffers, such as batch statistics. The built-in networks have none."""
+        if isinstance(self.differentiate, AutogradStep):
+            return dict(self.differentiate.vae.named_buffers())
+        return {}
+
+    def _step(self, measure: bool) -> None:
+        self.differentiate(measure)
+        self.state.update()
+
+    def run_block(self, block: int) -> Tensor:
+        """Take a block's steps and give their mean measures (G, len(MEASURES)), on the device.
+
+        Nothing is read back from the device.
+        """
+        steps = range(block * BLOCK, min((block + 1) * BLOCK, self.recipe.steps))
+        plan = self.feed.plan(block).to(self.device)
+        totals = torch.zeros_like(self.differentiate.measures)
+        seed = derive_seed("layers", self.recipe.seed, block)
+        with torch.no_grad(), own_random_state(self.device, seed):
+            for step, row in zip(steps, plan, strict=False):
+                measure = step % MEASURE_EVERY == 0
+                self.feed.row.copy_(row)
+                self.state.step_size.fill_(self.recipe.step_size(step))
+                if self.graph is None:
+                    self._step(measure)
+                else:
+                    self.graph.replay()
+                if measure:
+                    totals += self.differentiate.measures
+            self.state.drop_negligible_moments()
+        return totals / len(steps[::MEASURE_EVERY])

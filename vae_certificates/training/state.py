@@ -1,0 +1,155 @@
+"""The numbers that training changes, in flat buffers, and Adam's update of them.
+
+Shapes: G models, N weights. Pairs are (encoder, decoder).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from vae_certificates.model import VAE, clamped_normal_weights
+from vae_certificates.training.recipe import Recipe
+
+NEGLIGIBLE = 1e-30
+
+
+class Layout:
+    """Where each of a VAE's parameters lies in one vector: the encoder's, then the decoder's.
+
+    With `transposed`, matrices lie as (inputs, outputs), the order that the fast step reads best.
+    """
+
+    def __init__(self, vae: VAE, transposed: bool) -> None:
+        self.shapes = {name: parameter.shape for name, parameter in vae.named_parameters()}
+        self.transposed = transposed
+        self.lengths = [shape.numel() for shape in self.shapes.values()]
+        self.size = sum(self.lengths)
+        encoder = sum(parameter.numel() for parameter in vae.encoder.parameters())
+        self.sizes = [encoder, self.size - encoder]
+
+    def flatten(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """A new vector (N,), on the CPU."""
+        parts = (tensors[name].detach().cpu() for name in self.shapes)
+        return torch.cat([(part.t() if self.transposed else part).flatten() for part in parts])
+
+    def unflatten(self, vector: Tensor) -> dict[str, Tensor]:
+        """Views of a vector (N,), by name, in the parameters' own shapes."""
+        parts = zip(self.shapes.items(), vector.split(self.lengths), strict=True)
+        if self.transposed:
+            return {name: part.view(shape[::-1]).t() for (name, shape), part in parts}
+        return {name: part.view(shape) for (name, shape), part in parts}
+
+
+class State:
+    """The weights, noise levels and Adam moments of a stack of models.
+
+    The weights' mean is `centre + position`. For a bound objective `centre` is the prior's, so
+    `position` is the small difference that the KL measures, at full precision. For a prior
+    objective there is no centre, and `position` is the weights.
+    """
+
+    def __init__(
+        self,
+        vaes: Sequence[VAE],
+        recipes: Sequence[Recipe],
+        layout: Layout,
+        device: torch.device,
+    ) -> None:
+        def setting(name: str) -> Tensor:
+            values = [getattr(recipe, name) or 0 for recipe in recipes]
+            return torch.tensor(values, dtype=torch.float32).to(device)
+
+        self.recipe, self.layout = recipes[0], layout
+        self.beta, self.dropout = setting("beta"), setting("dropout")  # (G,)
+        self.n, self.delta = setting("n_bound"), setting("delta")  # (G,)
+        self.attenuation = setting("attenuation")[:, None]  # (G, 1)
+        self.sigma, self.weight_noise = setting("sigma"), setting("weight_noise")  # (G, 2)
+        self.sizes = torch.tensor(layout.sizes, dtype=torch.float32).to(device)
+
+        given = torch.stack([layout.flatten(dict(vae.named_parameters())) for vae in vaes])
+        start = given.clone()
+        for row, vae, recipe in zip(start, vaes, recipes, strict=True):
+            if starts_at_random(vae, recipe):
+                row.copy_(layout.flatten(clamped_normal_weights(vae, recipe.seed)))
+        bound = self.recipe.trains_bound
+        self.centre = given.to(device) if bound else None
+        self.position = (start - given if bound else start).to(device)  # (G, N)
+        self.rho = self.sigma.log()  # (G, 2): log s, learnt by the bound objectives
+
+        self.learnt = [self.position, self.rho] if bound else [self.position]
+        self.gradients = [torch.zeros_like(tensor) for tensor in self.learnt]
+        self.first_moments = [torch.zeros_like(tensor) for tensor in self.learnt]
+        self.second_moments = [torch.zeros_like(tensor) for tensor in self.learnt]
+        self.counts = [self.position.new_zeros(()) for _ in self.learnt]
+        self.step_size = self.position.new_zeros(())
+
+    def noise(self) -> Tensor:
+        """The standard deviations of the weights, (G, 2)."""
+        return self.rho.exp() if self.recipe.trains_bound else self.weight_noise
+
+    def mean(self, index: int) -> Tensor:
+        """One model's weights without noise, (N,)."""
+        position = self.position[index]
+        return position if self.centre is None else self.centre[index] + position
+
+    def update(self) -> None:
+        """One step of Adam along `gradients`, in a single pass over memory.
+
+        The gradients are of objectives in nats per image. Those of a bound in [0, 1] are thousands
+        of times smaller, and Adam's epsilon would damp many of them.
+        """
+        on_gpu = self.position.device.type in ("cuda", "meta")
+        adam(
+            self.learnt,
+            self.gradients,
+            self.first_moments,
+            self.second_moments,
+            [],
+            self.counts,
+            fused=True,
+            capturable=on_gpu,
+            lr=self.step_size if on_gpu else float(self.step_size),
+            beta1=0.9,
+            beta2=0.999,
+            eps=1e-8,
+            weight_decay=0.0,
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def drop_negligible_moments(self) -> None:
+        """Zero the moments of idle weights before they decay into slow denormal numbers.
+
+        Once in a block of steps is enough, and leaves the process's floating-point mode alone.
+        """
+        for moment in (self.first_moments[0], self.second_moments[0]):
+            torch.hardshrink(moment, NEGLIGIBLE, out=moment)
+
+    def changing(self) -> list[Tensor]:
+        """Every tensor that one step hands on to the next."""
+        return [*self.learnt, *self.first_moments, *self.second_moments, *self.counts]
+
+    def rows(self, index: int) -> dict[str, Tensor]:
+        """Views of all that one model has learnt, by name."""
+        groups = {
+            "learnt": self.learnt,
+            "first_moments": self.first_moments,
+            "second_moments": self.second_moments,
+        }
+        return {
+            f"{group}.{number}": tensor[index]
+            for group, tensors in groups.items()
+            for number, tensor in enumerate(tensors)
+        }
+
+
+def starts_at_random(vae: VAE, recipe: Recipe) -> bool:
+    """Whether training starts from a clamped-normal draw instead of the network's own weights.
+
+    With every weight zero, all hidden units are alike and no gradient reaches them.
+    """
+    return recipe.steps > 0 and not any(parameter.any() for parameter in vae.parameters())
