@@ -1,0 +1,61 @@
+"""Named columns, not yet checked: the form in which files, DataFrames and arrays meet."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gibbsvi.runs import InputError
+
+MAX_COLUMNS = 100_000
+MAX_VALUES = 10**8
+
+Column = Sequence[str] | np.ndarray  # text without surrounding spaces, or numbers
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Columns of equal length.
+
+    Attributes:
+        where: The source's name in messages.
+        locate: From a row's position to the words that let the user find it, such as "line 7".
+        separator: Between the fields of a file; it hints at the decimal mark.
+    """
+
+    where: str
+    names: list[str]
+    columns: list[Column]
+    locate: Callable[[int], str]
+    notices: tuple[str, ...] = ()
+    separator: str = ""
+
+    def __post_init__(self) -> None:
+        repeated = [name for name, count in Counter(self.names).items() if count > 1]
+        if repeated:
+            raise InputError(f"{self.where} has two columns named {repeated[0]!r}. Rename one.")
+
+    def cell(self, row: int, column: int) -> str:
+        """The start of a message about one cell."""
+        return f"{self.where}, {self.locate(row)}, column {self.names[column]!r}"
+
+
+def default_name(position: int) -> str:
+    """The name of a column that has none. Its number is the position that selects it."""
+    return f"column_{position}"
+
+
+def check_size(where: str, rows: int, columns: int) -> None:
+    """Refuse a table past the limits."""
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{where}: {columns:,} columns are past the limit of {MAX_COLUMNS:,}.")
+    if rows * columns > MAX_VALUES:
+        raise InputError(
+            f"{where}: {rows:,} rows of {columns:,} are past the limit of {MAX_VALUES:,} values."
+        )
+
+
+def shown(text: str) -> str:
+    """Users' text as it is quoted in a message."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")
