@@ -50,7 +50,8 @@ _NO_DATES: dict[str, dict[str, Any]] = {
 @contextlib.contextmanager
 def paper_style() -> Iterator[None]:
     """Draw in the project's style, whatever the user's own settings, and restore those after."""
-    from matplotlib import cycler, style
+    from matplotlib import style
+    from matplotlib.rcsetup import cycler
 
     with style.context(["default", {**_STYLE, "axes.prop_cycle": cycler(color=COLOURS)}]):
         yield

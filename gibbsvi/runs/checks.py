@@ -70,7 +70,7 @@ def check_keys(where: str, mapping: object, allowed: Iterable[str]) -> dict[str,
 
 
 @overload
-def check_number(
+def check_number(  # type: ignore[overload-overlap]
     name: str,
     value: object,
     *,

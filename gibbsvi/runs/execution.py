@@ -27,7 +27,7 @@ class Execution:
     jobs
         Tasks to run at once. Default: one for each core or GPU, or as the cluster allows.
     threads
-        Threads for each training task. Default: an equal share of the cores.
+        Threads for each training task. Default: an equal share of the cores; 1 on Slurm.
     device
         auto, cpu, cuda, cuda:N or mps.
     executor

@@ -13,12 +13,13 @@ import os
 import signal
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, wait
 from typing import Any
 
 from gibbsvi.runs import machine
+from gibbsvi.runs.backlog import Backlog
 from gibbsvi.runs.checks import InputError
 from gibbsvi.runs.console import say
 from gibbsvi.runs.execution import Execution
@@ -28,7 +29,6 @@ from gibbsvi.runs.worker import MAX_DEATHS, Work
 
 _START_SECONDS = 4.0  # about what a worker costs; one joins for each such span of work left
 _FIRST_LOOK_SECONDS = 1.0
-_BATCH_SECONDS = 0.5  # small units travel in batches of about this length
 _POLL_SECONDS = 0.1
 
 
@@ -47,7 +47,7 @@ def run_locally(
     """Run every unit here. `tasks` counts finished ones too, so a rerun has the same threads."""
     cores = machine.core_count()
     devices = plan_workers(execution, tasks, cores, machine.gpu_count())
-    threads = threads or machine.threads_each(cores, len(devices))
+    threads = threads or execution.threads or machine.threads_each(cores, len(devices))
     devices = devices[: len(work.units)]
     works_here = execution.jobs in (None, 1)
     others = devices[1:] if works_here else devices
@@ -70,15 +70,12 @@ class _Stopped(Exception):
 
 
 class _Crew:
-    """A queue of units, dearest first, and a thread for each worker that feeds it from there."""
+    """The backlog, and a thread for each worker that feeds it from there."""
 
     def __init__(self, work: Work, tally: Tally, packed: bytes, threads: int, size: int) -> None:
         self.work, self.tally, self.packed = work, tally, packed
         self.threads, self.size = threads, size
-        costs = [unit.cost for unit in work.units]
-        self.queue = deque(sorted(range(len(costs)), key=lambda index: -costs[index]))
-        self.queued_cost = sum(costs)
-        self.guard = threading.Lock()
+        self.queue = Backlog(work.units)
         self.stop = threading.Event()
         self.errors: list[BaseException] = []
 
@@ -100,7 +97,7 @@ class _Crew:
 
     def one_by_one(self) -> Iterator[int]:
         """Units for this process, each counted as finished when the next is asked for."""
-        while not self.stop.is_set() and (batch := self._take(0.0)):
+        while not self.stop.is_set() and (batch := self.queue.take(0.0, self.size)):
             yield batch[0]
             self._finish(batch[0])
 
@@ -116,17 +113,6 @@ class _Crew:
         if self.tally.finished_records == self.tally.records:
             self.stop.set()
 
-    def _take(self, budget: float) -> list[int]:
-        """One unit, and more within `budget`. Batches shrink near the end, so that none idles."""
-        with self.guard:
-            budget = min(budget, self.queued_cost / (2 * self.size))
-            batch: list[int] = []
-            while self.queue and (not batch or self.work.units[self.queue[0]].cost <= budget):
-                batch.append(self.queue.popleft())
-                cost = self.work.units[batch[-1]].cost
-                budget, self.queued_cost = budget - cost, self.queued_cost - cost
-            return batch
-
     def _is_worth_starting(self, rank: int) -> bool:
         elapsed = time.monotonic() - self.tally.started
         left = self.tally.estimate()[1]
@@ -141,10 +127,9 @@ class _Crew:
             budget = 0.0
             while self.queue and not self.stop.is_set():
                 worker.start()  # before taking work, which others may finish meanwhile
-                batch, began = self._take(budget), time.monotonic()
+                batch, began = self.queue.take(budget, self.size), time.monotonic()
                 self._see_through(worker, batch, device)
-                pace = _BATCH_SECONDS / max(time.monotonic() - began, 1e-3)
-                budget = sum(self.work.units[index].cost for index in batch) * min(pace, 8.0)
+                budget = self.queue.next_budget(batch, time.monotonic() - began)
         except _Stopped:
             pass
         except BaseException as error:

@@ -19,11 +19,15 @@ _REDRAW_SECONDS = 0.5
 _LOG_SECONDS = (5.0, 300.0)  # without a terminal, the gap between lines grows over this range
 
 
+class Unwanted(BaseException):
+    """The command that asked for this work has ended. Like Ctrl-C, this is no failure of a task."""
+
+
 class Beacon:
     """A running unit's side: about once a second it writes where it began and where it is."""
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self.folder, self.name = folder, name
+    def __init__(self, folder: Path, name: str, is_wanted: Callable[[], bool]) -> None:
+        self.folder, self.name, self.is_wanted = folder, name, is_wanted
         self.first: float | None = None
         self.due = time.monotonic() + _BEACON_SECONDS
         self.written = False
@@ -40,6 +44,8 @@ class Beacon:
         if self.first is None:
             self.first = fraction
         if time.monotonic() >= self.due:
+            if not self.is_wanted():
+                raise Unwanted
             self.due, self.written = time.monotonic() + _BEACON_SECONDS, True
             text = f"{float(self.first)} {float(fraction)}"
             atomic_write(beacon_path(self.folder, self.name), text.encode(), sync=False)

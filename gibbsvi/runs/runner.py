@@ -42,7 +42,7 @@ def run_tasks(
     say(f"{title}: {tally.records:,} {'task' if tally.records == 1 else 'tasks'} to run{stored}.")
     try:
         with showing(tally, title):
-            _execute(Work(store, units), tally, execution, threads or execution.threads, len(tasks))
+            _execute(Work(store, units), tally, execution, threads, len(tasks))
     except Exception as error:
         if is_disk_full(error):
             raise RunError(f"There is no room left to write in {store.folder}.") from error

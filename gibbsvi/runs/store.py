@@ -157,7 +157,12 @@ class Store:
 
     def record_path(self, key: str) -> Path:
         """The file of the record with this key."""
-        return self.folder / "records" / f"{key[:_NAME_LENGTH]}.jsonl"
+        return self.folder.joinpath("records", self.record_name(key))
+
+    @staticmethod
+    def record_name(key: str) -> str:
+        """The name of that file."""
+        return f"{key[:_NAME_LENGTH]}.jsonl"
 
     def lock(self, name: str) -> BaseFileLock:
         """A lock shared by all processes on this folder. The system frees it if its holder dies."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import site
@@ -9,6 +10,7 @@ import sys
 import sysconfig
 import traceback
 import types
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +47,33 @@ def is_user_file(file: str) -> bool:
         site.getusersitepackages(),
     ]
     return not any(path.is_relative_to(Path(root).resolve()) for root in roots)
+
+
+@contextlib.contextmanager
+def own_modules_by_value() -> Iterator[None]:
+    """Meanwhile, cloudpickle sends the code of the user's scripts, rather than their names.
+
+    A worker that imported them would get the file as it is now, or as it was in an earlier run,
+    and not the code whose digest the results are stored under.
+    """
+    import cloudpickle
+
+    homes = {Path.cwd(), Path(sys.path[0]).resolve()}
+    skipped = {"__main__", "__mp_main__", *cloudpickle.list_registry_pickle_by_value()}
+    with contextlib.ExitStack() as restore:
+        for name, module in list(sys.modules.items()):
+            if "." in name or name in skipped or type(module) is not types.ModuleType:
+                continue
+            file = vars(module).get("__file__") or ""
+            is_script = file.endswith(".py") and "__path__" not in vars(module)
+            is_nearby = any(
+                Path(entry).parent in homes for entry in vars(module).get("__path__", ())
+            )
+            is_own = is_user_file(file) if file else is_nearby
+            if (is_script or is_nearby) and is_own and name == module.__name__ not in OUR_PACKAGES:
+                cloudpickle.register_pickle_by_value(module)
+                restore.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
 
 
 def load_object(reference: str, base_dir: str | os.PathLike[str] = ".") -> Any:

@@ -8,7 +8,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,10 +16,11 @@ from gibbsvi.runs import machine
 from gibbsvi.runs.checks import InputError
 from gibbsvi.runs.console import say
 from gibbsvi.runs.files import PARTIAL_SUFFIX, file_checksum, is_disk_full
-from gibbsvi.runs.progress import Beacon
+from gibbsvi.runs.progress import Beacon, Unwanted
 from gibbsvi.runs.records import Record
 from gibbsvi.runs.store import Store
 from gibbsvi.runs.tasks import Output, RunError, Spec, TaskContext, Unit
+from gibbsvi.runs.user_code import own_modules_by_value
 
 MAX_DEATHS = 3  # a unit that takes down this many workers is recorded as failed
 
@@ -40,7 +41,9 @@ class Work:
         import cloudpickle
 
         try:
-            return cloudpickle.dumps((list(sys.path), cloudpickle.dumps(self)))
+            with own_modules_by_value():
+                packed = cloudpickle.dumps(self)
+            return cloudpickle.dumps(([os.path.abspath(entry) for entry in sys.path], packed))
         except Exception as error:
             raise InputError(
                 f"The tasks cannot be sent to other processes: {error}. Take that object out of "
@@ -57,11 +60,24 @@ class Work:
         work: Work = pickle.loads(packed)
         return work
 
-    def run(self, indices: Iterable[int], device: str, threads: int) -> None:
-        """Store a record for every spec of these units, whether it succeeds or fails."""
-        with machine.thread_limit(threads):
+    def run(
+        self,
+        indices: Iterable[int],
+        device: str,
+        threads: int,
+        is_wanted: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """Store a record for every spec of these units, whether it succeeds or fails.
+
+        `is_wanted` is asked between units and as they report progress; a no ends the work.
+        """
+        with machine.thread_limit(threads), contextlib.suppress(Unwanted):
             for index in indices:
-                _Attempt(self.store, self.units[index], device, threads).run()
+                if not is_wanted():
+                    return
+                unit = self.units[index]
+                with Beacon(self.store.folder, unit.name, is_wanted) as beacon:
+                    _Attempt(self.store, unit, device, threads, beacon).run()
 
     def is_stored(self, index: int) -> bool:
         """Whether every spec of this unit has a record. Stale ones were removed at the start."""
@@ -82,8 +98,9 @@ class _Attempt:
     one, which is harmless: they rename the same numbers into place.
     """
 
-    def __init__(self, store: Store, unit: Unit, device: str, threads: int) -> None:
+    def __init__(self, store: Store, unit: Unit, device: str, threads: int, beacon: Beacon) -> None:
         self.store, self.unit, self.device, self.threads = store, unit, device, threads
+        self.beacon = beacon
         self.held = contextlib.ExitStack()
         self.claimed = False
         self.specs: dict[str, Spec] = {}
@@ -102,10 +119,10 @@ class _Attempt:
 
     def _compute_and_store(self) -> None:
         started = time.perf_counter()
-        beacon = self.held.enter_context(Beacon(self.store.folder, self.unit.name))
+        report = self.beacon.report
         contexts = [
             TaskContext(
-                spec, self.device, self.threads, functools.partial(self._claim, spec), beacon.report
+                spec, self.device, self.threads, functools.partial(self._claim, spec), report
             )
             for spec in self.specs.values()
         ]
