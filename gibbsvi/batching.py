@@ -1,0 +1,132 @@
+"""Evaluate a loss at many points on many data sets, in blocks that stay in the cache."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+CPU_BLOCK = 2**17
+DEVICE_BLOCK = 2**24
+ROW_CHUNK = 2**13  # a long data set is averaged in pieces of this many rows
+
+Batched = Callable[[Tensor, Tensor], Tensor]
+
+
+def vectorise(function: Callable[..., Any], in_dims: tuple[int | None, ...]) -> Callable[..., Any]:
+    """Map a user's function over a leading axis: by `torch.vmap`, or by a loop where that fails."""
+    mapped = torch.vmap(function, in_dims)
+    looping = False
+
+    def call(*arguments: Any) -> Tensor:
+        nonlocal looping
+        reason = None
+        if not looping:
+            try:
+                return mapped(*arguments)
+            except (RuntimeError, ValueError, TypeError) as error:
+                reason = str(error).split(".")[0]
+        pairs = list(zip(arguments, in_dims, strict=True))
+        calls = (
+            function(*(value if axis is None else value[i] for value, axis in pairs))
+            for i in range(len(arguments[0]))
+        )
+        result = torch.stack([torch.as_tensor(value, dtype=torch.float64) for value in calls])
+        if reason is not None:
+            looping = True
+            warnings.warn(
+                f"a function of the problem cannot be vectorised ({reason}), so it is called once "
+                "for each point. Torch operations alone, without `if` or .item(), are much faster.",
+                stacklevel=2,
+            )
+        return result
+
+    return call
+
+
+def pointwise(function: Callable[[Tensor], Any]) -> Callable[[Tensor], Tensor]:
+    """Lift theta -> one number to any stack of points, (..., p) -> (...)."""
+    mapped = vectorise(function, (0,))
+    return lambda points: mapped(points.flatten(end_dim=-2)).double().reshape(points.shape[:-1])
+
+
+def mean_loss(loss: Callable[[Tensor, Tensor], Tensor]) -> Batched:
+    """Lift loss(theta, x) to empirical risks, (r, m, p), (r, n, k) -> (r, m)."""
+    over_points = vectorise(loss, (0, None))
+    over_data_sets = vectorise(over_points, (0, 0))
+
+    def risk(theta: Tensor, data: Tensor) -> Tensor:
+        if len(data) == 1:
+            losses = over_points(theta[0], data[0])[None]
+        else:
+            losses = over_data_sets(theta, data)
+        return losses.sum(-1, dtype=torch.float64) / data.shape[1]
+
+    return risk
+
+
+def _slices(total: int, most: int) -> Iterator[slice]:
+    return (slice(start, start + most) for start in range(0, total, most))
+
+
+def _rows(stats: Tensor, index: np.ndarray) -> Tensor:
+    """stats[index], without a copy where the rows are consecutive."""
+    if (np.diff(index) == 1).all():
+        return stats[index[0] : index[-1] + 1]
+    return stats[torch.from_numpy(index).to(stats.device)]
+
+
+class Blocks:
+    """A batched function of (points, stats), cut into blocks, differentiable in the points.
+
+    Gradients are taken block by block, so no graph outlives its block and memory stays flat.
+    `width` is the work for one point and one row of `stats`. `additive` says that the function
+    is a mean over those rows, which may then be cut too.
+    """
+
+    def __init__(self, function: Batched, stats: Tensor, additive: bool, width: int = 1) -> None:
+        self.function, self.stats = function, stats
+        on_cpu = stats.device.type == "cpu"
+        self.chunk = min(stats.shape[1], ROW_CHUNK) if additive and on_cpu else stats.shape[1]
+        self.capacity = max(1, (CPU_BLOCK if on_cpu else DEVICE_BLOCK) // (self.chunk * width))
+
+    def __call__(self, points: Tensor, index: np.ndarray) -> Tensor:
+        """Values (r, m) at points (r, m, d); `index` names each row's data set."""
+        if points.requires_grad and torch.is_grad_enabled():
+            return _WithGradient.apply(points, self, index)
+        return self.evaluate(points, index, gradient=False)[0]
+
+    def evaluate(self, points: Tensor, index: np.ndarray, gradient: bool) -> tuple[Tensor, Tensor]:
+        points = points.detach().to(self.stats.device)
+        count, each, _ = points.shape
+        values = points.new_zeros(count, each)
+        slopes = torch.zeros_like(points) if gradient else points.new_empty(0)
+        for rows in _slices(count, max(1, self.capacity // each)):
+            stats = _rows(self.stats, index[rows])
+            for piece in stats.split(self.chunk, dim=1):
+                share = piece.shape[1] / stats.shape[1]
+                for some in _slices(each, self.capacity):
+                    block = points[rows, some].requires_grad_(gradient)
+                    with torch.set_grad_enabled(gradient):
+                        value = self.function(block, piece)
+                        if value.requires_grad:
+                            slope = torch.autograd.grad(value.sum(), block)[0]
+                            slopes[rows, some].add_(slope, alpha=share)
+                    values[rows, some].add_(value.detach(), alpha=share)
+        return values.cpu(), slopes.cpu()
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, points: Tensor, blocks: Blocks, index: np.ndarray) -> Tensor:
+        values, slopes = blocks.evaluate(points, index, gradient=True)
+        ctx.save_for_backward(slopes)
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.saved_tensors[0] * outer[0].unsqueeze(-1), None, None

@@ -1,0 +1,133 @@
+"""A batch of Gibbs posteriors, one for each data set: all that a method sees of a problem."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.batching import Batched, Blocks, mean_loss
+from gibbsvi.problem import Known, Problem
+from gibbsvi.runs import InputError
+from gibbsvi.space import Space
+
+
+@dataclass(frozen=True)
+class Target:
+    """Unnormalised densities exp(-beta * empirical risk(u)) * prior(u), with beta = lam * n.
+
+    Points have shape (r, m, p): m points for each of the r posteriors. They live on the CPU;
+    only the data and the losses, whose cost grows with n, are on the chosen device.
+    """
+
+    space: Space
+    known: Known
+    continuous: bool
+    beta: Tensor  # (r,)
+    index: np.ndarray  # (r,): each posterior's data set
+    risk_blocks: Blocks
+    gaussian_blocks: Blocks | None
+    nan_losses: np.ndarray  # NaNs met by `risk`, for each data set
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def stats(self) -> Tensor:
+        return self.risk_blocks.stats.cpu()[self.index]
+
+    def take(self, rows: np.ndarray) -> Target:
+        """Some of the posteriors, by number or by mask. Numbers may repeat."""
+        return replace(self, beta=self.beta[torch.from_numpy(rows)], index=self.index[rows])
+
+    def risk(self, u: Tensor) -> Tensor:
+        """Empirical risks (r, m). A NaN counts as infinite and is noted in `nan_losses`."""
+        values = self.risk_blocks(u, self.index)
+        undefined = values.isnan()
+        if undefined.any():
+            np.add.at(
+                self.nan_losses, self.index, (undefined & u.isfinite().all(-1)).sum(1).numpy()
+            )
+            values = values.masked_fill(undefined, torch.inf)
+        return values
+
+    def log_density(self, u: Tensor) -> Tensor:
+        values = self.space.log_prior(u) - self.beta[:, None] * self.risk(u)
+        return values.nan_to_num(-torch.inf, torch.inf, -torch.inf)
+
+    def score(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """The log density and its gradient. Searches overshoot, so a NaN is only a dead end."""
+        risk, slope = self.risk_blocks.evaluate(u, self.index, gradient=True)
+        with torch.enable_grad():
+            u = u.detach().requires_grad_()
+            prior = self.space.log_prior(u)
+            (prior_slope,) = torch.autograd.grad(prior.sum(), u)
+        values = prior.detach() - self.beta[:, None] * risk
+        slopes = prior_slope - self.beta[:, None, None] * slope
+        dead = ~(values + slopes.sum(-1)).isfinite()
+        return values.masked_fill(dead, -torch.inf), slopes.masked_fill(dead[..., None], 0.0)
+
+    def gaussian_risk(self, mean: Tensor, chol: Tensor) -> Tensor:
+        """The closed form of E_q of the empirical risk: (r, p), (r, p, p) -> (r,)."""
+        assert self.gaussian_blocks is not None
+        packed = torch.cat([mean, chol.flatten(1)], dim=1)
+        return self.gaussian_blocks(packed[:, None], self.index)[:, 0]
+
+
+def _unpacking(closed_form: Callable[[Tensor, Tensor, Tensor], Tensor], p: int) -> Batched:
+    def function(packed: Tensor, stats: Tensor) -> Tensor:
+        mean, chol = packed[:, 0, :p], packed[:, 0, p:].unflatten(1, (p, p))
+        return closed_form(mean, chol, stats)[:, None]
+
+    return function
+
+
+def _in_free_coordinates(risk: Batched, space: Space) -> Batched:
+    if space.is_identity:
+        return risk
+    return lambda u, data: risk(space.to_theta(u.cpu()).to(u.device), data)
+
+
+def make_target(
+    problem: Problem, data: np.ndarray, lam: float, continuous: bool, device: str = "cpu"
+) -> Target:
+    """The posteriors of a problem on a stack of data sets, (r, n, k)."""
+    known, space = problem._known, problem._space
+    # Columns are made contiguous, since losses read the data a column at a time.
+    stats = torch.from_numpy(np.array(data.transpose(0, 2, 1), order="C")).mT
+    additive = known.summarise is None
+    stats = (stats if known.summarise is None else known.summarise(stats)).to(device)
+    risk = known.risk or _in_free_coordinates(mean_loss(problem.loss), space)
+    gaussian = None
+    if known.gaussian_risk is not None:
+        function = _unpacking(known.gaussian_risk, space.dimension)
+        gaussian = Blocks(function, stats, additive, width=stats.shape[2])
+    count, n, _ = data.shape
+    beta = torch.full((count,), lam * n, dtype=torch.float64)
+    blocks, nans = Blocks(risk, stats, additive), np.zeros(count, int)
+    return Target(space, known, continuous, beta, np.arange(count), blocks, gaussian, nans)
+
+
+def risk_target(
+    space: Space, risk: Callable[[Tensor], Tensor], beta: Tensor, continuous: bool = True
+) -> Target:
+    """Densities exp(-beta * risk(theta)) * prior for a risk that needs no data, one for each beta."""
+    function = _in_free_coordinates(lambda theta, _: risk(theta), space)
+    blocks = Blocks(function, torch.zeros(1, 1, 1), additive=False, width=space.dimension)
+    index = np.zeros(len(beta), int)
+    return Target(space, Known(), continuous, beta, index, blocks, None, np.zeros(1, int))
+
+
+def resolve_device(name: str | None) -> str:
+    """The device for losses. "auto" is the CPU: small float64 fits gain nothing from a GPU."""
+    if name in (None, "auto"):
+        return "cpu"
+    try:
+        torch.zeros(1, dtype=torch.float64, device=name).item()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"device {name!r} cannot compute in float64 here: {cause}") from None
+    return str(name)
