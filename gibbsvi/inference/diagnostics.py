@@ -1,0 +1,80 @@
+"""Bulk ESS and rank R-hat of many sets of chains at once.
+
+These are ArviZ's statistics (Vehtari et al., "Rank-normalization, folding, and localization: an
+improved R-hat for assessing convergence of MCMC"), and the tests hold them equal to ArviZ's. They
+are computed here because ArviZ loops over variables and takes longer than a whole fit.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import fft, special
+
+MAX_R_HAT = 1.03
+
+
+def _normal_scores(chains: np.ndarray) -> np.ndarray:
+    """Replace values by normal quantiles of their pooled ranks; ties share their mean rank."""
+    flat = chains.reshape(-1, chains.shape[-2] * chains.shape[-1])
+    size = flat.shape[1]
+    order = (np.argsort(flat, axis=1) + size * np.arange(len(flat))[:, None]).ravel()
+    ordered = flat.ravel()[order]
+    starts_run = np.concatenate([[True], ordered[1:] != ordered[:-1]])
+    starts_run[::size] = True
+    first = np.flatnonzero(starts_run)
+    lengths = np.diff(first, append=len(ordered))
+    quantiles = special.ndtri((np.arange(2, 2 * size + 1) / 2 - 3 / 8) / (size + 1 / 4))
+    scores = np.empty(len(ordered))
+    scores[order] = np.repeat(quantiles[2 * (first % size) + lengths - 1], lengths)
+    return scores.reshape(chains.shape)
+
+
+def _variances(chains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The within-chain variance and the estimate of the marginal variance."""
+    length = chains.shape[-1]
+    within = chains.var(-1, ddof=1).mean(-1)
+    return within, within * (length - 1) / length + chains.mean(-1).var(-1, ddof=1)
+
+
+def _ess(chains: np.ndarray, within: np.ndarray, marginal: np.ndarray) -> np.ndarray:
+    """Geyer's initial monotone sequence estimator."""
+    count, length = chains.shape[-2:]
+    padded = fft.next_fast_len(2 * length)
+    spectrum = fft.rfft(chains - chains.mean(-1, keepdims=True), padded)
+    power = (spectrum.real**2 + spectrum.imag**2).mean(-2)
+    autocovariance = fft.irfft(power, padded)[..., :length] / length
+    rho = 1 - (within[..., None] - autocovariance) / marginal[..., None]
+    rho[..., 0] = 1
+    last = (length - 3) // 2
+    even = rho[..., 0 : 2 * last + 1 : 2]
+    pairs = even + rho[..., 1 : 2 * last + 2 : 2]
+    ended = pairs <= 0
+    ended[..., -1] = True
+    stop = ended.argmax(-1)[..., None]
+    total = (np.minimum.accumulate(pairs, -1) * (np.arange(last + 1) < stop)).sum(-1)
+    extra = np.take_along_axis(np.where((even > 0) | (pairs >= 0), even, 0), stop, -1)[..., 0]
+    size = count * length
+    return size / np.maximum(2 * total - 1 + extra, 1 / np.log10(size))
+
+
+def chain_diagnostics(draws: np.ndarray) -> dict[str, np.ndarray]:
+    """The smallest bulk ESS and the largest R-hat over coordinates: (r, chains, t, p) -> (r,).
+
+    Chains that never move have an ESS of 0 and an infinite R-hat.
+    """
+    chains = np.moveaxis(draws, -1, 1)
+    half = chains.shape[-1] // 2
+    split = np.concatenate([chains[..., :half], chains[..., -half:]], axis=-2)
+    bulk = _normal_scores(split)
+    tail = _normal_scores(np.abs(split - np.median(split, axis=(-2, -1), keepdims=True)))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        (within, marginal), (tail_within, tail_marginal) = _variances(bulk), _variances(tail)
+        r_hat = np.sqrt(np.maximum(marginal / within, tail_marginal / tail_within))
+        ess = np.where(within > 1e-12, _ess(bulk, within, marginal), 0.0)
+    return {"ess": ess.min(-1), "r_hat": np.where(np.isnan(r_hat), np.inf, r_hat).max(-1)}
+
+
+def well_mixed(diagnostics: dict[str, np.ndarray], ess: float) -> np.ndarray:
+    """Whether chains reach an ESS and agree. Short chains get the slack that their noise needs."""
+    limit = max(MAX_R_HAT, 1 + 12 / ess)
+    return (diagnostics["ess"] >= ess) & (diagnostics["r_hat"] <= limit)

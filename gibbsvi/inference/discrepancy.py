@@ -1,0 +1,64 @@
+"""Discrepancy VI: the Gaussian closest to the posterior in another divergence than KL(q || .).
+
+The Renyi divergence D_a(q || posterior), 0 < a < 1, is stationary where q has the moments of the
+tilted density q^a posterior^(1 - a) (Minka, "Divergence measures and message passing"). As a -> 0
+this is plain moment matching, which minimises the inclusive KL(posterior || q). The moments come
+from reweighted draws of the posterior, exact ones where there is a closed form, else SMC's.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.inference.proposal import moments, steady_cholesky
+from gibbsvi.inference.smc import smc
+from gibbsvi.inference.vi import variational_energy
+from gibbsvi.posteriors import Posteriors, gaussian_draws
+from gibbsvi.space import whiten
+from gibbsvi.target import Target
+
+TOLERANCE = 1e-5
+MAX_ITERATIONS = 2000
+DRAWS_PER_DIMENSION = 50  # the effective sample below which tilted moments are not trusted
+
+
+def _match(points: Tensor, weights: Tensor, family: str) -> tuple[Tensor, Tensor]:
+    mean, covariance = moments(points, weights)
+    variances = covariance.diagonal(dim1=-2, dim2=-1)
+    if family == "isotropic":
+        variances = variances.mean(-1, keepdim=True).expand_as(variances)
+    return mean, steady_cholesky(covariance if family == "full" else torch.diag_embed(variances))
+
+
+def discrepancy_vi(
+    target: Target, rng: np.random.Generator, *, draws: int, family: str, order: float = 0.0
+) -> Posteriors:
+    size = max(draws, 4096)
+    closed_form = target.known.posterior
+    posterior = closed_form(target, rng, size) if closed_form else smc(target, rng, draws=size)
+    u = target.space.to_free(posterior.draws.flatten(1, 2))
+    weights = torch.full_like(u[..., 0], 1 / u.shape[1])
+    mean, chol = _match(u, weights, family)
+    change = torch.zeros_like(target.beta)
+    if order > 0:
+        log_posterior = target.log_density(u)
+        for _ in range(MAX_ITERATIONS):
+            log_q = -whiten(u, mean, chol).square().sum(-1) / 2
+            weights = (order * (log_q - log_posterior)).softmax(1)
+            old_mean, sd = mean, chol.norm(dim=-1)
+            mean, chol = _match(u, weights, family)
+            change = (((mean - old_mean).abs() + (chol.norm(dim=-1) - sd).abs()) / sd).amax(1)
+            if not (change > TOLERANCE).any():
+                break
+    effective = (1 / weights.square().sum(1)).numpy()
+    enough = effective >= DRAWS_PER_DIMENSION * target.space.dimension
+    has_energy = target.continuous or target.gaussian_blocks is not None
+    return Posteriors(
+        gaussian_draws(target.space, mean, chol, rng, draws),
+        posterior.converged & (change.numpy() <= TOLERANCE) & enough,
+        {**posterior.diagnostics, "tilted_ess": effective},
+        gaussian=(mean, chol),
+        variational_energy=variational_energy(target, mean, chol, rng) if has_energy else None,
+    )

@@ -1,0 +1,199 @@
+"""Gaussian variational inference: minimise beta * E_q(empirical risk) + D(q || prior).
+
+With D = KL this is ordinary VI, and the minimum exceeds -log Z by KL(q || posterior). Other
+penalties give generalised VI. The expectation is a closed form where the problem has one. Otherwise
+it is a mean over fixed quasi-Monte-Carlo points, so the objective is deterministic; the number of
+points doubles until a fresh set leaves the optimum where it is.
+
+A continuous loss starts from each mode found. A 0-1 loss has no modes to find, so q follows the
+optimum as beta rises from 1, then restarts from good points nearby.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.inference import penalties
+from gibbsvi.inference.gaussian_descent import Candidates, Energy, descend, restrict
+from gibbsvi.inference.modes import find_modes, spread_out
+from gibbsvi.posteriors import Posteriors, gaussian_draws, sobol_normal
+from gibbsvi.space import log_det, standard_normal, whiten
+from gibbsvi.target import Target
+
+Penalty = Callable[[penalties.Gaussian, penalties.Gaussian], Tensor]
+
+CLOSED_TOLERANCE = 1e-4  # tolerances are whitened slopes, so shares of a standard deviation
+NODE_TOLERANCE = 3e-3
+SETTLED, ACCEPTABLE = 0.01, 0.05
+MAX_DOUBLINGS = 6
+COOLING = 6.0
+
+
+def cubature(rng: np.random.Generator, size: int, p: int) -> Tensor:
+    """Points in mirrored pairs with unit covariance, so exact for every cubic polynomial."""
+    half = sobol_normal(rng, size // 2, p)
+    chol = torch.linalg.cholesky(half.T @ half / len(half))
+    half = whiten(half, torch.zeros_like(half[0]), chol)
+    return torch.cat([half, -half])
+
+
+def energy_of(target: Target, penalty: Penalty, nodes: Tensor | None) -> Energy:
+    """The objective, by the closed form (nodes=None) or by a mean over standard normal nodes."""
+    space = target.space
+
+    def energy(mean: Tensor, chol: Tensor, rows: np.ndarray) -> Tensor:
+        some = target.take(rows)
+        if nodes is None:
+            value = some.beta * some.gaussian_risk(mean, chol)
+        else:
+            points = mean[:, None] + nodes @ chol.mT
+            value = some.beta * some.risk_blocks(points, some.index).mean(1)
+        if space.gaussian is not None:
+            return value + penalty((mean, chol), space.gaussian)
+        entropy = log_det(chol) + space.dimension * math.log(2 * math.pi * math.e) / 2
+        return value - entropy - space.log_prior(points).mean(1)
+
+    return energy
+
+
+def _prior_start(target: Target, family: str) -> Candidates:
+    space, count = target.space, len(target)
+    chol = torch.diag(space.scale) if space.gaussian is None else space.gaussian[1]
+    return Candidates.at(
+        space.centre.expand(count, -1), restrict(chol.expand(count, -1, -1), family)
+    )
+
+
+def _mode_starts(
+    target: Target, family: str, nodes: Tensor | None, rng: np.random.Generator, starts: int
+) -> tuple[Candidates, np.ndarray]:
+    """One candidate at each mode, and one at the prior where a broad Gaussian could compete."""
+    modes = find_modes(target, rng, starts)
+    found, p = modes.log_mass.isfinite(), target.space.dimension
+    broad = _prior_start(target, family)
+    energy = energy_of(target, penalties.kl, nodes)(broad.mean, broad.chol, np.arange(len(target)))
+    log_z = modes.log_mass.amax(1) + p * math.log(2 * math.pi) / 2
+    competes = energy + log_z < 10 + p
+    owner = torch.cat([found.nonzero()[:, 0], competes.nonzero()[:, 0]]).numpy()
+    frame = torch.cat([modes.chol[found], broad.chol[competes]])
+    mean = torch.cat([modes.mean[found], broad.mean[competes]])
+    return Candidates.at(mean, restrict(frame, family), None if family == "full" else frame), owner
+
+
+def _cooled_starts(
+    target: Target, family: str, rng: np.random.Generator, starts: int
+) -> tuple[Candidates, np.ndarray]:
+    """The end of the path from the prior, and narrow candidates at the best points along it."""
+    count, p = len(target), target.space.dimension
+    path, everyone = _prior_start(target, family), np.arange(count)
+    levels = max(1, int(math.log(max(float(target.beta.max()), 1), COOLING)))
+    visited = []
+    for level in range(levels, 0, -1):
+        warmer = replace(target, beta=target.beta / COOLING**level)
+        descend(energy_of(warmer, penalties.kl, None), path, everyone, family, 0.1, rounds=2)
+        visited.append(
+            path.mean[:, None] + standard_normal(rng, count, 8 * starts, p) @ path.chol.mT
+        )
+    points = torch.cat(visited, 1)
+    scores, best = target.log_density(points).topk(4 * starts)
+    points = points.take_along_dim(best[..., None], 1)
+    picks = spread_out(whiten(points, path.mean, path.chol), scores, starts - 1)
+    mean = torch.cat([path.mean[:, None], points.take_along_dim(picks[..., None], 1)], 1)
+    chol = path.chol[:, None].repeat(1, starts, 1, 1)
+    chol[:, 1:] /= COOLING
+    return Candidates.at(mean.flatten(0, 1), chol.flatten(0, 1)), everyone.repeat(starts)
+
+
+def _make_feasible(energy: Energy, fits: Candidates) -> None:
+    """Narrow the starts that a Renyi or chi-squared penalty finds infinitely wide."""
+    for _ in range(20):
+        infinite = energy(fits.mean, fits.chol, np.arange(len(fits.mean))).isposinf()
+        if not infinite.any():
+            return
+        fits.chol[infinite] /= 2
+
+
+def _settle(
+    target: Target,
+    fits: Candidates,
+    family: str,
+    penalty: Penalty,
+    size: int,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Double the nodes until the optimum stays put. Returns how far it last moved, in sds."""
+    rows, moved = np.arange(len(target)), np.zeros(len(target))
+    rescale = penalty is not penalties.kl
+    for doubling in range(1, MAX_DOUBLINGS + 1):
+        before = fits.take(rows)
+        energy = energy_of(target, penalty, cubature(rng, size << doubling, target.space.dimension))
+        descend(energy, fits, rows, family, SETTLED, rounds=4, rescale=rescale)
+        shift = whiten(fits.mean[rows, None], before.mean, before.chol)[:, 0]
+        stretch = (fits.chol[rows].norm(dim=-1) / before.chol.norm(dim=-1)).log()
+        moved[rows] = torch.cat([shift, stretch], 1).abs().amax(1).numpy()
+        rows = rows[moved[rows] > SETTLED]
+        if not len(rows):
+            break
+    return moved
+
+
+def variational_energy(
+    target: Target, mean: Tensor, chol: Tensor, rng: np.random.Generator
+) -> np.ndarray:
+    """beta * E_q(empirical risk) + KL(q || prior) of given Gaussians."""
+    p = target.space.dimension
+    nodes = None if target.gaussian_blocks else cubature(rng, 16 * _node_count(p), p)
+    return energy_of(target, penalties.kl, nodes)(mean, chol, np.arange(len(target))).numpy()
+
+
+def _node_count(p: int) -> int:
+    return max(16, 1 << math.ceil(math.log2(3 * p)))
+
+
+def vi(
+    target: Target,
+    rng: np.random.Generator,
+    *,
+    draws: int,
+    starts: int,
+    family: str,
+    penalty: Penalty = penalties.kl,
+) -> Posteriors:
+    """The best Gaussian of a family that several starts find, for each posterior."""
+    count, p, rescale = len(target), target.space.dimension, penalty is not penalties.kl
+    nodes = None if target.gaussian_blocks else cubature(rng, _node_count(p), p)
+    if target.continuous:
+        fits, owner = _mode_starts(target, family, nodes, rng, starts)
+    else:
+        fits, owner = _cooled_starts(target, family, rng, starts)
+    energy = energy_of(target.take(owner), penalty, nodes)
+    if rescale:
+        _make_feasible(energy, fits)
+    descend(energy, fits, np.arange(len(owner)), family, NODE_TOLERANCE, rescale=rescale)
+
+    order = np.lexsort((fits.value, owner))
+    best = fits.take(order[np.searchsorted(owner[order], np.arange(count))])
+    report = {"worse_optima": np.bincount(owner, fits.value > best.value[owner] + 0.05, count)}
+    if nodes is None:
+        energy = energy_of(target, penalty, None)
+        descend(energy, best, np.arange(count), family, CLOSED_TOLERANCE, rescale=rescale)
+        error = best.slope
+    else:
+        report["quadrature_error"] = _settle(target, best, family, penalty, len(nodes), rng)
+        error = np.maximum(best.slope, report["quadrature_error"])
+    report.update(gradient=best.slope, objective=best.value)
+    return Posteriors(
+        gaussian_draws(target.space, best.mean, best.chol, rng, draws),
+        (error <= ACCEPTABLE) & np.isfinite(best.value),
+        report,
+        gaussian=(best.mean, best.chol),
+        variational_energy=variational_energy(target, best.mean, best.chol, rng)
+        if rescale
+        else best.value,
+    )
