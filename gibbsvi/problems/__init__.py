@@ -1,0 +1,1 @@
+"""Built-in problems, one file for each family. `catalogue` names them."""

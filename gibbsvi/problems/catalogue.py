@@ -1,0 +1,73 @@
+"""The built-in problems by name, and the limits of their options."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from gibbsvi.problem import Family, Problem, with_known
+from gibbsvi.problems import classifier, decoys, gaussian, growing, robust, threshold
+from gibbsvi.runs import InputError, check_choice, check_keys, check_number
+
+PROBLEMS: dict[str, Callable[..., Problem | Family]] = {
+    "threshold": threshold.threshold,
+    "welsch": robust.welsch_location,
+    "welsch-regression": robust.welsch_regression,
+    "clipped-regression": robust.clipped_regression,
+    "linear-classifier": classifier.linear_classifier,
+    "probit-classifier": classifier.probit_classifier,
+    "gaussian-location": gaussian.gaussian_location,
+    "gaussian-regression": gaussian.gaussian_regression,
+    "correlated-regression": gaussian.correlated_regression,
+    "two-hypotheses": decoys.two_hypotheses,
+    "decoys": decoys.decoys,
+    "sequence": growing.sequence_model,
+    "rank-one": growing.rank_one,
+}
+
+_SCALE = {"low": 1e-6, "high": 1e6}
+LIMITS: dict[str, dict[str, Any]] = {
+    "p": {"low": 1, "high": 1000, "integer": True},
+    "h": _SCALE,
+    "s": _SCALE,
+    "prior_sd": _SCALE,
+    "signal": {"low": 0, "high": 1e6},
+    "kappa": {"low": 1, "high": 100},
+    "eta": {"low": 0, "high": 0.5, "high_open": True},
+    "correlation": {"low": 0, "high": 1 - 1e-6},
+    "M": {"low": 1, "high": 10**15, "integer": True},
+    "smoothness": {"low": 0.1, "high": 20},
+    "b": {"low": 0, "high": 1},
+}
+
+
+def default_options(name: str) -> dict[str, Any]:
+    parameters = inspect.signature(PROBLEMS[name]).parameters
+    return {option: parameter.default for option, parameter in parameters.items()}
+
+
+def describe(name: str) -> str:
+    return (PROBLEMS[name].__doc__ or "").splitlines()[0]
+
+
+def builtin(name: str, /, **options: Any) -> Any:
+    """A built-in problem by name, with its own options. `gibbsvi list` shows both.
+
+    The result is a `Problem`, except for the four that change with n, which serve in studies only.
+    """
+    name = check_choice("problem", name, PROBLEMS)
+    defaults = default_options(name)
+    values = defaults | check_keys(f"the options of problem {name}", options, list(defaults))
+    for option, value in values.items():
+        if not (option == "M" and value == math.inf):
+            values[option] = check_number(option, value, **LIMITS[option])
+    if name == "threshold" and values["h"] > 1:
+        raise InputError(f"h is a difference of probabilities, so at most 1, not {values['h']}")
+    made = PROBLEMS[name](**values)
+    source = {"name": name, **{key: "inf" if v == math.inf else v for key, v in values.items()}}
+    if isinstance(made, Family):
+        return replace(made, name=name, source=source)
+    return with_known(replace(made, name=name), replace(made._known, source=source))

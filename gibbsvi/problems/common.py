@@ -1,0 +1,54 @@
+"""Parts that the built-in problems share."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from gibbsvi.problem import Exponent
+
+RISK_METRICS = ("excess_risk", "squared_distance", "kl", "hellinger")
+
+
+def normal_prior(p: int, sd: float) -> torch.distributions.Distribution:
+    zeros = torch.zeros(p, dtype=torch.float64)
+    return torch.distributions.Independent(torch.distributions.Normal(zeros, zeros + sd), 1)
+
+
+def truth(p: int, signal: float) -> Tensor:
+    """theta*: equal coordinates, of length `signal`."""
+    return torch.full((p,), signal / math.sqrt(p), dtype=torch.float64)
+
+
+def regular_exponent(p: int) -> Exponent:
+    """Exponents for a risk that is quadratic at its minimum.
+
+    The excess risk is the posterior's variance plus a sampling error of order 1/n. The variance
+    falls as 1/beta under a KL or Renyi penalty, as beta^(-2/(p+2)) under chi-squared, which grows
+    as sd^-p, and as beta^-2 under Wasserstein, which stays bounded.
+    """
+
+    def exponent(method: str, metric: str, a: float) -> float | None:
+        power = {"gvi-chi2": 2 / (p + 2), "gvi-wasserstein": 2.0}.get(method, 1.0)
+        variance = power * max(1 - a, 0)
+        if metric == "variance":
+            return variance
+        if metric == "renyi":  # of order lam, which is about lam times the excess risk
+            return a + min(variance, 1) if a >= 0 else None
+        return min(variance, 1) if metric in RISK_METRICS else None
+
+    return exponent
+
+
+def margin_exponent(kappa: float) -> Exponent:
+    """Exponents for a 0-1 risk that grows as distance^kappa (Tsybakov's margin condition)."""
+
+    def exponent(method: str, metric: str, a: float) -> float | None:
+        if method in ("gvi-chi2", "gvi-wasserstein"):
+            return None
+        excess = max(0, min(1 - a, kappa / (2 * kappa - 1)))
+        return {"excess_risk": excess, "squared_distance": 2 * excess / kappa}.get(metric)
+
+    return exponent

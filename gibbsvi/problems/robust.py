@@ -1,0 +1,92 @@
+"""Bounded losses with a smooth risk: Welsch location, and Welsch or clipped regression."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.problem import Known, Problem, with_known
+from gibbsvi.problems import linear_losses
+from gibbsvi.problems.common import normal_prior, regular_exponent, truth
+from gibbsvi.space import log_det, whiten
+
+
+def _blurred_bump(points: Tensor, mean: Tensor, chol: Tensor, variance: float) -> Tensor:
+    """E exp(-|point - theta|^2 / (2 variance)) under theta ~ N(mean, chol chol^T): (r, n)."""
+    identity = torch.eye(mean.shape[-1], dtype=mean.dtype, device=mean.device)
+    root = torch.linalg.cholesky_ex(identity + chol @ chol.mT / variance).L
+    distance = whiten(points, mean, root).square().sum(-1) / variance
+    return (-distance / 2 - log_det(root)[:, None]).exp()
+
+
+def welsch_location(
+    p: int = 1, h: float = 1.0, s: float = 1.0, signal: float = 1.0, prior_sd: float = 1.0
+) -> Problem:
+    """Welsch loss 1 - exp(-|x - theta|^2 / 2h^2) for the centre of N(theta*, s^2 I)."""
+    star, v = truth(p, signal), h * h + s * s
+    depth = (h * h / v) ** (p / 2)
+
+    def risk(theta: Tensor, x: Tensor) -> Tensor:
+        # |x - theta|^2 = |x|^2 - 2 x.theta + |theta|^2, so that one product does the work.
+        exponent = torch.baddbmm(x.square().sum(2)[:, None], theta, x.mT, alpha=-2)
+        return 1 - exponent.add_(theta.square().sum(2, keepdim=True)).mul_(-0.5 / h**2).exp_().mean(
+            2
+        )
+
+    def gaussian_excess(mean: Tensor, chol: Tensor) -> Tensor:
+        return depth * (1 - _blurred_bump(star.expand(len(mean), 1, p), mean, chol, v)[:, 0])
+
+    problem = Problem(
+        loss=lambda theta, x: -torch.expm1(-(x - theta).square().sum(1) / (2 * h * h)),
+        prior=normal_prior(p, prior_sd),
+        simulate=lambda rng, n: star.numpy() + s * rng.standard_normal((n, p)),
+        excess_risk=lambda theta: -depth * torch.expm1(-(theta - star).square().sum() / (2 * v)),
+        loss_range=1.0,
+        theta_star=star,
+        continuous=True,
+    )
+    known = Known(
+        risk=risk,
+        gaussian_risk=lambda mean, chol, x: 1 - _blurred_bump(x, mean, chol, h * h).mean(1),
+        gaussian_excess=gaussian_excess,
+        exponent=regular_exponent(p),
+    )
+    return with_known(problem, known)
+
+
+def _regression(
+    loss: linear_losses.LinearLoss, p: int, s: float, signal: float, prior_sd: float
+) -> Problem:
+    """With x ~ N(0, I) and noise N(0, s^2), the residual is N(0, s^2 + |theta - theta*|^2)."""
+    star = truth(p, signal)
+
+    def simulate(rng: np.random.Generator, n: int) -> np.ndarray:
+        rows = rng.standard_normal((n, p + 1))
+        rows[:, p] = rows[:, :p] @ star.numpy() + s * rows[:, p]
+        return rows
+
+    def excess(theta: Tensor) -> Tensor:
+        distance = (theta - star).square().sum()
+        zero = torch.zeros_like(distance)
+        return loss.smoothed(zero, s * s + distance) - loss.smoothed(zero, s * s + zero)
+
+    prior = normal_prior(p, prior_sd)
+    problem = Problem(loss.loss, prior, simulate, excess, 1.0, theta_star=star, continuous=True)
+    return with_known(problem, replace(loss.known(), exponent=regular_exponent(p)))
+
+
+def welsch_regression(
+    p: int = 5, h: float = 1.0, s: float = 1.0, signal: float = 1.0, prior_sd: float = 1.0
+) -> Problem:
+    """Welsch loss on the residuals of a linear regression with Gaussian features and noise."""
+    return _regression(linear_losses.welsch(h), p, s, signal, prior_sd)
+
+
+def clipped_regression(
+    p: int = 1, h: float = 2.0, s: float = 1.0, signal: float = 1.0, prior_sd: float = 1.0
+) -> Problem:
+    """Clipped absolute error min(|residual| / h, 1) on the same data: bounded and Lipschitz."""
+    return _regression(linear_losses.clipped_absolute(h), p, s, signal, prior_sd)
