@@ -1,0 +1,181 @@
+"""One model of a grid: its settings joined with its images, its split and its network."""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from gibbsvi.runs import InputError, code_digest, derive_seed, digest
+from vae_certificates import own_model
+from vae_certificates.grid import Grid
+from vae_certificates.images import Images, Location, resolve
+from vae_certificates.model import VAE, build_vae, clamped_normal_weights, zero_weights
+from vae_certificates.settings import Settings
+from vae_certificates.split import NO_INDICES, Indices, Split, fingerprints, make_split
+from vae_certificates.training.recipe import Recipe
+
+MAX_WEIGHTS = 1_000_000_000
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class OwnModel:
+    """The user's modules, a digest of their code and weights, and the images that they saw."""
+
+    vae: VAE
+    digest: str
+    seen: Indices
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """All that is needed to train and certify one model."""
+
+    settings: Settings
+    images: Images
+    split: Split
+    own: OwnModel | None = None
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What decides the certificate. It is stored there, and the seeds derive from it."""
+        model = self.own and {"digest": self.own.digest, "seen_images": len(self.own.seen)}
+        return {
+            "settings": self.settings.in_effect(),
+            "data": self.images.identity(),
+            "split": self.split.identity(),
+            "own_model": model,
+        }
+
+    @property
+    def network_identity(self) -> dict[str, Any]:
+        """What decides the layers of `network`."""
+        if self.own:
+            return {"own": self.own.digest}
+        return {key: getattr(self.settings, key) for key in ("architecture", "hidden", "latents")}
+
+    def network(self) -> VAE:
+        """A new network, with the weights from which training starts."""
+        s = self.settings
+        if self.own:
+            vae = copy.deepcopy(self.own.vae)
+        else:
+            shape = self.images.shape
+            vae = build_vae(shape, s.architecture, hidden=s.hidden, latents=s.latents, seed=s.seed)
+        if not s.is_baseline and s.prior != "beta-vae":
+            zero = s.prior == "zero"
+            vae.load_state_dict(zero_weights(vae) if zero else clamped_normal_weights(vae, s.seed))
+        return vae.eval()
+
+    def recipe(self, stage: str) -> Recipe | None:
+        """How the "prior" or the "posterior" is trained, or None if it is not."""
+        s = self.settings
+        steps = s.first_steps if stage == "prior" else s.second_steps
+        if not steps:
+            return None
+        names = ["batch_size", "decay", "p_min", "engine", "precision"]
+        values: dict[str, Any]
+        if stage == "prior" or s.is_baseline:
+            names += ["beta", "dropout", "learning_rate", "shift", "weight_noise", "clamp"]
+            names += ["shift_probability"] if s.shift else []
+            values = {"objective": s.objective if s.is_baseline else "beta-vae"}
+        else:
+            names += ["objective", "delta", "attenuation"]
+            values = {
+                "learning_rate": s.posterior_learning_rate,
+                "dropout": s.posterior_dropout,
+                "sigma": s.sigmas,
+                "n_bound": len(self.split.bound),
+            }
+        return Recipe(
+            steps=steps,
+            seed=derive_seed("training", stage, s.seed),
+            binarise=self.images.binarisation == "dynamic",
+            **values,
+            **{name: getattr(s, name) for name in names},
+        )
+
+
+def build_cells(grid: Grid, data_dir: Location | None) -> list[Cell]:
+    """The grid's distinct cells. Whatever can be refused before training is refused here."""
+    builder = _Builder(grid, data_dir)
+    cells = (builder.cell(settings) for settings in grid.cells)
+    return list({digest(cell.identity): cell for cell in cells}.values())
+
+
+class _Builder:
+    """Reads each data set, model and split once, however many cells share it."""
+
+    def __init__(self, grid: Grid, data_dir: Location | None) -> None:
+        self.base, self.data_dir = grid.base, data_dir
+        self.made: dict[tuple[object, ...], Any] = {}
+
+    def once(self, make: Callable[[], T], *key: object) -> T:
+        plain = str | int | float | os.PathLike | None
+        key = tuple(part if isinstance(part, plain) else ("object", id(part)) for part in key)
+        if key not in self.made:
+            self.made[key] = make()
+        return self.made[key]
+
+    def cell(self, s: Settings) -> Cell:
+        images = self.once(
+            lambda: self.images(s), "images", s.dataset, s.test_images, s.size, s.binarisation
+        )
+        own = None
+        if s.model is not None:
+            own = self.once(lambda: self.own(s, images), "own", s.model, s.seen, s.seed, images)
+        prints = self.once(lambda: fingerprints(images.dataset.train), "prints", images.digest)
+        seen = own.seen if own else NO_INDICES
+        fraction = s.prior_fraction if s.learns_prior else None
+        split = self.once(
+            lambda: make_split(prints, seen, fraction, s.split_seed),
+            *("split", images.digest, seen, fraction, s.split_seed),
+        )
+        cell = Cell(s, images, split, own)
+        _check_trainable(cell)
+        return cell
+
+    def images(self, s: Settings) -> Images:
+        source, test = resolve(s.dataset, self.base), resolve(s.test_images, self.base)
+        return Images(source, test, s.size, s.binarisation, self.data_dir)
+
+    def own(self, s: Settings, images: Images) -> OwnModel:
+        vae = own_model.load_model(s.model, self.base, s.seed)
+        own_model.check_independence(vae, images.dataset.train)
+        if own_model.gives_probabilities(vae, math.prod(images.shape)):
+            raise InputError(
+                "The decoder's outputs all lie in [0, 1], like probabilities. It must return "
+                "logits: leave out its final sigmoid."
+            )
+        weights = {name: tensor.numpy() for name, tensor in vae.state_dict().items()}
+        seen = own_model.seen_indices(s.seen, images, self.base, self.data_dir)
+        return OwnModel(vae, digest([code_digest((vae.encoder, vae.decoder)), weights]), seen)
+
+
+def _check_trainable(cell: Cell) -> None:
+    s, shape = cell.settings, cell.images.shape
+    recipes = [cell.recipe(stage) for stage in ("prior", "posterior")]
+    convolves = cell.own is None and s.architecture == "conv"
+    if len(shape) == 1 and (convolves or any(recipe and recipe.shift for recipe in recipes)):
+        raise InputError(
+            f"Shifts and convolutions need pictures, but the images of {cell.images.name} are flat "
+            "and not square. Save them with shape (images, height, width)."
+        )
+    per_pixel = 4 if convolves else 2
+    weights = s.hidden * (per_pixel * math.prod(shape) + 2 * s.hidden + 3 * s.latents)
+    if cell.own is None and weights > MAX_WEIGHTS:
+        raise InputError(
+            f"The network would have about {weights:,} weights; the limit is {MAX_WEIGHTS:,}. "
+            "Use smaller images or fewer hidden units."
+        )
+    layers = cell.own.vae.modules() if cell.own and s.is_baseline else ()
+    if any(getattr(layer, "track_running_stats", False) for layer in layers):
+        raise InputError(
+            f"The {s.objective!r} baseline would fit batch-normalisation statistics to the bound's "
+            "images, and no bound pays for those. Use a PAC-Bayes objective, which freezes them."
+        )

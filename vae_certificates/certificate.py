@@ -1,0 +1,187 @@
+"""Step 3: draw the weights once, score them, and write a folder that anyone can check.
+
+certificate.json        the claims, their terms, and what identifies data, split and settings
+prior.safetensors       w0
+posterior.safetensors   mu
+certified.safetensors   w = mu + noise, the network that the certificate is about
+evidence.npz            each bound image's loss, and the split
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from gibbsvi.runs import atomic_write, derive_seed, digest, file_checksum
+from vae_certificates.claims import Losses, claim
+from vae_certificates.data.dataset import Pixels
+from vae_certificates.images import Images, constant_decoder_loss
+from vae_certificates.model import VAE, loss_range
+from vae_certificates.own_model import check_independence
+from vae_certificates.scoring import Scores, score, score_stochastic
+from vae_certificates.split import Split
+from vae_certificates.weights import Pair, Weights, divergences, save_weights
+
+FORMAT = 1
+CERTIFICATE = "certificate.json"
+EVIDENCE = "evidence.npz"
+NETWORKS = ("prior", "posterior", "certified")
+# Stored losses are raised by this fraction, which is far more than float32 arithmetic differs
+# between machines. So a verifier elsewhere can insist that the claim covers its own losses in full.
+ALLOWANCE = 1e-5
+
+
+@dataclass(frozen=True)
+class Networks:
+    """w0, mu and w as state dicts of `vae`, and the noise levels that the posterior learnt."""
+
+    vae: VAE
+    prior: Weights
+    posterior: Weights
+    certified: Weights
+    learnt_noise: Pair
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What the networks do on the images: the certificate's numbers, and the bound set's losses."""
+
+    facts: dict[str, Any]
+    losses: dict[str, Losses]
+
+
+def draw_key(identity: Mapping[str, Any]) -> str:
+    """Names a model's draw. Asking for other bounds on the same model does not draw again."""
+    settings = {name: value for name, value in identity["settings"].items() if name != "bound"}
+    return digest({**identity, "settings": settings})
+
+
+def seeds_for(identity: Mapping[str, Any]) -> dict[str, int]:
+    """The certificate's seeds. They differ between models, and no training uses any of them."""
+    uses = ("weights", "pixels", "bound", "other", "test")
+    return {use: derive_seed("certificate", use, draw_key(identity)) for use in uses}
+
+
+def measure(
+    identity: Mapping[str, Any],
+    networks: Networks,
+    images: Images,
+    split: Split,
+    device: torch.device,
+) -> Measurement:
+    """Score the networks. Certifying and verifying both come through here."""
+    settings, seeds, vae = identity["settings"], seeds_for(identity), networks.vae
+    p_min, sigmas = settings["p_min"], (settings["sigma_encoder"], settings["sigma_decoder"])
+    charges = divergences(
+        vae, networks.prior, networks.posterior, networks.certified, sigmas, networks.learnt_noise
+    )
+    train, test = (images.for_scoring(part, seeds["pixels"]) for part in ("train", "test"))
+    assert train is not None
+    parts = {"bound": train[split.bound], "other": np.delete(train, split.bound, 0), "test": test}
+    sets = {name: part for name, part in parts.items() if part is not None and len(part)}
+
+    def scored(weights: Weights, chosen: Mapping[str, Pixels]) -> dict[str, Scores]:
+        vae.load_state_dict(weights)
+        check_independence(vae, sets["bound"])
+        return {name: score(vae, x, p_min, seeds[name], device) for name, x in chosen.items()}
+
+    drawn = scored(networks.certified, sets)
+    centre = scored(networks.posterior, sets) if any(sigmas) else drawn
+    prior = scored(networks.prior, {"bound": sets["bound"]}) if charges.distance else centre
+    losses = {"losses": drawn["bound"].losses, "prior_losses": prior["bound"].losses}
+    facts = {
+        **_summary(drawn),
+        "loss_range": loss_range(train.shape[1], p_min),
+        **asdict(charges),
+        "n": len(split.bound),
+        "sigma": sigmas[0] if sigmas[0] == sigmas[1] else None,
+        "learnt_noise": list(networks.learnt_noise),
+        "constant_decoder_nats": constant_decoder_loss(train, p_min),
+        "unperturbed": _summary(centre),
+    }
+    if "averaged" in settings["bound"]:
+        vae.load_state_dict(networks.posterior)
+        stochastic = {
+            name: score_stochastic(vae, networks.learnt_noise, x, p_min, seeds[name], device)
+            for name, x in sets.items()
+        }
+        losses["averaged_losses"] = stochastic["bound"].losses
+        facts["stochastic"] = _summary(stochastic)
+    return Measurement(facts, losses)
+
+
+def _summary(scores: Mapping[str, Scores]) -> dict[str, float | None]:
+    """Mean losses on all training images and on the test images, and the bound set's rate."""
+    train = np.concatenate([scores[name].losses for name in ("bound", "other") if name in scores])
+    test = scores["test"].losses if "test" in scores else np.empty(0)
+    rate = scores["bound"].rate
+    return {
+        "train_nats": float(train.mean()),
+        "test_nats": float(test.mean()) if len(test) else None,
+        "test_se_nats": float(test.std(ddof=1)) / math.sqrt(len(test)) if len(test) > 1 else None,
+        "rate_nats": rate if math.isfinite(rate) else None,
+    }
+
+
+def statement(
+    identity: Mapping[str, Any], facts: Mapping[str, Any], evidence: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The computed part of certificate.json. The first bound asked for stands at the top level."""
+    settings = identity["settings"]
+    claims = [claim(bound, evidence, facts, settings["delta"]) for bound in settings["bound"]]
+    return {
+        **claims[0],
+        "valid_for": "this model and bound alone",
+        **facts,
+        "other_bounds": claims[1:],
+        "seeds": {use: str(seed) for use, seed in seeds_for(identity).items()},
+    }
+
+
+def write_certificate(
+    folder: Path,
+    identity: Mapping[str, Any],
+    networks: Networks,
+    images: Images,
+    split: Split,
+    device: torch.device,
+    remarks: Mapping[str, Any],
+) -> dict[str, Any]:
+    """Certify `networks.certified` and write the folder, certificate.json last."""
+    measured = measure(identity, networks, images, split, device)
+    ceiling = measured.facts["loss_range"]
+    evidence: dict[str, Any] = {
+        name: np.minimum(losses * (1 + ALLOWANCE), ceiling)
+        for name, losses in measured.losses.items()
+    }
+    claims = statement(identity, measured.facts, evidence)
+    buffer = io.BytesIO()
+    np.savez(buffer, **evidence, bound_indices=split.bound, prior_indices=split.prior)
+    atomic_write(folder / EVIDENCE, buffer.getvalue())
+    for name in NETWORKS:
+        save_weights(folder / f"{name}.safetensors", getattr(networks, name))
+    content = {
+        "format": FORMAT,
+        "dataset": images.name,
+        **claims,
+        **identity,
+        "data_address": images.address(),
+        **remarks,
+        "files": {name: file_checksum(folder / name) for name in evidence_files()},
+    }
+    text = json.dumps(content, indent=2, allow_nan=False) + "\n"
+    atomic_write(folder / CERTIFICATE, text.encode())
+    return content
+
+
+def evidence_files() -> list[str]:
+    """The files that certificate.json vouches for."""
+    return [EVIDENCE, *(f"{name}.safetensors" for name in NETWORKS)]

@@ -1,0 +1,164 @@
+"""The `vae-certificates` command. Heavy libraries are imported only inside the commands."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+from gibbsvi.runs import Execution, InputError, RunSummary, run_cli
+from gibbsvi.runs.console import printable
+
+app = App(
+    name="vae-certificates",
+    help="Train VAEs and certify their reconstruction loss with PAC-Bayes bounds.",
+)
+_HERE = Execution()
+
+
+@app.command
+def run(
+    config: str,
+    /,
+    *,
+    out: Path,
+    data_dir: Path | None = None,
+    budget: float | None = None,
+    stack: int | None = None,
+    execution: Annotated[Execution, Parameter(name="*")] = _HERE,
+) -> RunSummary:
+    """Train and certify a model or a grid. Run it again to resume or extend the run.
+
+    Parameters
+    ----------
+    config
+        A preset, such as quick (see the list command), or a TOML file.
+    out
+        The folder for results.
+    data_dir
+        Where the data sets are, or are downloaded to. Default: GIBBSVI_DATA_DIR, else your cache.
+    budget
+        Multiply every number of steps by this: 0.04 turns the paper's 500,000 into 20,000.
+    stack
+        Models to train as one batched network. Default: 16 on a GPU, 1 on a CPU.
+    """
+    from vae_certificates.experiment import compute
+    from vae_certificates.grid import read_grid
+
+    summary = compute(read_grid(config, budget), out, data_dir, stack, execution)
+    report(out)
+    return summary
+
+
+@app.command
+def verify(
+    folder: Path,
+    /,
+    *,
+    data_dir: Path | None = None,
+    images: str | None = None,
+    test_images: str | None = None,
+    model: str | None = None,
+    device: str = "cpu",
+) -> int:
+    """Compute a certificate again from its weights, seeds and data. Exit with 1 if it differs.
+
+    Parameters
+    ----------
+    folder
+        A model's folder, or a run's folder to check all of its models.
+    data_dir
+        Where the data sets are, or are downloaded to.
+    images
+        Your own images, if they have moved or were given as an array.
+    test_images
+        The same for test images that were given apart.
+    model
+        FILE.py:NAME, for a certificate on your own modules. No code is taken from the folder.
+    device
+        auto, cpu, cuda, cuda:N or mps.
+    """
+    from gibbsvi.bounds import format_up
+    from vae_certificates import verification
+
+    within = sorted(path.parent for path in folder.glob("models/*/certificate.json"))
+    failed = False
+    for each in within or [folder]:
+        outcome = verification.verify(
+            each,
+            data_dir=data_dir,
+            images=images,
+            test_images=test_images,
+            model=model,
+            device=device,
+        )
+        claims = ", ".join(f"{name} ≤ {format_up(nats)}" for name, nats in outcome.claims.items())
+        lines = [f"Verified {each}: {claims} nats per image." if outcome else f"FAILED {each}:"]
+        print(printable("\n  ".join([*lines, *outcome.problems])), flush=True)
+        failed |= not outcome
+    return int(failed)
+
+
+@app.command
+def status(out: Path, /) -> None:
+    """Show how many priors, posteriors and certificates are done, failed and pending.
+
+    Parameters
+    ----------
+    out
+        A run's folder.
+    """
+    from vae_certificates import folder
+
+    for stage, state in folder.status(out).items():
+        print(printable(f"{stage.capitalize()}s: {state}"))
+
+
+@app.command
+def report(out: Path, /) -> None:
+    """Rebuild the tables, figures and page from the stored records, even of a run in progress.
+
+    Parameters
+    ----------
+    out
+        A run's folder.
+    """
+    from vae_certificates.reporting import print_results, read_results, write_report
+
+    results = read_results(out)
+    page = write_report(results)
+    print_results(results)
+    print(printable(f"\nReport: {page}"))
+
+
+@app.command
+def fetch(*datasets: str, data_dir: Path | None = None) -> None:
+    """Download and check data sets ahead of a run, as on a cluster's login node.
+
+    Parameters
+    ----------
+    datasets
+        Names of data sets (see the list command).
+    data_dir
+        Where to put them. Default: GIBBSVI_DATA_DIR, else your cache.
+    """
+    from vae_certificates import data
+
+    if not datasets:
+        raise InputError(f"Name the data sets to fetch: {', '.join(data.DATASETS)}.")
+    for name in datasets:
+        files = data.fetch(name, data_dir)
+        print(printable("\n  ".join([f"{name} is ready.", *map(str, files)])))
+
+
+@app.command(name="list")
+def list_choices() -> None:
+    """Describe the presets and the data sets."""
+    from vae_certificates.data import DATASETS
+    from vae_certificates.grid import presets
+
+    for title, choices in (("Presets", presets()), ("Data sets", DATASETS)):
+        print(title, *(f"  {name:<18}{text}" for name, text in choices.items()), sep="\n")
+
+
+def main() -> int:
+    return run_cli(app)

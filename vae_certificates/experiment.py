@@ -1,0 +1,130 @@
+"""Running a grid from start to report, and certifying one model of the user's own."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gibbsvi.runs import (
+    Execution,
+    InputError,
+    RunSummary,
+    Store,
+    check_keys,
+    check_number,
+    run_tasks,
+    say,
+)
+from vae_certificates.folder import KIND
+from vae_certificates.grid import Config, Grid, read_grid
+from vae_certificates.settings import KEYS
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+    from torch import nn
+
+Location = str | os.PathLike[str]
+GPU_STACK = 16
+
+
+def run(
+    config: Config,
+    out: Location,
+    *,
+    data_dir: Location | None = None,
+    budget: float | None = None,
+    stack: int | None = None,
+    execution: Execution | None = None,
+) -> DataFrame:
+    """Train and certify every model of a preset, TOML file or dict, and write the report in `out`.
+
+    Calling it again resumes or extends the run. It returns the table of bounds.csv, in which a
+    model that failed has its `status` and `error` and no certificate.
+    """
+    compute(read_grid(config, budget), out, data_dir, stack, execution)
+    from vae_certificates.reporting import report
+
+    return report(out)
+
+
+def compute(
+    grid: Grid,
+    out: Location,
+    data_dir: Location | None,
+    stack: int | None,
+    execution: Execution | None,
+) -> RunSummary:
+    """Bring the records in `out` up to date with `grid`."""
+    if stack is not None:
+        stack = check_number("stack", stack, low=1, high=1024, integer=True)
+    # These import PyTorch, which a mistake in the settings should not have to wait for.
+    from vae_certificates import stages
+    from vae_certificates.cell import build_cells
+    from vae_certificates.labels import label_models
+    from vae_certificates.plan import make_plan, note_tried
+
+    execution = execution or Execution()
+    on_gpu = _announce_device(execution)
+    cells = build_cells(grid, data_dir)
+    store = Store.create(out, KIND, identity={}, plan=make_plan(grid.title, cells))
+    note_tried(store.folder, cells)
+    labels = label_models(store.plan["models"])
+    summary = RunSummary()
+    for stage, title in (("prior", "Priors"), ("posterior", "Posteriors")):
+        size = stack or (GPU_STACK if on_gpu else 1)
+        if tasks := list(stages.training_tasks(cells, stage, store, size, labels)):
+            summary += run_tasks(tasks, store, execution, title=title)
+            stages.remove_checkpoints(cells, stage, store)
+    certificates = stages.certificate_tasks(cells, store, labels)
+    return summary + run_tasks(certificates, store, execution, title="Certificates")
+
+
+def _announce_device(execution: Execution) -> bool:
+    """Say where the work will run, and return whether that is a CUDA GPU."""
+    from vae_certificates.devices import choose_device, describe_device
+
+    if execution.executor != "local":
+        say(f"Device: {execution.device}, on each {execution.executor} worker.")
+        return execution.device.startswith("cuda") or bool(execution.gpus)
+    device = choose_device(execution.device)
+    say(f"Device: {'cpu' if device.type == 'cpu' else describe_device(device)}.")
+    return device.type == "cuda"
+
+
+def certify(
+    encoder: nn.Module,
+    decoder: nn.Module,
+    images: Any,
+    *,
+    seen: Any,
+    out: Location,
+    data_dir: Location | None = None,
+    execution: Execution | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Certify your own VAE, and return its certificate.json with the model's `folder` added.
+
+    `seen` says which of `images` the modules have met: "none", their indices, or the images that
+    they were trained on. The bound uses the others. `settings` are those of a TOML file, but
+    nothing is trained unless you give `prior_steps` or `posterior_steps`, and without a posterior
+    `sigma` is 0: the certificate is then for the modules exactly as they are.
+    """
+    given = check_keys("certify", settings, set(KEYS) - {"dataset", "model", "seen"})
+    lists = [name for name, value in given.items() if isinstance(value, list) and name != "bound"]
+    if lists or isinstance(images, list):
+        raise InputError(
+            f"certify takes one model and one array or path of images, but "
+            f"{(lists or ['images'])[0]} is a list. Use `run` for a grid."
+        )
+    defaults = {"prior_steps": 0, "posterior_steps": 0}
+    if not given.get("posterior_steps"):
+        defaults["sigma"] = 0
+    config = defaults | given | {"dataset": images, "model": (encoder, decoder), "seen": seen}
+    run(config, out, data_dir=data_dir, execution=execution)
+    store = Store.open(out, KIND)
+    (model,) = store.plan["models"]
+    record = store.get(model["certificate"])
+    if record is None or record.status != "done":
+        raise RuntimeError(f"There is no certificate. {record.error if record else ''}")
+    return record.values | {"folder": Path(store.folder, model["folder"])}

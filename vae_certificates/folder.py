@@ -1,0 +1,33 @@
+"""Reading a run's folder. This imports no PyTorch and runs none of the user's code."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from gibbsvi.runs import InputError, Status, Store
+
+KIND = "vae-certificates"
+PLAN_FORMAT = 1
+TRIED = "tried"
+STAGES = ("prior", "posterior", "certificate")
+
+
+def open_run(folder: str | os.PathLike[str]) -> Store:
+    store = Store.open(folder, KIND)
+    if store.plan["format"] > PLAN_FORMAT:
+        raise InputError(f"{folder} was written by a later version of gibbsvi. Upgrade gibbsvi.")
+    return store
+
+
+def status(folder: str | os.PathLike[str]) -> dict[str, Status]:
+    """How many of the run's priors, posteriors and certificates are done, failed and pending."""
+    store = open_run(folder)
+    models: list[dict[str, Any]] = store.plan["models"]
+    return {stage: store.status(m[stage] for m in models if m[stage]) for stage in STAGES}
+
+
+def count_tried(store: Store) -> int:
+    """The pairs of model and bound ever asked for in this folder, whatever became of them."""
+    earlier = {path.stem for path in (store.folder / TRIED).glob("*.json")}
+    return len(earlier.union(*(model["candidates"] for model in store.plan["models"])))

@@ -1,0 +1,130 @@
+"""All of a run's output files, and report.html, which gathers them."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import pandas as pd
+
+from gibbsvi.report import Page, write_table
+from vae_certificates.labels import label_models
+from vae_certificates.reporting import figures, gallery, tables
+from vae_certificates.reporting.results import Model, Results, read_results
+
+_HOW_TO_READ = (
+    "A certificate bounds the expected reconstruction loss on a new image, in nats, with pixel "
+    "probabilities clamped. It assumes independent images from one distribution. Each row spends "
+    "the δ shown, and holds only if it was chosen before the results were seen. To pick the "
+    'lowest, quote the "best" row, which pays for the choice.\n'
+    "The bound set is the n images that the prior never saw; train is all the training images. The "
+    "prior hold-out is the same bound for the unperturbed prior network, which a posterior has to "
+    "beat. The rate is the mean of KL(q(z|x) ‖ p(z)). A test mean has its own sampling error and "
+    "may come from another distribution, so it can exceed a tight certificate."
+)
+_CAPTIONS = {
+    "figure1": "Figure 1. Test loss of each certified network (without a test split, its loss on "
+    "the bound set), with its certificate stacked on it. Dashed lines are unperturbed baselines.",
+    "figure2": "Figure 2. Test loss against generalisation gap, for the networks without the "
+    "certificate's weight noise. A line joins models that differ only in β; baselines are dashed.",
+    "curves": "Training curves, with the posterior's steps after the prior's. Solid lines are "
+    "means over training batches, under whatever dropout, shifts and weight noise were in use.",
+    "reconstructions": "Pixel probabilities that the certified networks give for test images "
+    "(without a test split, for images of the bound set).",
+    "samples": "Pixel probabilities decoded from z ~ N(0, I). No certificate covers sampling.",
+}
+
+
+def report(folder: str | os.PathLike[str]) -> pd.DataFrame:
+    """Rebuild a run's tables, figures and page from its records; return the table of bounds.csv."""
+    results = read_results(folder)
+    write_report(results)
+    return results.table
+
+
+def write_report(results: Results) -> Path:
+    folder = results.store.folder
+    tables.write_tables(results.table, folder / "bounds")
+    page = Page(results.store.plan["title"])
+    for row in tables.headline_rows(results):
+        page.text(tables.headline(row))
+    for notice in results.notices:
+        page.notice(notice)
+    page.heading("Certificates").table(tables.bound_table(results.table)).text(_HOW_TO_READ)
+    for heading, table in (
+        ("Failures", tables.failure_table(results)),
+        ("Terms", tables.terms_table(results.table)),
+    ):
+        if not table.empty:
+            page.heading(heading).table(table)
+    _add_figures(page, results)
+    page.heading("Settings").table(_shared_settings(results.models))
+    page.heading("Files and machines").table(_provenance(results.models))
+    return page.write(folder / "report.html")
+
+
+def _add_figures(page: Page, results: Results) -> None:
+    folder, table = results.store.folder, results.table
+    curves, shown = gallery.curves_table(results.models), _showcase(results)
+    if curves.empty:
+        (folder / "curves.csv").unlink(missing_ok=True)
+    else:
+        write_table(curves, folder / "curves", formats=("csv",))
+    series = label_models(results.store.plan["models"], without=("beta",))
+    drawn = {
+        "figure1": figures.certificate_figure(table, folder / "figure1"),
+        "figure2": figures.gap_figure(table, series, folder / "figure2"),
+        "curves": gallery.curves_figure(gallery.curves_table(shown), folder / "curves"),
+        **{
+            kind: gallery.picture_figure(shown, kind, folder / kind)
+            for kind in ("reconstructions", "samples")
+        },
+    }
+    if any(drawn.values()):
+        page.heading("Figures")
+    for name, path in drawn.items():
+        partial = len(shown) < len(results.models) and not name.startswith("figure")
+        extent = f" Shown: {len(shown)} of {len(results.models)} models." if partial else ""
+        if path:
+            page.figure(path, _CAPTIONS[name] + extent)
+        else:  # one from an earlier grid would pass for this grid's
+            for suffix in ("png", "pdf"):
+                (folder / f"{name}.{suffix}").unlink(missing_ok=True)
+
+
+def _showcase(results: Results) -> list[Model]:
+    """A few models for the pictures: the best, and others spread evenly through the grid."""
+    started = [model for model in results.models if model.records]
+    if len(started) <= gallery.MOST_MODELS:
+        return started
+    stride = len(started) / gallery.MOST_MODELS
+    spread = [started[int(i * stride)].entry["folder"] for i in range(gallery.MOST_MODELS)]
+    best = [row["folder"] for row in tables.headline_rows(results)]
+    chosen = list(dict.fromkeys(best + spread))[: gallery.MOST_MODELS]
+    return [model for model in started if model.entry["folder"] in chosen]
+
+
+def _shared_settings(models: list[Model]) -> pd.DataFrame:
+    values: dict[str, dict[str, None]] = {}
+    for model in models:
+        for name, value in model.entry["certificate"]["settings"].items():
+            each = value if isinstance(value, list) else [value]
+            values.setdefault(name, {}).update(dict.fromkeys(map(str, each)))
+    return pd.DataFrame({"setting": name, "values": ", ".join(v)} for name, v in values.items())
+
+
+def _provenance(models: list[Model]) -> pd.DataFrame:
+    rows = []
+    for model in models:
+        trainings = [r.values for stage, r in model.records.items() if stage != "certificate"]
+        finished = [values for values in trainings if values]
+        rows.append(
+            {
+                "model": model.label,
+                "folder": model.entry["folder"] if model.certificate else "",
+                "training": "; ".join(dict.fromkeys(values["method"] for values in finished)),
+                "seconds, with its prior": round(sum(values["seconds"] for values in finished)),
+                "certified on": model.certificate["device"] if model.certificate else "",
+            }
+        )
+    return pd.DataFrame(rows)

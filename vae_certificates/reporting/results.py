@@ -1,0 +1,173 @@
+"""A run's records as one table, with a row for each model and bound, and the account of delta.
+
+A row spends all of its delta, and holds for that model and bound alone. Picking the lowest of M
+rows is a choice, so the "best" row computes every candidate again at delta / M, where M counts
+all that were ever asked for in the folder.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from gibbsvi.runs import Record, Store, digest
+from vae_certificates.claims import claim
+from vae_certificates.folder import STAGES, count_tried, open_run
+from vae_certificates.labels import BASELINES, label_models
+
+_SUMMARY = ("train_nats", "test_nats", "test_se_nats", "rate_nats")
+_FACTS = ("loss_range", "log_ratio", "distance", "stochastic_kl", "constant_decoder_nats")
+COLUMNS = (
+    *("row", "model", "dataset", "binarisation", "beta", "bound", "certificate_nats"),
+    *("empirical_nats", "sampling_nats", "complexity_nats", "complexity", *_SUMMARY, *_FACTS),
+    *("prior_holdout_nats", "n", "sigma", "delta", "valid_for", "certifies", "steps"),
+    *(f"unperturbed_{name}" for name in _SUMMARY),
+    *("status", "error", "folder", "baseline", "data_digest", "split_digest"),
+)
+_WHOLE = ("n", "hidden", "latents", "shift", "batch_size", "seed", "split_seed", "steps")
+
+
+@dataclass(frozen=True)
+class Model:
+    """One model's entry in the plan, and the records of those of its stages that have ended."""
+
+    entry: dict[str, Any]
+    label: str
+    records: dict[str, Record]
+
+    @property
+    def certificate(self) -> dict[str, Any] | None:
+        record = self.records.get("certificate")
+        return record.values if record and record.status == "done" else None
+
+    @property
+    def error(self) -> str | None:
+        """The cause of the earliest failure."""
+        failures = (f"{stage}: {r.error}" for stage, r in self.records.items() if r.error)
+        return next(failures, None)
+
+
+@dataclass(frozen=True)
+class Results:
+    """A run as its reports show it. `tried` is the M of the account of delta."""
+
+    store: Store
+    models: list[Model]
+    table: pd.DataFrame
+    tried: int
+    notices: list[str]
+
+
+def read_results(folder: str | os.PathLike[str]) -> Results:
+    """Read a run, finished or not."""
+    store = open_run(folder)
+    entries, tried = store.plan["models"], count_tried(store)
+    labels = label_models(entries)
+    specs = {digest(e[stage]): e[stage] for e in entries for stage in STAGES if e[stage]}
+    records = {key: store.get(spec) for key, spec in specs.items()}
+    models = [
+        Model(e, labels[e["folder"]], {s: r for s in STAGES if (r := records.get(digest(e[s])))})
+        for e in entries
+    ]
+    rows = [row for model in models for row in _rows(model)]
+    best = _best_rows(store, models, tried) if tried > 1 else []
+    notices = [*store.plan["notices"], *_notices(models, tried - len(rows))]
+    return Results(store, models, _frame([*rows, *best]), tried, notices)
+
+
+def _rows(model: Model) -> list[dict[str, Any]]:
+    content = model.certificate
+    if content is not None:
+        return [_row(model, each) for each in (content, *content["other_bounds"])]
+    state = {"status": "failed" if model.error else "pending", "error": model.error}
+    bounds = model.entry["certificate"]["settings"]["bound"]
+    return [_description(model) | state | {"bound": bound} for bound in bounds]
+
+
+def _description(model: Model) -> dict[str, Any]:
+    spec = model.entry["certificate"]
+    settings = spec["settings"]
+    sigmas = {settings["sigma_encoder"], settings["sigma_decoder"]}
+    return settings | {
+        "row": "model",
+        "model": model.label,
+        "dataset": model.entry["dataset"],
+        "binarisation": spec["data"]["binarisation"],
+        "n": spec["split"]["bound_images"],
+        "sigma": sigmas.pop() if len(sigmas) == 1 else None,
+        "steps": settings["prior_steps"] + settings["posterior_steps"],
+        "folder": model.entry["folder"],
+        "baseline": settings.get("objective") in BASELINES,
+        "data_digest": spec["data"]["digest"],
+        "split_digest": spec["split"]["digest"],
+    }
+
+
+def _row(model: Model, claimed: dict[str, Any]) -> dict[str, Any]:
+    content = model.certificate
+    assert content is not None
+    network = content["stochastic"] if claimed["bound"] == "averaged" else content
+    return {
+        **_description(model),
+        **{name: claimed[name] for name in COLUMNS if name in claimed and name != "dataset"},
+        **{name: content[name] for name in (*_FACTS, "valid_for")},
+        **{name: network[name] for name in _SUMMARY},
+        **{f"unperturbed_{name}": content["unperturbed"][name] for name in _SUMMARY},
+        "status": "done",
+    }
+
+
+def _best_rows(store: Store, models: list[Model], tried: int) -> list[dict[str, Any]]:
+    """For each data set and loss, the lowest certificate once the choice is paid for."""
+    delta = min(model.entry["certificate"]["settings"]["delta"] for model in models)
+    share = math.nextafter(delta / tried, 0)
+    candidates: dict[str, list[dict[str, Any]]] = {}
+    for model in models:
+        if (content := model.certificate) is None:
+            continue
+        with np.load(store.folder / model.entry["folder"] / "evidence.npz") as archive:
+            evidence = dict(archive)
+        risk = digest([content["data"], content["settings"]["p_min"]])
+        for bound in content["settings"]["bound"]:
+            row = _row(model, claim(bound, evidence, content, share))
+            candidates.setdefault(risk, []).append(row)
+    scope = {"row": "best", "valid_for": f"the choice among {tried:,} tried, at δ = {delta:g}"}
+    return [min(rows, key=lambda r: r["certificate_nats"]) | scope for rows in candidates.values()]
+
+
+def _frame(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    names = dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)])
+    columns = {}
+    for name in names:
+        whole = name in _WHOLE or name.endswith("_steps")
+        real = name.endswith("_nats") or name in (*_FACTS, "beta", "sigma", "complexity")
+        kind = "Int64" if whole else "float64" if real else None
+        columns[name] = pd.Series([row.get(name) for row in rows], dtype=kind)
+    return pd.DataFrame(columns)
+
+
+def _notices(models: list[Model], earlier: int) -> list[str]:
+    failed = sum(model.error is not None for model in models if not model.certificate)
+    pending = sum(model.certificate is None for model in models) - failed
+    notices = [
+        notice
+        for model in models
+        for stage in ("prior", "posterior")
+        if stage in model.records
+        for notice in model.records[stage].values.get("notices", [])
+    ]
+    if failed:
+        notices.append(f"Failed, with no certificate: {failed:,} of {len(models):,} models.")
+    if pending:
+        notices.append(f"The run is unfinished. Pending: {pending:,} of {len(models):,} models.")
+    if earlier > 0:
+        notices.append(
+            f"Earlier runs in this folder tried {earlier:,} more, with other settings, data or "
+            "code. They are not shown here, but the best row pays for them."
+        )
+    return list(dict.fromkeys(notices))

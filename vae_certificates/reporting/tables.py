@@ -1,0 +1,133 @@
+"""The bound table and the itemised certificates as people read them. Bounds round upward."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pandas as pd
+
+from gibbsvi.bounds import format_up
+from gibbsvi.report import print_table, write_table
+from gibbsvi.runs.console import printable
+from vae_certificates.claims import COMPLEXITY_NAMES
+from vae_certificates.reporting.results import Results
+
+Row = dict[Any, Any]
+_ITEMISED_IN_TERMINAL = 3
+
+
+def _loss(value: Any, decimals: int = 2) -> str:
+    if pd.isna(value):
+        return ""
+    return f"{value:.{decimals}f}" if abs(value) < 1e7 else f"{value:.2e}"
+
+
+def _name(row: Row) -> str:
+    return f"best: {row['model']}" if row["row"] == "best" else row["model"]
+
+
+def _data(row: Row) -> str:
+    kind = {"as given": "binary", "none": "grey"}.get(row["binarisation"], row["binarisation"])
+    return f"{row['dataset']} ({kind})"
+
+
+def _bound_row(row: Row) -> dict[str, str]:
+    done = row["status"] == "done"
+    scope = row["valid_for"] if row["row"] == "best" else "this row alone"
+    if done and row["certificate_nats"] >= row["loss_range"]:
+        scope = "vacuous"
+    return {
+        "model": _name(row),
+        "bound": row["bound"],
+        "certificate": format_up(row["certificate_nats"]) if done else "",
+        "bound set": _loss(row["empirical_nats"]),
+        "train": _loss(row["train_nats"]),
+        "test": _loss(row["test_nats"]),
+        "prior hold-out": format_up(row["prior_holdout_nats"]) if done else "",
+        "rate": _loss(row["rate_nats"], 1),
+        "steps": f"{row['steps']:,}",
+        "n": f"{row['n']:,}",
+        "δ": f"{row['delta']:.3g}",
+        "valid for": scope if done else row["status"],
+        "data": _data(row),
+    }
+
+
+def bound_table(table: pd.DataFrame) -> pd.DataFrame:
+    """Rows of bounds.csv as text, followed by each data set's constant decoder."""
+    rows = [_bound_row(row) for row in table.to_dict("records")]
+    done = table[table["status"] == "done"]
+    for row in done.drop_duplicates(["data_digest", "binarisation", "p_min"]).to_dict("records"):
+        loss = _loss(row["constant_decoder_nats"])
+        rows.append({"model": "constant decoder", "train": loss, "data": _data(row)})
+    return pd.DataFrame(rows)
+
+
+def terms_table(table: pd.DataFrame) -> pd.DataFrame:
+    """Each certificate as the sum of its terms."""
+    return pd.DataFrame(
+        {
+            "model": _name(row),
+            "bound": row["bound"],
+            "bound set": _loss(row["empirical_nats"]),
+            "+ sampling": _loss(row["sampling_nats"]),
+            "+ complexity": _loss(row["complexity_nats"]),
+            "≤ certificate": format_up(row["certificate_nats"]),
+            "complexity from": f"{COMPLEXITY_NAMES[row['bound']]} = {_loss(row['complexity'])}",
+            "certifies": row["certifies"],
+        }
+        for row in table[table["status"] == "done"].to_dict("records")
+    )
+
+
+def failure_table(results: Results) -> pd.DataFrame:
+    failed = results.table[results.table["status"] == "failed"].drop_duplicates("folder")
+    return failed[["model", "error"]].rename(columns={"error": "cause"})
+
+
+def write_tables(table: pd.DataFrame, stem: Any) -> None:
+    """STEM.csv with every digit and field, and STEM.md and STEM.tex for readers."""
+    write_table(table, stem, formats=("csv",))
+    write_table(bound_table(table), stem, formats=("md", "tex"))
+
+
+def headline_rows(results: Results) -> list[Row]:
+    """The best rows, or the only certificate."""
+    done = results.table[results.table["status"] == "done"]
+    return (done[done["row"] == "best"] if results.tried > 1 else done).to_dict("records")
+
+
+def headline(row: Row) -> str:
+    """What a row certifies, in a sentence."""
+    paid = row["row"] == "best"
+    chance = row["valid_for"].rpartition("δ = ")[2] if paid else f"{row['delta']:g}"
+    return (
+        f"{_data(row)}: with probability at least 1 - {chance}, the {row['certifies']} of "
+        f'"{row["model"]}" has an expected loss of at most {format_up(row["certificate_nats"])} '
+        f"nats per image. The constant decoder's loss is {_loss(row['constant_decoder_nats'])}."
+    )
+
+
+def _itemised(row: Row) -> str:
+    complexity = f"{COMPLEXITY_NAMES[row['bound']]} = {_loss(row['complexity'])}"
+    items = [
+        (_loss(row["empirical_nats"]), f"loss on the bound set, n = {row['n']:,}"),
+        (f"+ {_loss(row['sampling_nats'])}", f"sampling, at δ = {row['delta']:.3g}"),
+        (f"+ {_loss(row['complexity_nats'])}", f"complexity, from the {complexity}"),
+        (f"≤ {format_up(row['certificate_nats'])}", f"certificate, valid for {row['valid_for']}"),
+    ]
+    lines = [f"{value.replace('+ -', '- '):>12}  {meaning}" for value, meaning in items]
+    return "\n".join([f"\n{_name(row)}; {row['bound']} bound", *lines, f"{'':>14}{row['folder']}"])
+
+
+def print_results(results: Results) -> None:
+    """The terminal's view: the table, the headline certificates term by term, and the notices."""
+    table = bound_table(results.table)
+    title = "Nats per image"
+    if table["data"].nunique() == 1:
+        title, table = f"{title} on {table['data'][0]}", table.drop(columns="data")
+    print_table(table, title)
+    lines = [_itemised(row) for row in headline_rows(results)[:_ITEMISED_IN_TERMINAL]]
+    lines += ["", *results.notices]
+    lines += [f"Failed: {name}: {cause}" for name, cause in failure_table(results).to_numpy()]
+    print(printable("\n".join(lines)))

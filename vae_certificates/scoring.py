@@ -1,0 +1,136 @@
+"""Each image's clamped reconstruction loss, at full precision and from replayable randomness.
+
+The network runs in float32 and in evaluation mode; losses are formed and summed in float64. Each
+image gets one latent z of its own, which keeps the losses independent and costs no delta.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from gibbsvi.runs import InputError, derive_seed
+from vae_certificates.data.dataset import Pixels
+from vae_certificates.model import VAE, Pass, Perceptron, clamped_loss, latent_size, rate
+from vae_certificates.split import frozen_stream
+from vae_certificates.weights import Pair, level_of, perturb, weights_of
+
+_BATCH = 500
+_BATCH_PIXELS = 2**22
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Each image's loss, and the mean of KL(q(z|x) || p(z)), in nats."""
+
+    losses: NDArray[np.float64]
+    rate: float
+
+
+def score(vae: VAE, images: Pixels, p_min: float, seed: int, device: torch.device) -> Scores:
+    """The losses of one fixed network."""
+    latents = latent_size(vae, images.shape[1])
+    return _score(copy.deepcopy(vae).to(device).eval(), latents, images, p_min, seed, device)
+
+
+def score_stochastic(
+    vae: VAE, levels: Pair, images: Pixels, p_min: float, seed: int, device: torch.device
+) -> Scores:
+    """The losses when every image meets its own draw of the weights from N(vae's, levels^2)."""
+    latents = latent_size(vae, images.shape[1])
+    network = copy.deepcopy(vae).to(device).eval()
+    stream = frozen_stream(derive_seed(seed, "weights of each image"))
+    if not isinstance(network.decoder, Perceptron):
+        forward = partial(_image_by_image, network, weights_of(vae), levels, stream)
+        return _score(forward, latents, images, p_min, seed, device)
+    for name, layer in network.named_modules():
+        if isinstance(layer, nn.Linear):
+            layer.register_forward_hook(partial(_add_output_noise, level_of(name, levels), stream))
+    return _score(network, latents, images, p_min, seed, device)
+
+
+def _add_output_noise(
+    level: float, stream: np.random.RandomState, _: nn.Module, inputs: tuple[Tensor], output: Tensor
+) -> Tensor:
+    """Noise N(0, level^2) on a linear layer's weights and bias adds N(0, level^2 (|x|^2 + 1)) to
+    each output, independently. So this is exact where each layer meets each image once."""
+    spread = level * (inputs[0].square().sum(-1, keepdim=True) + 1).sqrt()
+    return output + spread * torch.from_numpy(stream.standard_normal(output.shape)).to(output)
+
+
+def _image_by_image(
+    network: VAE,
+    centre: dict[str, Tensor],
+    levels: Pair,
+    stream: np.random.RandomState,
+    x: Tensor,
+    noise: Tensor,
+) -> Pass:
+    passes = []
+    for row in range(len(x)):
+        perturb(network, centre, levels, stream)
+        passes.append(network(x[[row, row]], noise[[row, row]]))  # some modules squeeze one row
+    return Pass(*(torch.stack([both[0] for both in field]) for field in zip(*passes, strict=True)))
+
+
+@torch.no_grad()
+def _score(
+    forward: Callable[[Tensor, Tensor], Pass],
+    latents: int,
+    images: Pixels,
+    p_min: float,
+    seed: int,
+    device: torch.device,
+) -> Scores:
+    stream = frozen_stream(seed)
+    size = max(4, min(_BATCH, _BATCH_PIXELS // images.shape[1]))
+    losses, rates = [], []
+    with _full_precision(device):
+        for batch in np.array_split(images, -(-len(images) // size)):
+            x = torch.tensor(batch)
+            noise = torch.from_numpy(stream.standard_normal((len(x), latents))).float()
+            out = forward(x.to(device), noise.to(device))
+            losses.append(clamped_loss(out.logits.cpu().double(), x, p_min))
+            rates.append(rate(out.mean.cpu().double(), out.log_sd.cpu().double()))
+    values = torch.cat(losses).numpy()
+    if np.isnan(values).any():
+        raise InputError(
+            f"The network's output is NaN for {np.isnan(values).sum():,} of {len(values):,} "
+            "images, so there is no certificate."
+        )
+    return Scores(values, torch.cat(rates).mean().item())
+
+
+@contextmanager
+def _full_precision(device: torch.device) -> Iterator[None]:
+    """Turn off autocast and TensorFloat-32, whatever the caller has chosen."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        cudnn = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+        with cudnn, torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+@torch.no_grad()
+def pictures(vae: VAE, images: Pixels, seed: int) -> dict[str, NDArray[np.uint8]]:
+    """`images`, their reconstructions and as many samples, as pixel probabilities from 0 to 255."""
+    x = torch.tensor(images)
+    draws = frozen_stream(seed).standard_normal((2, len(x), latent_size(vae, x.shape[1])))
+    noise, codes = torch.from_numpy(draws).float()
+    shown = {
+        "originals": x,
+        "reconstructions": vae(x, noise).logits.sigmoid(),
+        "samples": vae.decoder(codes).sigmoid(),
+    }
+    return {name: (255 * rows).round().byte().numpy() for name, rows in shown.items()}

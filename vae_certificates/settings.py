@@ -1,0 +1,182 @@
+"""The settings of one certified model, and which of them bear on it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from gibbsvi.runs import InputError, check_choice, check_number
+from vae_certificates.training import recipe
+
+BOUNDS = ("kl", "renyi", "averaged", "product", "betting")
+SMALLEST_SIGMA = 1e-6  # below it, float32 weights would round much of the noise away
+
+# These name images or code. A certificate identifies them by digests of their content.
+SOURCES = ("dataset", "test_images", "size", "model", "seen")
+
+_CHOICES = recipe.CHOICES | {
+    "binarisation": ("dynamic", "static", "none"),
+    "architecture": ("mlp", "conv"),
+    "prior": ("beta-vae", "zero", "random"),
+}
+_SEED = {"low": 0, "high": 2**63 - 1, "integer": True}
+_WIDTH = {"low": 1, "high": 16_384, "integer": True}
+_SIGMA = {"low": 0, "high": 100}
+_RANGES: dict[str, dict[str, Any]] = recipe.RANGES | {
+    "size": {"low": 2, "integer": True},
+    "hidden": _WIDTH,
+    "latents": _WIDTH,
+    "seed": _SEED,
+    "split_seed": _SEED,
+    "prior_fraction": {"low": 0, "high": 1, "low_open": True, "high_open": True},
+    "prior_steps": recipe.RANGES["steps"],
+    "posterior_steps": recipe.RANGES["steps"],
+    "posterior_learning_rate": recipe.RANGES["learning_rate"],
+    "posterior_dropout": recipe.RANGES["dropout"],
+    "weight_noise": _SIGMA,
+    "sigma": _SIGMA,
+    "sigma_encoder": _SIGMA,
+    "sigma_decoder": _SIGMA,
+}
+_OPTIONAL = ("size", "sigma_encoder", "sigma_decoder")
+_BETA_VAE = ("beta", "dropout", "learning_rate", "shift", "weight_noise", "clamp")
+_POSTERIOR = ("posterior_learning_rate", "posterior_dropout", "attenuation")
+_ANY_TRAINING = ("batch_size", "decay", "engine", "precision")
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    """One cell of a grid. docs/vae-reference.md explains each setting."""
+
+    dataset: Any = "binarized-mnist"
+    test_images: Any = None
+    size: int | None = None
+    binarisation: str = "dynamic"
+    # The network
+    architecture: str = "mlp"
+    hidden: int = 400
+    latents: int = 50
+    model: Any = None
+    seen: Any = None
+    p_min: float = 0.005
+    # Step 1: the prior
+    prior: str = "beta-vae"
+    prior_fraction: float = 0.5
+    prior_steps: int = 250_000
+    beta: float = 0.1
+    dropout: float = 0.0
+    learning_rate: float = 1e-3
+    shift: int = 0
+    shift_probability: float = 1.0
+    weight_noise: float = 0.0
+    clamp: str = "auto"
+    # Step 2: the posterior
+    objective: str = "two-roots"
+    posterior_steps: int = 250_000
+    posterior_learning_rate: float = 1e-3
+    posterior_dropout: float = 0.0
+    attenuation: float = 1.0
+    # Step 3: the certificate
+    bound: tuple[str, ...] = ("kl",)
+    delta: float = 0.05
+    sigma: float = 0.01
+    sigma_encoder: float | None = None
+    sigma_decoder: float | None = None
+    # Both trainings
+    batch_size: int = 100
+    decay: str = "constant"
+    engine: str = "auto"
+    precision: str = "auto"
+    seed: int = 0
+    split_seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in KEYS:
+            object.__setattr__(self, name, check_setting(name, getattr(self, name)))
+        self._check_sigmas()
+        if self.model is not None and self.seen is None:
+            raise InputError(
+                "A certificate is void if the model saw its images, so your own model needs "
+                '`seen`: "none" if it is untrained or never saw any of these images (for early '
+                "stopping or tuning either), else the indices of those it saw, or those images."
+            )
+        if self.model is None and self.seen is not None:
+            raise InputError("`seen` describes your own `model`, and none is given.")
+
+    def _check_sigmas(self) -> None:
+        if any(0 < sigma < SMALLEST_SIGMA for sigma in self.sigmas):
+            raise InputError(f"sigma must be 0 or at least {SMALLEST_SIGMA:g}: {self.sigmas}.")
+        if 0 in self.sigmas and self.second_steps:
+            raise InputError(
+                "sigma = 0 certifies the prior itself, so it needs posterior_steps = 0 and "
+                "cannot be used for a baseline."
+            )
+
+    @property
+    def sigmas(self) -> tuple[float, float]:
+        """The prior's standard deviations for the encoder and the decoder."""
+        encoder, decoder = self.sigma_encoder, self.sigma_decoder
+        return (
+            self.sigma if encoder is None else encoder,
+            self.sigma if decoder is None else decoder,
+        )
+
+    @property
+    def is_baseline(self) -> bool:
+        """Whether this is a plain beta-VAE on all the images, whose prior is its starting point."""
+        return self.objective in recipe.PRIOR_OBJECTIVES
+
+    @property
+    def learns_prior(self) -> bool:
+        """Whether step 1 trains a network."""
+        return self.prior == "beta-vae" and not self.is_baseline and self.prior_steps > 0
+
+    @property
+    def first_steps(self) -> int:
+        """Steps taken on the prior's images."""
+        return self.prior_steps if self.learns_prior else 0
+
+    @property
+    def second_steps(self) -> int:
+        """Steps taken on all the images. A baseline gets both budgets."""
+        return self.posterior_steps + (self.prior_steps if self.is_baseline else 0)
+
+    def in_effect(self) -> dict[str, Any]:
+        """The settings that bear on this model, as JSON. Cells that agree on them are one cell."""
+        names = {"p_min", "bound", "delta", "seed", "prior_steps", "posterior_steps"}
+        if self.model is None:
+            names |= {"architecture", "hidden", "latents"}
+        if not self.is_baseline:
+            names.add("prior")
+        if self.learns_prior:
+            names |= {"prior_fraction", "split_seed"}
+        if self.learns_prior or self.is_baseline:
+            names |= {*_BETA_VAE, *_ANY_TRAINING, *(["shift_probability"] if self.shift else [])}
+        if self.is_baseline:
+            names.add("objective")
+        elif self.posterior_steps:
+            names |= {"objective", *_POSTERIOR, *_ANY_TRAINING}
+        return {name: getattr(self, name) for name in KEYS if name in names} | {
+            "prior_steps": self.first_steps,
+            "posterior_steps": self.second_steps,
+            "bound": list(self.bound),
+            "sigma_encoder": self.sigmas[0],
+            "sigma_decoder": self.sigmas[1],
+        }
+
+
+KEYS = tuple(field.name for field in fields(Settings))
+
+
+def check_setting(name: str, value: Any) -> Any:
+    """One setting's value in its canonical spelling, or InputError."""
+    if name == "bound":
+        names = value if isinstance(value, list | tuple) else [value]
+        if not names:
+            raise InputError(f"bound is an empty list. Choose from: {', '.join(BOUNDS)}.")
+        return tuple(dict.fromkeys(check_choice("bound", each, BOUNDS) for each in names))
+    if name in _CHOICES:
+        return check_choice(name, value, _CHOICES[name])
+    if name in _RANGES and not (value is None and name in _OPTIONAL):
+        return check_number(name, value, **_RANGES[name])
+    return value

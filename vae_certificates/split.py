@@ -1,0 +1,85 @@
+"""Which images may teach the prior, and which are kept for the bound.
+
+The bound counts only images that the prior never saw. A copy of an image is that image, so the
+bound leaves out copies of the prior's images, and counts its own repeated images once.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gibbsvi.runs import InputError, derive_seed, digest
+
+Indices = NDArray[np.int64]
+NO_INDICES: Indices = np.empty(0, dtype=np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Sorted indices into the training images. `copies` counts the images in neither part."""
+
+    prior: Indices
+    bound: Indices
+    copies: int
+
+    def identity(self) -> dict[str, int | str]:
+        return {
+            "prior_images": len(self.prior),
+            "bound_images": len(self.bound),
+            "copies_left_out": self.copies,
+            "digest": digest([self.prior, self.bound]),
+        }
+
+
+def frozen_stream(seed: int) -> np.random.RandomState:
+    """Random numbers that anyone can replay: NumPy promises never to change this stream."""
+    return np.random.RandomState(np.random.PCG64(seed))
+
+
+def split_indices(
+    count: int, prior_fraction: float, split_seed: int = 0
+) -> tuple[Indices, Indices]:
+    """A uniformly random split of `count` images: the prior's indices, then the rest, sorted.
+
+    The prior takes the start of one permutation, so a larger fraction only adds to its images.
+    """
+    order = frozen_stream(derive_seed("split", count, split_seed)).permutation(count)
+    cut = round(prior_fraction * count)
+    return np.sort(order[:cut]).astype(np.int64), np.sort(order[cut:]).astype(np.int64)
+
+
+def fingerprints(images: NDArray[np.float32]) -> list[bytes]:
+    """A hash of each image at 8 bits a pixel, so that a copy in another file format matches."""
+    blocks = (images[first : first + 1024] for first in range(0, len(images), 1024))
+    rows = (row for block in blocks for row in np.rint(block * 255).astype(np.uint8, order="C"))
+    return [hashlib.sha256(row.data).digest() for row in rows]
+
+
+def make_split(
+    prints: list[bytes], seen: Indices, prior_fraction: float | None, split_seed: int
+) -> Split:
+    """Give the prior the `seen` images, or else a random fraction (None: it needs no images)."""
+    prior = seen
+    if not len(seen) and prior_fraction is not None:
+        prior, _ = split_indices(len(prints), prior_fraction, split_seed)
+        if not len(prior):
+            raise InputError(
+                f"prior_fraction = {prior_fraction:g} of {len(prints):,} images leaves none for "
+                "the prior."
+            )
+    known = {prints[index] for index in prior}
+    bound = []
+    for index, fingerprint in enumerate(prints):
+        if fingerprint not in known:
+            known.add(fingerprint)
+            bound.append(index)
+    if not bound:
+        raise InputError(
+            f"All {len(prints):,} images were seen by the prior, or are copies of images that it "
+            "saw. A certificate needs images that the prior never saw."
+        )
+    return Split(prior, np.array(bound, dtype=np.int64), len(prints) - len(prior) - len(bound))
