@@ -6,9 +6,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from gibbsvi.runs import InputError, check_choice
+
+HUGE_PAGE = 2**21  # bytes
 
 
 def choose_device(request: str | torch.device = "auto") -> torch.device:
@@ -62,6 +65,19 @@ def has_bfloat16(device: torch.device) -> bool:
     # Every CPU with AMX has this extension too. PyTorch has no public query in all its versions.
     query = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
     return query is not None and bool(query())
+
+
+def lasting_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A float32 copy on `device`, for a buffer that every training step sweeps through.
+
+    On the CPU a large one comes from NumPy, which asks Linux for huge pages. PyTorch does not.
+    """
+    if device.type != "cpu" or tensor.nbytes < HUGE_PAGE:
+        return tensor.to(device, torch.float32, copy=True)
+    memory = np.empty(tensor.nbytes + 2 * HUGE_PAGE, dtype=np.uint8)
+    start = -memory.ctypes.data % HUGE_PAGE
+    aligned = memory[start : start + tensor.nbytes].view(np.float32).reshape(tensor.shape)
+    return torch.from_numpy(aligned).copy_(tensor)
 
 
 @contextmanager

@@ -247,7 +247,7 @@ def clamped_normal_weights(vae: VAE, seed: int) -> dict[str, Tensor]:
         for name, parameter in blank.named_parameters():
             if parameter.ndim > 1:
                 parameter.normal_(generator=generator).clamp_(-2, 2)
-                parameter /= math.sqrt(parameter[0].numel())
+                parameter.div_(math.sqrt(parameter[0].numel()))
             elif "bias" not in name.rpartition(".")[2]:
                 parameter.fill_(1)
     return blank.state_dict()

@@ -38,8 +38,10 @@ class FastStep:
         self.dtype = dtype
         self.measures = state.position.new_zeros(len(state.position), len(MEASURES))
         # `drawn` is this step's weights; `weights` and `gradient` are in the products' precision.
-        self.drawn = torch.empty_like(state.position) if self.recipe.noisy else state.position
-        self.weights, self.gradient = self.drawn.to(dtype), state.gradients[0].to(dtype)
+        # Weights that last only one step share memory with their gradient, which spares the cache.
+        self.drawn = state.gradients[0] if self.recipe.noisy else state.position
+        self.weights = self.drawn.to(dtype)
+        self.gradient = state.gradients[0] if dtype == torch.float32 else self.weights
         self.encoder, self.decoder = (
             BatchedPerceptron(widths, weights, gradient, feed.batch)
             for widths, weights, gradient in zip(
@@ -72,12 +74,12 @@ class FastStep:
         else:
             self._errors(logits, x).mul_(1 / feed.batch)
 
-        d_z = self.decoder.input_gradient(self.decoder.backward(self.error.to(self.dtype))).float()
+        d_z = self.decoder.backward(self.error.to(self.dtype), to_input=True).float()
         if bound:
             d_code = torch.cat([d_z, d_z * spread], dim=-1)
         else:
             d_code, marginal = self._code_gradient(d_z, z, mean, log_sd, spread)
-        self.encoder.backward(d_code.to(self.dtype))
+        self.encoder.backward(d_code.to(self.dtype), to_input=False)
         if self.gradient is not state.gradients[0]:
             state.gradients[0].copy_(self.gradient)
         if bound:

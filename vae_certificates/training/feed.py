@@ -21,11 +21,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gibbsvi.runs import derive_seed
+from vae_certificates.devices import lasting_copy
 from vae_certificates.model import picture_shape
 from vae_certificates.training.recipe import Recipe
 
 BLOCK = 50  # steps
-OFFSETS = 2**18
+OFFSETS = 2**16
+STRIDE = 4  # numbers between offsets: a dot product is much slower on unaligned memory
 WEIGHTS, LATENTS, PIXELS, DROPOUT = USES = range(4)
 
 
@@ -85,8 +87,8 @@ class Feed:
         if (use, size) not in self._pools:
             fill = torch.randn if use in (WEIGHTS, LATENTS) else torch.rand
             generator = torch.Generator().manual_seed(use)
-            pool = fill(size + OFFSETS, generator=generator, dtype=torch.float32)
-            self._pools[use, size] = pool.to(self.device).unfold(0, size, 1)
+            pool = fill(size + OFFSETS * STRIDE, generator=generator, dtype=torch.float32)
+            self._pools[use, size] = lasting_copy(pool, self.device).unfold(0, size, STRIDE)
         windows, offsets = self._pools[use, size], self.row[:, 3 * self.batch + use]
         if self.device.type == "cpu" and len(self.recipes) == 1:
             return windows[int(offsets)].view(1, *shape)  # no copy

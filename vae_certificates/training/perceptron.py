@@ -71,7 +71,7 @@ class Dropout(NamedTuple):
 
 
 class BatchedPerceptron:
-    """Reads `weights` and writes `gradient`, both (G, size), and reuses its work space."""
+    """Reads `weights` and writes `gradient`, both (G, size). They may be the same memory."""
 
     def __init__(
         self, widths: Sequence[int], weights: Tensor, gradient: Tensor, batch: int
@@ -99,27 +99,27 @@ class BatchedPerceptron:
             x = out
         return out
 
-    def backward(self, error: Tensor) -> Tensor:
-        """Fill the gradient from d/d(output), and return d/d(first layer's linear output)."""
+    def backward(self, error: Tensor, *, to_input: bool) -> Tensor:
+        """Fill the gradient from `error`, d/d(output). With `to_input`, return d/d(input)."""
         for number in reversed(range(len(self.layers))):
             below = self.outputs[number - 1] if number else self.input
-            matrix_gradient, bias_gradient = self.gradients[number]
-            torch.sum(error, dim=1, keepdim=True, out=bias_gradient)
-            if isinstance(below, Ink):
-                matrix_gradient.copy_(below.transposed_times(error[0]))
-                break
-            torch.bmm(below.mT, error, out=matrix_gradient)
+            above = error
+            # First the last use of this layer's weights, which its gradient may overwrite.
             if number:
-                error = torch.bmm(error, self.layers[number][0].mT, out=self.errors[number - 1])
+                error = torch.bmm(above, self.layers[number][0].mT, out=self.errors[number - 1])
                 # A unit passes the error on if it was positive, and so also not dropped.
                 torch.ops.aten.threshold_backward.grad_input(error, below, 0, grad_input=error)
                 if self.dropout is not None:
                     error.mul_(self.dropout.gain)
+            elif to_input:
+                error = torch.bmm(above, self.layers[number][0].mT)
+            matrix_gradient, bias_gradient = self.gradients[number]
+            torch.sum(above, dim=1, keepdim=True, out=bias_gradient)
+            if isinstance(below, Ink):
+                matrix_gradient.copy_(below.transposed_times(above[0]))
+            else:
+                torch.bmm(below.mT, above, out=matrix_gradient)
         return error
-
-    def input_gradient(self, first_error: Tensor) -> Tensor:
-        """d/d(input), from what `backward` returned."""
-        return torch.bmm(first_error, self.layers[0][0].mT)
 
 
 def _views(flat: Tensor, widths: Sequence[int]) -> list[tuple[Tensor, Tensor]]:

@@ -70,7 +70,7 @@ class Stack:
             self.differentiate = AutogradStep(vae, self.state, self.feed)
         self.graph = None
         if self.device.type == "cuda" and self.method.engine == "fast":
-            self.graph = capture(lambda: self._step(True), self.state.changing(), self.device)
+            self.graph = capture(lambda: self.step(True), self.state.changing(), self.device)
 
     def describe(self) -> str:
         """How the steps are computed, in words."""
@@ -86,7 +86,8 @@ class Stack:
             return dict(self.differentiate.vae.named_buffers())
         return {}
 
-    def _step(self, measure: bool) -> None:
+    def step(self, measure: bool) -> None:
+        """One update, on the batch that the feed is at."""
         self.differentiate(measure)
         self.state.update()
 
@@ -105,7 +106,7 @@ class Stack:
                 self.feed.row.copy_(row)
                 self.state.step_size.fill_(self.recipe.step_size(step))
                 if self.graph is None:
-                    self._step(measure)
+                    self.step(measure)
                 else:
                     self.graph.replay()
                 if measure:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from vae_certificates.devices import lasting_copy
 from vae_certificates.model import VAE, clamped_normal_weights
 from vae_certificates.training.recipe import Recipe
 
@@ -76,14 +77,14 @@ class State:
             if starts_at_random(vae, recipe):
                 row.copy_(layout.flatten(clamped_normal_weights(vae, recipe.seed)))
         bound = self.recipe.trains_bound
-        self.centre = given.to(device) if bound else None
-        self.position = (start - given if bound else start).to(device)  # (G, N)
+        self.centre = lasting_copy(given, device) if bound else None
+        self.position = lasting_copy(start - given if bound else start, device)  # (G, N)
         self.rho = self.sigma.log()  # (G, 2): log s, learnt by the bound objectives
 
         self.learnt = [self.position, self.rho] if bound else [self.position]
-        self.gradients = [torch.zeros_like(tensor) for tensor in self.learnt]
-        self.first_moments = [torch.zeros_like(tensor) for tensor in self.learnt]
-        self.second_moments = [torch.zeros_like(tensor) for tensor in self.learnt]
+        self.gradients, self.first_moments, self.second_moments = (
+            [lasting_copy(tensor, device).zero_() for tensor in self.learnt] for _ in range(3)
+        )
         self.counts = [self.position.new_zeros(()) for _ in self.learnt]
         self.step_size = self.position.new_zeros(())
 
@@ -102,7 +103,6 @@ class State:
         The gradients are of objectives in nats per image. Those of a bound in [0, 1] are thousands
         of times smaller, and Adam's epsilon would damp many of them.
         """
-        on_gpu = self.position.device.type in ("cuda", "meta")
         adam(
             self.learnt,
             self.gradients,
@@ -111,8 +111,8 @@ class State:
             [],
             self.counts,
             fused=True,
-            capturable=on_gpu,
-            lr=self.step_size if on_gpu else float(self.step_size),
+            capturable=self.position.is_cuda,
+            lr=self.step_size,
             beta1=0.9,
             beta2=0.999,
             eps=1e-8,
