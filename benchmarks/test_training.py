@@ -1,0 +1,219 @@
+"""Training steps at the paper's sizes, against plain PyTorch and the bare matrix products.
+
+Each round times the three one after another, so a change in the machine's load falls on all of
+them. Ours runs as in `train`: batches, noise, Adam and the curves' measures are included. The
+images are binarised strokes. On a machine with a CUDA GPU the tests marked `gpu` run as well.
+"""
+
+import statistics
+import time
+from itertools import count, pairwise
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from vae_certificates.data import binarise, strokes
+from vae_certificates.devices import choose_device, own_random_state
+from vae_certificates.model import build_vae
+from vae_certificates.training import Recipe
+from vae_certificates.training.feed import BLOCK
+from vae_certificates.training.stack import Stack
+
+ROUNDS = 9
+BATCH, BETA, SIGMA, N_BOUND, DELTA, P_MIN, ATTENUATION = 100, 0.1, 0.01, 30_000, 0.05, 0.005, 1e-4
+WIDTHS = ((784, 400, 400, 100), (50, 400, 400, 784))
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, NEEDS_GPU])]
+
+
+@pytest.fixture(scope="module")
+def images():
+    return torch.from_numpy(binarise(strokes(5000, seed=0), seed=0))
+
+
+class Plain(nn.Module):
+    """The step as it is usually written: nn.Linear, randn_like, default Adam, float32."""
+
+    def __init__(self, vae, images, pac_bayes):
+        super().__init__()
+        self.images, self.pac_bayes = images, pac_bayes
+        self.networks = nn.ModuleList(
+            nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths)) for widths in WIDTHS
+        )
+        for own, given in zip(self.networks.parameters(), vae.parameters(), strict=True):
+            own.data.copy_(given)
+        self.rho = nn.Parameter(torch.full((2,), SIGMA).log())
+        self.to(images.device)
+        self.centres = [[p.detach().clone() for p in net.parameters()] for net in self.networks]
+        self.optimiser = torch.optim.Adam(self.parameters(), lr=1e-3)
+
+    def network(self, part, x):
+        s = self.rho[part].exp()
+        for number, layer in enumerate(self.networks[part]):
+            weight, bias = layer.weight, layer.bias
+            if self.pac_bayes:
+                weight = weight + s * torch.randn_like(weight)
+                bias = bias + s * torch.randn_like(bias)
+            x = F.linear(F.relu(x) if number else x, weight, bias)
+        return x
+
+    def kl(self, part):
+        pairs = list(zip(self.networks[part].parameters(), self.centres[part], strict=True))
+        distance = sum((weight - centre).square().sum() for weight, centre in pairs)
+        ratio = (2 * self.rho[part]).exp() / SIGMA**2
+        size = sum(weight.numel() for weight, _ in pairs)
+        return ATTENUATION * distance / (2 * SIGMA**2) + size * (ratio - ratio.log() - 1) / 2
+
+    def step(self):
+        x = self.images[torch.randint(len(self.images), (BATCH,), device=self.images.device)]
+        mean, log_sd = self.network(0, x).chunk(2, dim=1)
+        logits = self.network(1, mean + log_sd.exp() * torch.randn_like(mean))
+        if self.pac_bayes:
+            limit, scale = np.log((1 - P_MIN) / P_MIN), -784 * np.log(P_MIN)
+            loss = self.loss(logits.clamp(-limit, limit), x)
+            price = (self.kl(0) + self.kl(1) + np.log(2 * N_BOUND**0.5 / DELTA)) / (2 * N_BOUND)
+            objective = scale * (price.sqrt() + (loss / scale + price).sqrt()).square()
+        else:
+            rate = ((mean.square() + (2 * log_sd).exp() - 1) / 2 - log_sd).sum() / BATCH
+            objective = self.loss(logits, x) + BETA * rate
+        self.optimiser.zero_grad()
+        objective.backward()
+        self.optimiser.step()
+
+    @staticmethod
+    def loss(logits, x):
+        return F.binary_cross_entropy_with_logits(logits, x, reduction="sum") / len(x)
+
+    def as_vae(self):
+        vae = build_vae(784)
+        for own, target in zip(self.networks.parameters(), vae.parameters(), strict=True):
+            target.data.copy_(own)
+        return vae
+
+
+def bare_products(device):
+    """The 17 dense float32 products of a step: forward, weight gradients, input gradients."""
+    products = []
+    for inputs, outputs in [pair for widths in WIDTHS for pair in pairwise(widths)]:
+        x, error = torch.ones(BATCH, inputs), torch.ones(BATCH, outputs)
+        matrix = torch.ones(inputs, outputs)
+        x, error, matrix = x.to(device), error.to(device), matrix.to(device)
+        products += [(x, matrix), (x.T, error)] + ([(error, matrix.T)] if products else [])
+    outs = [left @ right for left, right in products]
+    return lambda: [torch.mm(*pair, out=out) for pair, out in zip(products, outs, strict=True)]
+
+
+def make_recipe(objective, seed=0):
+    return Recipe(
+        objective,
+        steps=(ROUNDS + 1) * BLOCK,
+        seed=seed,
+        beta=BETA,
+        sigma=SIGMA,
+        n_bound=N_BOUND,
+        delta=DELTA,
+        attenuation=ATTENUATION,
+    )
+
+
+def finish(device):
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def time_block(step, device):
+    started = time.perf_counter()
+    for _ in range(BLOCK):
+        step()
+    finish(device)
+    return time.perf_counter() - started
+
+
+def race(benchmark, stack, peers):
+    """Seconds for each block of ours and of each peer, after one block of warm-up."""
+    blocks, seconds = count(), {name: [] for name in peers}
+
+    def run_peers():
+        for name, step in peers.items():
+            seconds[name].append(time_block(step, stack.device))
+
+    def run_ours():
+        stack.run_block(next(blocks)).tolist()
+
+    benchmark.pedantic(run_ours, setup=run_peers, rounds=ROUNDS, warmup_rounds=1)
+    peer_seconds = {name: np.array(times[1:]) for name, times in seconds.items()}
+    return np.array(benchmark.stats.stats.data), peer_seconds
+
+
+def spread(values, unit):
+    return f"{statistics.median(values):.2f}{unit} ({min(values):.2f} to {max(values):.2f})"
+
+
+def show(benchmark, capsys, title, figures):
+    benchmark.extra_info.update(figures)
+    with capsys.disabled():
+        print(f"\n{title}; median (range) of {ROUNDS} rounds of {BLOCK} steps")
+        for name, figure in figures.items():
+            print(f"  {name:<34}{figure}")
+
+
+def final_loss(vae, images):
+    noise = torch.randn(len(images), 50, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        p = vae(images, noise).logits.sigmoid().clamp(P_MIN, 1 - P_MIN)
+    return float(F.binary_cross_entropy(p, images, reduction="sum")) / len(images)
+
+
+def trained_network(stack, index):
+    vae = build_vae(784)
+    vae.load_state_dict(stack.state.layout.unflatten(stack.state.mean(index)))
+    return vae
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("objective", ["quadratic", "beta-vae"])
+def test_step(benchmark, capsys, images, objective, device):
+    device, vae, recipe = choose_device(device), build_vae(784), make_recipe(objective)
+    with own_random_state(device, 0):
+        plain = Plain(vae, images.to(device), recipe.trains_bound)
+        stack = Stack([vae], [recipe], images.to(device))
+        peers = {"plain": plain.step, "products": bare_products(device)}
+        ours, theirs = race(benchmark, stack, peers)
+
+    losses = [final_loss(net, images) for net in (trained_network(stack, 0), plain.as_vae())]
+    target = 3 if recipe.trains_bound and stack.method.precision == "bfloat16" else 2
+    milliseconds = 1000 / BLOCK
+    figures = {
+        "our step": spread(ours * milliseconds, " ms"),
+        "plain PyTorch step": spread(theirs["plain"] * milliseconds, " ms"),
+        "bare float32 products": spread(theirs["products"] * milliseconds, " ms"),
+        f"speed-up over plain (target {target}x)": spread(theirs["plain"] / ours, "x"),
+        "our time over the products'": spread(ours / theirs["products"], "x"),
+        "final loss, ours and plain": f"{losses[0]:.1f} and {losses[1]:.1f} nats",
+    }
+    show(benchmark, capsys, f"{objective} step: {stack.describe()}", figures)
+    # The two draw other batches and noise, which alone moves the loss by a few percent.
+    assert losses[0] == pytest.approx(losses[1], rel=0.1)
+    assert losses[0] < final_loss(vae, images) / 3
+
+
+@pytest.mark.gpu
+@NEEDS_GPU
+def test_stack_of_sixteen(benchmark, capsys, images):
+    device, vae, models = choose_device("cuda"), build_vae(784), 16
+    recipes = [make_recipe("quadratic", seed) for seed in range(models)]
+    with own_random_state(device, 0):
+        plain = Plain(vae, images.to(device), pac_bayes=True)
+        stack = Stack([vae] * models, recipes, images.to(device))
+        ours, theirs = race(benchmark, stack, {"plain": plain.step})
+
+    figures = {
+        "our step, for each model": spread(ours * 1000 / BLOCK / models, " ms"),
+        "speed-up over plain, one by one": spread(models * theirs["plain"] / ours, "x"),
+    }
+    show(benchmark, capsys, f"quadratic step: {stack.describe()}", figures)
+    losses = [final_loss(trained_network(stack, index), images) for index in range(models)]
+    assert np.mean(losses) == pytest.approx(final_loss(plain.as_vae(), images), rel=0.1)
