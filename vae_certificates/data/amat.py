@@ -4,17 +4,18 @@ import re
 
 import numpy as np
 
-from gibbsvi.runs import InputError
+from gibbsvi.runs import InputError, decode_text
 
+_COMMENT = re.compile(r"\s*#+( |[A-Z]?[a-z]|$)")  # not #N/A and the other errors of spreadsheets
 _STATED_SIZE = re.compile(r"^#\s*size:\s*(\d{1,18})\s+(\d{1,18})\s*$", re.MULTILINE)
 
 
 def read_amat(data: bytearray, where: str) -> np.ndarray:
-    """An array (lines, values). Blank lines and lines that start with # are passed over."""
+    """An array (lines, values). Blank lines and comments that start with # are passed over."""
     bits = _read_bits(data)
     if bits is not None:
         return bits
-    text = data.decode("utf-8-sig")
+    text = decode_text(bytes(data), where).replace("\r\n", "\n")
     lines = _numbered_lines(text)
     if not lines:
         raise InputError(f"{where} holds no numbers.")
@@ -47,7 +48,7 @@ def _numbered_lines(text: str) -> dict[int, str]:
     lines = {
         number: line.strip()
         for number, line in enumerate(text.replace('"', "").splitlines(), 1)
-        if line.strip(" \t,;") and not line.lstrip().startswith("#")
+        if line.strip(" \t,;") and not _COMMENT.match(line)
     }
     last = next(reversed(lines.values()), "")
     separator = ";" if ";" in last else None if re.search(r"\d\s+[-+.\d]", last) else ","
@@ -68,11 +69,11 @@ def _first_fault(lines: dict[int, str]) -> str | None:
         fields = line.split()
         for field in fields:
             try:
-                float(field)
+                float(field.replace("_", "?").encode())  # as strict as numpy.loadtxt
             except ValueError:
                 return (
                     f"line {number}: {field[:40]!r} is not a number. Each line is one image; "
-                    "start a title or header line with #."
+                    "start a title or header line with '# '."
                 )
         if len(fields) != width:
             return (

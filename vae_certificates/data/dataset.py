@@ -40,9 +40,11 @@ class Dataset:
 
     @cached_property
     def digest(self) -> str:
-        """SHA-256 of the decoded pixels, whatever file format they came from."""
+        """SHA-256 of the shapes and decoded pixels, whatever file format they came from."""
         splits = [self.train] if self.test is None else [self.train, self.test]
         state = hashlib.sha256(" ".join(f"{len(s)}x{s.shape[1]}" for s in splits).encode())
+        if self.shape != (self.shape[0],) * 2:  # a square's shape follows from its size
+            state.update(" ".join(map(str, self.shape)).encode())
         for split in splits:
             state.update(np.ascontiguousarray(split, dtype="<f4").data)
         return state.hexdigest()

@@ -86,6 +86,7 @@ def _retrieve(url: str, checksum: str, target: Path) -> None:
     import pooch
 
     def checked_download(address: str, temporary: str, owner: object) -> None:
+        os.remove(temporary)  # made for its owner alone, whereas a data folder is often shared
         pooch.HTTPDownloader(timeout=_TIMEOUT, chunk_size=2**16)(address, temporary, owner)
         if not has_checksum(Path(temporary), checksum):  # pooch has no git-blob checksum
             raise ValueError("the file has the wrong checksum")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -55,8 +56,12 @@ def load_dataset(
 
 def fetch(name: str, data_dir: Location | None = None) -> list[Path]:
     """Download what `data_dir` lacks of a built-in data set, check it, and return its files."""
-    name = check_choice("data set", name, DATASETS)
+    name = _known_name(name)
     return [] if name == "strokes" else load_named(name, data_dir, download=True)[1]
+
+
+def _known_name(text: str) -> str:
+    return check_choice("data set", re.sub("(?i)binarised", "binarized", str(text)), DATASETS)
 
 
 def _built_in_name(source: object) -> str | None:
@@ -64,7 +69,7 @@ def _built_in_name(source: object) -> str | None:
     if not isinstance(source, str):
         return None
     try:
-        return check_choice("data set", source.lower().replace("binarised", "binarized"), DATASETS)
+        return _known_name(source)
     except InputError as error:
         if os.path.exists(os.path.expanduser(source)) or any(mark in source for mark in "./\\"):
             return None

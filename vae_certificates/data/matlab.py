@@ -1,42 +1,32 @@
 """MATLAB files (versions 5 to 7), whose images may run along the first axis or the last."""
 
-import io
 import math
 
 import numpy as np
 
 from gibbsvi.runs import InputError
-from vae_certificates.data.limits import check_size
+from vae_certificates.data.matfile import numeric_arrays
 from vae_certificates.data.splits import Splits, choose_splits, is_labels
 
-_NUMERIC = ("double", "single", "logical", "int", "uint")
 _Shape = tuple[int, ...]
 
 
 def read_mat(data: bytearray, where: str) -> Splits[np.ndarray]:
     """The file's images, moved to the first axis."""
-    import scipy.io  # slow to import, and rarely needed
-
-    if data.startswith(b"MATLAB 7.3"):
-        raise InputError(f"{where} is in MATLAB's HDF5 format. Save it again with save -v7.")
-    file = io.BytesIO(data)
-    shapes = {
-        name: shape
-        for name, shape, kind in scipy.io.whosmat(file)
-        if kind.startswith(_NUMERIC) and not is_labels(name) and max(shape) < math.prod(shape)
+    arrays = {
+        name: array
+        for name, array in numeric_arrays(data, where).items()
+        if not is_labels(name) and max(array.shape) < array.size  # not a vector
     }
-    names = choose_splits({name: name for name in shapes}, where, "array")
-    wanted = [name for name in (names.train, names.test) if name is not None]
-    for name in wanted:
-        check_size(f"{where}, by its header", shapes[name])
-    loaded = scipy.io.loadmat(file, variable_names=wanted)
-    axis = _image_axis([shapes[name] for name in wanted], where)
-    train, *test = (loaded[name] if axis == 0 else _from_last_axis(loaded[name]) for name in wanted)
+    stored = choose_splits(arrays, where, "dense array")
+    splits = [array for array in (stored.train, stored.test) if array is not None]
+    axis = _image_axis([array.shape for array in splits], where)
+    train, *test = (array if axis == 0 else _from_last_axis(array) for array in splits)
     notice = (
-        f"The MATLAB array {names.train!r} of size {_size(shapes[names.train])} was read as "
+        f"The MATLAB array of size {_size(stored.train.shape)} was read as "
         f"{len(train):,} images along its {'first' if axis == 0 else 'last'} axis."
     )
-    return Splits(train, test[0] if test else None, (*names.notices, notice))
+    return Splits(train, test[0] if test else None, (*stored.notices, notice))
 
 
 def _size(shape: _Shape) -> str:

@@ -84,14 +84,13 @@ def _read_array_files(folder: Path, files: list[Path]) -> Splits[Pixels]:
 
 
 def _read_picture_folder(folder: Path, pictures: list[Path]) -> Splits[Pixels]:
-    """Subfolders are splits if one is called train or test; else they are classes, and pooled."""
+    """Subfolders named like splits are splits, at any depth. Others are classes, and are pooled."""
     groups: dict[str, list[Path]] = {}
     for path in pictures:
-        parts = path.relative_to(folder).parts
-        groups.setdefault(parts[0] if len(parts) > 1 else ".", []).append(path)
-    roles = {name: role(name) for name in groups}
+        roles = filter(None, map(role, path.relative_to(folder).parts[:-1]))
+        groups.setdefault(next(roles, "other pictures"), []).append(path)
     # "train" alone among other names is a class, beside "car" and "ship".
-    if "test" in roles.values() or {"train", "validation"} <= set(roles.values()):
+    if "test" in groups or {"train", "validation"} <= set(groups):
         chosen = choose_splits(groups, str(folder), "folder")
     else:
         chosen = Splits(pictures)

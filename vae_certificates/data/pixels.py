@@ -73,7 +73,7 @@ def _scale(array: np.ndarray, where: str) -> int:
         return 1
     # A few values past 1 must not turn images in 0-1 into nearly black images in 0-255.
     above_one = array > 1
-    stray = 2 * np.count_nonzero(above_one) < np.count_nonzero(array)
+    stray = bool(2 * np.count_nonzero(above_one) < np.count_nonzero(array))
     if array.dtype.kind == "f" and high < 128:
         stray = stray or bool((array != np.rint(array)).any())
     if stray:

@@ -9,10 +9,11 @@ from gibbsvi.runs import InputError
 
 Item = TypeVar("Item")
 
+_WORD = r"(?<![a-z])x?(?:{})(?:x|data|set|images|imgs)?(?![a-z])"
 _ROLES = {
-    "test": re.compile(r"(?<![a-z])x?(test|t10k)"),
-    "validation": re.compile(r"(?<![a-z])x?val(id|idation)?(data|set)?(?![a-z])"),
-    "train": re.compile(r"(?<![a-z])x?train"),
+    "test": re.compile(_WORD.format("tests?|testing|t10k")),
+    "validation": re.compile(_WORD.format("val|valid|validation")),
+    "train": re.compile(_WORD.format("train|training")),
 }
 _LABELS = re.compile(r"(?<!un)label(?!l?ed)|target|idx1|(?<![a-z])y(train|test|val)?(?![a-z])")
 
@@ -45,7 +46,7 @@ def choose_splits(items: Mapping[str, Item], where: str, kind: str) -> Splits[It
     if not items:
         raise InputError(f"{where} holds no {kind} of images.")
     if len(items) == 1:
-        return Splits(*items.values())
+        return Splits(next(iter(items.values())))
     train = [name for name in items if role(name) == "train"]
     train = train or [name for name in items if role(name) is None]
     test = [name for name in items if role(name) == "test"]
