@@ -1,5 +1,6 @@
 """Interrupted, damaged and diverged trainings."""
 
+import copy
 import errno
 import hashlib
 import io
@@ -116,12 +117,15 @@ def test_a_full_disk_costs_no_checkpoint(vae, bars, tmp_path, monkeypatch):
 
 def test_another_trainings_checkpoint_is_refused(vae, bars, tmp_path):
     interrupt(vae, bars, PRIOR, tmp_path, 1)
-    others = {
-        "beta": (vae, bars, replace(PRIOR, beta=2)),
-        "images": (vae, bars[::-1], PRIOR),
-        "initial weights": (build_vae(30, hidden=24, latents=4, seed=1), bars, PRIOR),
-    }
-    for name, arguments in others.items():
+    rewired = copy.deepcopy(vae)
+    rewired.decoder[1] = torch.nn.Tanh()
+    others = [
+        ("beta", vae, bars, replace(PRIOR, beta=2)),
+        ("images", vae, bars[::-1], PRIOR),
+        ("the initial network", build_vae(30, hidden=24, latents=4, seed=1), bars, PRIOR),
+        ("the initial network", rewired, bars, PRIOR),
+    ]
+    for name, *arguments in others:
         with pytest.raises(InputError, match=f"differs in {name}\\."):
             train(*arguments, checkpoint=tmp_path, **OPTIONS)
 

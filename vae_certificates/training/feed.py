@@ -47,7 +47,7 @@ class Feed:
         # It is overwritten in place, so that a captured CUDA graph sees each new step.
         self.row = images.new_zeros((len(recipes), 3 * self.batch + len(USES)), dtype=torch.int64)
         self._pools: dict[tuple[int, int], Tensor] = {}
-        self._orders = functools.lru_cache(maxsize=2 * len(recipes))(self._order)
+        self._orders = functools.lru_cache(2 * len(recipes))(functools.partial(_order, self.count))
 
     def plan(self, block: int) -> Tensor:
         """The rows of a block's steps, (BLOCK, G, row), on the CPU."""
@@ -65,9 +65,6 @@ class Feed:
         ]
         indices = np.concatenate(pieces).reshape(BLOCK, self.batch)
         return np.concatenate([indices, *shifts, offsets], axis=1, dtype=np.int64)
-
-    def _order(self, seed: int, epoch: int) -> np.ndarray:
-        return np.random.default_rng(derive_seed("epoch", seed, epoch)).permutation(self.count)
 
     def x(self) -> Tensor:
         """The step's images, (G, B, D), shifted and binarised as the recipes say."""
@@ -93,6 +90,10 @@ class Feed:
         if self.device.type == "cpu" and len(self.recipes) == 1:
             return windows[int(offsets)].view(1, *shape)  # no copy
         return windows[offsets].reshape(-1, *shape)
+
+
+def _order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng(derive_seed("epoch", seed, epoch)).permutation(count)
 
 
 def _all_shifts(images: Tensor, shape: Sequence[int] | None, shift: int) -> Tensor:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import hashlib
 import logging
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gibbsvi.runs import code_digest
 from vae_certificates.devices import own_random_state
 from vae_certificates.model import VAE, clamped_loss, latent_size
 from vae_certificates.training.autograd_step import MEASURES
@@ -28,15 +27,6 @@ COLUMNS = ("step", *MEASURES, "monitor_loss")
 MONITOR_BATCH = 1000
 
 log = logging.getLogger(__name__)
-
-
-def fingerprint(tensors: Iterable[Tensor]) -> str:
-    """The SHA-256 of these tensors' shapes and values."""
-    hashed = hashlib.sha256()
-    for tensor in tensors:
-        hashed.update(f"{tuple(tensor.shape)} {tensor.dtype}".encode())
-        hashed.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return hashed.hexdigest()
 
 
 class History:
@@ -54,8 +44,8 @@ class History:
         self.checkpoints: Checkpoints | None = None
         self._stored: dict[str, Any] | None = None
         if job.checkpoint is not None:
-            network = fingerprint([*job.vae.parameters(), *job.vae.buffers()])
-            identity = {**dataclasses.asdict(job.recipe), **data, "initial weights": network}
+            network = code_digest(copy.deepcopy(job.vae).cpu().eval())
+            identity = {**dataclasses.asdict(job.recipe), **data, "the initial network": network}
             self.checkpoints = Checkpoints(job.checkpoint, identity)
             self._read_checkpoint(self.checkpoints)
         if starts_at_random(job.vae, job.recipe) and self._stored is None:

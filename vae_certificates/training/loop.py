@@ -13,12 +13,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from gibbsvi.runs import InputError, check_number
+from gibbsvi.runs import InputError, check_number, digest
 from vae_certificates.devices import choose_device
 from vae_certificates.model import VAE, latent_size, picture_shape
 from vae_certificates.training.autograd_step import DROPOUT_LAYERS, MEASURES
 from vae_certificates.training.feed import BLOCK
-from vae_certificates.training.history import History, fingerprint
+from vae_certificates.training.history import History
 from vae_certificates.training.perceptron import perceptron_sizes
 from vae_certificates.training.recipe import Recipe, stack_key
 from vae_certificates.training.results import Diverged, Job, Trained
@@ -93,7 +93,7 @@ def train_stack(
     for job in jobs:
         _check_job(job, data, shape, chosen)
     identity = (
-        {"images": fingerprint([data]), "shape": list(map(int, shape or []))} if folders else {}
+        {"images": digest(data.numpy()), "shape": list(map(int, shape or []))} if folders else {}
     )
     histories = [History(job, identity) for job in jobs]
 
