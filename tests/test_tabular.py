@@ -193,6 +193,8 @@ def test_columns_left_out_may_hold_anything(read):
         ("sex,age,label\nm,5,0\nf,6,1\n", "line 2, column 'sex'.*Encode the column"),
         ("age,age,label\n" + BODY, "two columns named 'age'"),
         ("a,b\nx,y\nu,v\n", "no column of numbers"),
+        ("Title\n,,1\n,,2\n,,3\n", "line 1 has 1 fields"),
+        ("Ann,,yes\nBob,5,no\nCy,6,yes\n", "line 1.*not a finite number"),
         ("x\n1\n2\n", "a feature and a target"),
         ("age,mass,label\n", "only one row"),
         ("\n\n", "is empty"),

@@ -95,8 +95,8 @@ class _Layout:
         if all(is_number(cell) or is_missing(cell) for cell in row.fields):
             return True
         cells = self.numeric_cells(row)
-        if not cells:
-            return not row.fields[min(self.used)]
+        if not cells:  # a title has a field or two, at the left
+            return self.is_wide(row) or not any(row.fields[: min(self.used) + 1])
         return self.is_wide(row) and (any(map(is_number, cells)) or all(map(is_missing, cells)))
 
     def divide(self, header: bool | None) -> tuple[list[Row], Row | None, list[Row]]:

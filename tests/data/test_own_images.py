@@ -111,10 +111,9 @@ def test_a_folder_of_grey_pictures(tmp_path, suffix):
 
 @pytest.mark.parametrize("suffix", [".jpg", ".webp"])
 def test_lossy_pictures(tmp_path, suffix):
-    plain = np.broadcast_to(np.array([200, 40, 90], np.uint8), (2, 16, 24, 3))
-    save(tmp_path, plain, suffix)
-    images = load_dataset(tmp_path).train.reshape(2, 3, 16, 24)
-    np.testing.assert_allclose(images * 255, np.moveaxis(plain, 3, 1), atol=4)
+    save(tmp_path, COLOUR[:2], suffix)
+    decoded = np.array([Image.open(tmp_path / f"{index}{suffix}") for index in range(2)])
+    assert_images(load_dataset(tmp_path).train, (3, 5, 7), np.moveaxis(decoded, 3, 1))
     damaged = tmp_path / f"1{suffix}"
     damaged.write_bytes(damaged.read_bytes()[:-10])
     with pytest.raises(InputError, match=f"1{suffix} is truncated"):
