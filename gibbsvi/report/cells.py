@@ -75,12 +75,14 @@ def for_csv(value: Any) -> str:
     if not isinstance(value, str) and isinstance(value, numbers.Real):
         return str(value) if isinstance(value, numbers.Integral) else repr(float(value))
     text = "" if value is None else str(value)
-    start = text.lstrip()
-    risky = start.startswith(("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20"))
-    if risky and not _ARITHMETIC.fullmatch(start):
-        text = f"'{text}"
     # Where ; or a tab is the separator, a spreadsheet starts a new cell in mid-text.
-    return re.sub(r"([;\t\r\n]\s*\"*)(?=[=@]|[-+][^\W\d])", r"\1'", text)
+    return "".join(map(_inert, re.split(r"(?<=[;\t\r\n])", text)))
+
+
+def _inert(text: str) -> str:
+    start = re.sub(r'^[\s"]+', "", text)
+    risky = start.startswith(("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20"))
+    return f"'{text}" if risky and not _ARITHMETIC.fullmatch(start.rstrip(";")) else text
 
 
 def for_markdown(text: str) -> str:

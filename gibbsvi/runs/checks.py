@@ -147,4 +147,4 @@ def _is_quoted_number(value: object) -> bool:
 
 
 def _plain(number: float) -> str:
-    return f"{int(number):,}" if abs(number) < 1e19 and number == int(number) else f"{number:g}"
+    return f"{int(number):,}" if abs(number) < 1e19 and number == int(number) else str(number)

@@ -11,7 +11,6 @@ import contextlib
 import threading
 import time
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
 from typing import Any
 
 from gibbsvi.runs import machine
@@ -43,7 +42,7 @@ def run_on_dask(work: Work, tally: Tally, execution: Execution, threads: int | N
         )
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot reach a Dask scheduler at {execution.scheduler}.") from error
-    with client:
+    with client, client.as_current():
         shipment = Shipment.send(work)
         try:
             _Dispatch(client, work, tally, shipment, execution, threads).run()
@@ -53,13 +52,6 @@ def run_on_dask(work: Work, tally: Tally, execution: Execution, threads: int | N
             shipment.withdraw()
             with contextlib.suppress(OSError):
                 shipment.path.parent.rmdir()
-
-
-@dataclass(frozen=True)
-class _Flight:
-    batch: list[int]
-    worker: str | None
-    began: float
 
 
 class _Dispatch:
@@ -77,7 +69,7 @@ class _Dispatch:
         self.client, self.work, self.tally, self.shipment = client, work, tally, shipment
         self.execution, self.threads = execution, threads or execution.threads
         self.backlog = Backlog(work.units)
-        self.flights: dict[Any, _Flight] = {}
+        self.flights: dict[Any, tuple[list[int], float]] = {}  # each future's batch and start
         self.budget = 0.0
 
     def run(self) -> None:
@@ -93,11 +85,11 @@ class _Dispatch:
             )
         while self.backlog or self.flights:
             if self.backlog:
-                self._launch(list(self._workers()))
+                self._launch(self.execution.jobs or max(len(self._workers()), 1))
             with contextlib.suppress(TimeoutError):
                 wait(list(self.flights), _POLL_SECONDS, return_when="FIRST_COMPLETED")
             for future in [future for future in self.flights if future.done()]:
-                self._land(future, self.flights.pop(future))
+                self._land(future, *self.flights.pop(future))
 
     def _workers(self) -> dict[str, int]:
         if self.client.status != "running":
@@ -107,31 +99,27 @@ class _Dispatch:
         except OSError as error:
             raise CancelledError from error
 
-    def _launch(self, workers: list[str]) -> None:
-        busy = {flight.worker for flight in self.flights.values()}
-        idle = [worker for worker in workers if worker not in busy]
-        room = self.execution.jobs or max(len(workers), 1)
+    def _launch(self, room: int) -> None:
         while self.backlog and len(self.flights) < room:
-            batch, worker = self.backlog.take(self.budget, room), idle.pop() if idle else None
-            place = {"workers": [worker], "allow_other_workers": True} if worker else {}
+            batch = self.backlog.take(self.budget, room)
             arguments = (self.shipment, tuple(batch), self.execution.device, self.threads)
-            future = self.client.submit(gibbsvi_batch, *arguments, pure=False, **place)
-            self.flights[future] = _Flight(batch, worker, time.monotonic())
+            future = self.client.submit(gibbsvi_batch, *arguments, pure=False)
+            self.flights[future] = (batch, time.monotonic())
 
-    def _land(self, future: Any, flight: _Flight) -> None:
+    def _land(self, future: Any, batch: list[int], began: float) -> None:
         from distributed import KilledWorker
 
         left: list[int] = []
         try:
             future.result()
-            self.budget = self.backlog.next_budget(flight.batch, time.monotonic() - flight.began)
+            self.budget = self.backlog.next_budget(batch, time.monotonic() - began)
         except KilledWorker:
-            left = [index for index in flight.batch if not self.work.is_stored(index)]
+            left = [index for index in batch if not self.work.is_stored(index)]
             if left:
                 cause = "Its Dask worker died again and again: it crashes, or runs out of memory."
                 self.work.give_up(left.pop(0), cause)
             self.backlog.put_back(left)
-        for index in set(flight.batch) - set(left):
+        for index in set(batch) - set(left):
             self.tally.finish(index)
 
 

@@ -178,7 +178,7 @@ def _object_parts(value: Any) -> Iterator[object]:
     if isinstance(value, os.PathLike):
         yield os.fspath(value)
         return
-    if isinstance(value, logging.Logger):
+    if isinstance(value, logging.Logger) or _is_global_generator(value):
         return
     try:
         reduced = value.__reduce_ex__(4)
@@ -192,6 +192,12 @@ def _object_parts(value: Any) -> Iterator[object]:
     if isinstance(state, dict):
         state = _without_caches(type(value), state)
     yield from (maker, arguments, state, list(items or ()), list(pairs or ()))
+
+
+def _is_global_generator(value: object) -> bool:
+    """The process's own generators start anywhere, and every scipy distribution refers to one."""
+    owners = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
+    return any(value is getattr(sys.modules.get(module), name, None) for module, name in owners)
 
 
 def _without_caches(kind: type, state: dict[Any, Any]) -> dict[Any, Any]:
