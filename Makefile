@@ -1,0 +1,56 @@
+# Each target makes the virtual environment that it needs, with the versions in constraints.txt.
+PYTHON ?= python3
+PYTHON312 ?= python3.12
+VENV ?= .venv
+VENV312 ?= .venv312
+OUT ?= out
+WORKERS ?= auto
+ARGS ?=
+
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest
+BENCHMARK = $(BIN)/python -m pytest -s --benchmark-columns=median,iqr,min,max,rounds
+
+.PHONY: help quickstart test lint bench gpu test-slurm test-pymc6
+
+help: ## List these targets
+	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1:\2/p' Makefile | awk -F: '{printf "make %-12s %s\n", $$1, $$2}'
+
+quickstart: $(VENV)/.has-base ## Run both quick presets
+	$(BIN)/gibbsvi study quick --out "$(OUT)/quick-study"
+	$(BIN)/vae-certificates run quick --out "$(OUT)/quick-vae"
+	@printf '\nThe reports are in\n  %s\n  %s\n' "$(OUT)/quick-study/report.html" "$(OUT)/quick-vae/report.html"
+
+test: $(VENV)/.has-dev ## Run the tests; those on real data need GIBBSVI_DATA_DIR
+	$(PYTEST) --numprocesses $(WORKERS) --maxprocesses 8 --dist loadgroup $(ARGS)
+
+lint: $(VENV)/.has-dev ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-bench ## Time both engines beside their peers, on the CPU
+	$(BENCHMARK) benchmarks -m "not gpu" $(ARGS)
+
+gpu: $(VENV)/.has-dev ## Run the GPU tests and the GPU benchmark
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no CUDA GPU.')"
+	$(BENCHMARK) tests benchmarks -m gpu $(ARGS)
+
+test-slurm: $(VENV)/.has-dev ## Test the Slurm executor on a private one-node Slurm
+	scripts/with-slurm.sh env $(PYTEST) -m slurm $(ARGS)
+
+test-pymc6: ## Test with PyMC 6 and ArviZ 1, which need Python 3.12
+	$(MAKE) VENV=$(VENV312) PYTHON=$(PYTHON312) $(VENV312)/.has-dev
+	@$(VENV312)/bin/python -c "import sys; sys.version_info >= (3, 12) or sys.exit('$(VENV312) is not Python 3.12.')"
+	$(MAKE) VENV=$(VENV312) test ARGS="-m pymc $(ARGS)"
+
+$(BIN)/python:
+	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('gibbsvi needs Python 3.11 or later: make PYTHON=python3.11 ...')"
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into $(VENV). The first time takes a few minutes."
+	$(INSTALL) --editable ".$(if $(filter base,$*),,[$*])"
+	@touch $@
