@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import numbers
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, overload
 
@@ -15,7 +16,8 @@ class InputError(ValueError):
 
 def _fold(name: str) -> str:
     """The form in which names are compared: any letter case; '-', '_' and ' ' alike."""
-    return name.strip().casefold().replace("_", "-").replace(" ", "-")
+    plain = unicodedata.normalize("NFKC", name)
+    return plain.strip().casefold().replace("_", "-").replace(" ", "-")
 
 
 def _shown(value: object) -> str:

@@ -94,6 +94,8 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
         strings = list(_strings(settings))
     except RecursionError:
         raise InputError(f"{path} nests lists or tables too deeply.") from None
+    if not settings:  # a failed export must not start a long run on the defaults
+        raise InputError(f"{path} holds no settings.")
     for text in strings:
         if re.search(r"[\x00-\x1f]", text):  # "data\new\table.csv" parses, but not as it was meant
             raise InputError(f"{path}: {text!r} holds a control character. {_HINTS[0][1]}")
@@ -127,9 +129,11 @@ def _parse(lines: list[str], where: str) -> dict[str, Any]:
 
 
 def _repair(line: str) -> str:
-    """Undo typographic quotes and spaces; accept True, .5 and 5. outside strings."""
+    """Drop a pasted Markdown fence; undo typographic quotes; accept True, .5 and 5. as values."""
     if len(line) > 10_000:
         return line
+    if re.fullmatch(r"\s*```\w*\s*", line):
+        return ""
     parts = _STRING_OR_COMMENT.split(line)
     parts[::2] = [part.translate(_TYPOGRAPHY) for part in parts[::2]]
     parts = _STRING_OR_COMMENT.split("".join(parts))

@@ -11,7 +11,9 @@ from gibbsvi.runs.execution import slurm_megabytes, slurm_minutes
 METHODS = ("exact", "smc", "vi-full", "vi-diagonal")
 
 
-@pytest.mark.parametrize("typed", ["vi-full", "VI-Full", "vi_full", " vi full "])
+@pytest.mark.parametrize(
+    "typed", ["vi-full", "VI-Full", "vi_full", " vi full ", "\uff56\uff49-full"]
+)
 def test_a_name_is_found_in_any_spelling(typed):
     assert check_choice("method", typed, METHODS) == "vi-full"
 

@@ -54,6 +54,7 @@ def test_encodings_and_line_ends(read, encoding, line_end):
         ("= -0.5", "= -.5"),
         ("1.0", "1."),
         ("true", "True"),
+        (CLEAN, f"```toml\n{CLEAN}```\n"),
         ("h = 1.0\n", "h = 1.0\x1a"),
     ],
 )
@@ -97,8 +98,9 @@ def test_a_mistake_is_named_with_its_line_and_cure(read, line, message):
         (b"PK\x03\x04\x14\0\0\0\x08\x01\x02\x03", "not a text file"),
         ("seed = 10".encode("utf-16")[:-1], "cut short"),
         (b"#" * 1_000_001, "too large"),
+        (b"", "holds no settings"),
     ],
-    ids=["rtf", "zip", "cut", "huge"],
+    ids=["rtf", "zip", "cut", "huge", "empty"],
 )
 def test_what_is_not_toml_is_refused(read, content, message):
     with pytest.raises(InputError, match=f"study.toml.*{message}"):
