@@ -6,8 +6,8 @@ import copy
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from gibbsvi.runs import InputError, code_digest, derive_seed, digest
@@ -17,7 +17,7 @@ from vae_certificates.images import Images, Location, resolve
 from vae_certificates.model import VAE, build_vae, clamped_normal_weights, zero_weights
 from vae_certificates.settings import Settings
 from vae_certificates.split import NO_INDICES, Indices, Split, fingerprints, make_split
-from vae_certificates.training.recipe import Recipe
+from vae_certificates.training import Recipe, train
 
 MAX_WEIGHTS = 1_000_000_000
 T = TypeVar("T")
@@ -137,7 +137,10 @@ class _Builder:
             *("split", images.digest, seen, fraction, s.split_seed),
         )
         cell = Cell(s, images, split, own)
-        _check_trainable(cell)
+        _check_network(cell)
+        for recipe in filter(None, map(cell.recipe, ("prior", "posterior"))):
+            demands = recipe.dropout > 0, recipe.shift, recipe.engine, recipe.precision
+            self.once(partial(_rehearse, cell, recipe), own, images, s.architecture, *demands)
         return cell
 
     def images(self, s: Settings) -> Images:
@@ -157,11 +160,16 @@ class _Builder:
         return OwnModel(vae, digest([code_digest((vae.encoder, vae.decoder)), weights]), seen)
 
 
-def _check_trainable(cell: Cell) -> None:
+def _rehearse(cell: Cell, recipe: Recipe) -> None:
+    """Take no steps, so that the trainer refuses now what it would refuse in mid-run."""
+    images, nothing = cell.images.dataset.train[:2], replace(recipe, steps=0)
+    train(cell.network(), images, nothing, shape=cell.images.shape, device="cpu")
+
+
+def _check_network(cell: Cell) -> None:
     s, shape = cell.settings, cell.images.shape
-    recipes = [cell.recipe(stage) for stage in ("prior", "posterior")]
     convolves = cell.own is None and s.architecture == "conv"
-    if len(shape) == 1 and (convolves or any(recipe and recipe.shift for recipe in recipes)):
+    if len(shape) == 1 and (convolves or cell.identity["settings"].get("shift")):
         raise InputError(
             f"Shifts and convolutions need pictures, but the images of {cell.images.name} are flat "
             "and not square. Save them with shape (images, height, width)."

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from gibbsvi.runs import Execution, InputError, RunSummary, run_cli
+from gibbsvi.runs import Execution, InputError, run_cli
 from gibbsvi.runs.console import printable
 
 app = App(
@@ -25,7 +25,7 @@ def run(
     budget: float | None = None,
     stack: int | None = None,
     execution: Annotated[Execution, Parameter(name="*")] = _HERE,
-) -> RunSummary:
+) -> int:
     """Train and certify a model or a grid. Run it again to resume or extend the run.
 
     Parameters
@@ -44,9 +44,11 @@ def run(
     from vae_certificates.experiment import compute
     from vae_certificates.grid import read_grid
 
-    summary = compute(read_grid(config, budget), out, data_dir, stack, execution)
-    report(out)
-    return summary
+    results = compute(read_grid(config, budget), out, data_dir, stack, execution)
+    from vae_certificates.reporting import print_results
+
+    print_results(results)
+    return int(any(model.certificate is None for model in results.models))
 
 
 @app.command
@@ -122,12 +124,12 @@ def report(out: Path, /) -> None:
     out
         A run's folder.
     """
+    from vae_certificates.folder import open_run
     from vae_certificates.reporting import print_results, read_results, write_report
 
-    results = read_results(out)
-    page = write_report(results)
+    results = read_results(open_run(out))
+    write_report(results)
     print_results(results)
-    print(printable(f"\nReport: {page}"))
 
 
 @app.command

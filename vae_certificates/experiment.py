@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gibbsvi.runs import (
     Execution,
     InputError,
-    RunSummary,
     Store,
     check_keys,
     check_number,
@@ -23,6 +21,8 @@ from vae_certificates.settings import KEYS
 if TYPE_CHECKING:
     from pandas import DataFrame
     from torch import nn
+
+    from vae_certificates.reporting import Results
 
 Location = str | os.PathLike[str]
 GPU_STACK = 16
@@ -42,10 +42,7 @@ def run(
     Calling it again resumes or extends the run. It returns the table of bounds.csv, in which a
     model that failed has its `status` and `error` and no certificate.
     """
-    compute(read_grid(config, budget), out, data_dir, stack, execution)
-    from vae_certificates.reporting import report
-
-    return report(out)
+    return compute(read_grid(config, budget), out, data_dir, stack, execution).table
 
 
 def compute(
@@ -54,8 +51,8 @@ def compute(
     data_dir: Location | None,
     stack: int | None,
     execution: Execution | None,
-) -> RunSummary:
-    """Bring the records in `out` up to date with `grid`."""
+) -> Results:
+    """Bring the records and the report in `out` up to date with `grid`."""
     if stack is not None:
         stack = check_number("stack", stack, low=1, high=1024, integer=True)
     # These import PyTorch, which a mistake in the settings should not have to wait for.
@@ -63,6 +60,7 @@ def compute(
     from vae_certificates.cell import build_cells
     from vae_certificates.labels import label_models
     from vae_certificates.plan import make_plan, note_tried
+    from vae_certificates.reporting import read_results, write_report
 
     execution = execution or Execution()
     on_gpu = _announce_device(execution)
@@ -70,14 +68,16 @@ def compute(
     store = Store.create(out, KIND, identity={}, plan=make_plan(grid.title, cells))
     note_tried(store.folder, cells)
     labels = label_models(store.plan["models"])
-    summary = RunSummary()
     for stage, title in (("prior", "Priors"), ("posterior", "Posteriors")):
         size = stack or (GPU_STACK if on_gpu else 1)
         if tasks := list(stages.training_tasks(cells, stage, store, size, labels)):
-            summary += run_tasks(tasks, store, execution, title=title)
+            run_tasks(tasks, store, execution, title=title)
             stages.remove_checkpoints(cells, stage, store)
     certificates = stages.certificate_tasks(cells, store, labels)
-    return summary + run_tasks(certificates, store, execution, title="Certificates")
+    run_tasks(certificates, store, execution, title="Certificates")
+    results = read_results(store)  # by this run's plan, even if another run shares the folder
+    write_report(results)
+    return results
 
 
 def _announce_device(execution: Execution) -> bool:
@@ -121,10 +121,8 @@ def certify(
     if not given.get("posterior_steps"):
         defaults["sigma"] = 0
     config = defaults | given | {"dataset": images, "model": (encoder, decoder), "seen": seen}
-    run(config, out, data_dir=data_dir, execution=execution)
-    store = Store.open(out, KIND)
-    (model,) = store.plan["models"]
-    record = store.get(model["certificate"])
-    if record is None or record.status != "done":
-        raise RuntimeError(f"There is no certificate. {record.error if record else ''}")
-    return record.values | {"folder": Path(store.folder, model["folder"])}
+    results = compute(read_grid(config), out, data_dir, None, execution)
+    (model,) = results.models
+    if model.certificate is None:
+        raise RuntimeError(f"There is no certificate. {model.error}")
+    return model.certificate | {"folder": results.store.folder / model.entry["folder"]}

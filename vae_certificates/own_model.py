@@ -101,6 +101,7 @@ def check_independence(vae: VAE, images: np.ndarray) -> None:
         strangers, other_noise = torch.rand(40, x.shape[1]), 3 * torch.randn(40, noise.shape[1])
         first, again = probe(x, noise), probe(x, noise)
         mixed = probe(torch.cat([strangers, x.flip(0)]), torch.cat([other_noise, noise.flip(0)]))
+        halves = [probe(*half) for half in zip(x.chunk(2), noise.chunk(2), strict=True)]
     if any(not _agree(value, state[name], 0) for name, value in probe.state_dict().items()):
         raise InputError(
             "The model changes its own state as it reads images, even in evaluation mode, so its "
@@ -114,7 +115,9 @@ def check_independence(vae: VAE, images: np.ndarray) -> None:
                 "its certificate could not be verified. Use nn.Dropout, or pass "
                 "training=self.training to F.dropout."
             )
-        if not _agree(getattr(mixed, output)[-_PROBES:].flip(0), reference, 1e-4):
+        in_company = getattr(mixed, output)[-_PROBES:].flip(0)
+        apart = torch.cat([getattr(half, output) for half in halves])
+        if not (_agree(in_company, reference, 1e-4) and _agree(apart, reference, 1e-4)):
             raise InputError(
                 f"The {part}'s output for an image depends on the other images in its batch, so "
                 "the losses are not independent. Batch normalisation needs "

@@ -19,8 +19,9 @@ from torch import Tensor, nn
 
 from gibbsvi.runs import InputError, derive_seed
 from vae_certificates.data.dataset import Pixels
-from vae_certificates.model import VAE, Pass, Perceptron, clamped_loss, latent_size, rate
+from vae_certificates.model import VAE, Pass, clamped_loss, latent_size, loss_range, rate
 from vae_certificates.split import frozen_stream
+from vae_certificates.training.perceptron import perceptron_sizes
 from vae_certificates.weights import Pair, level_of, perturb, weights_of
 
 _BATCH = 500
@@ -48,7 +49,7 @@ def score_stochastic(
     latents = latent_size(vae, images.shape[1])
     network = copy.deepcopy(vae).to(device).eval()
     stream = frozen_stream(derive_seed(seed, "weights of each image"))
-    if not isinstance(network.decoder, Perceptron):
+    if perceptron_sizes(network) is None:
         forward = partial(_image_by_image, network, weights_of(vae), levels, stream)
         return _score(forward, latents, images, p_min, seed, device)
     for name, layer in network.named_modules():
@@ -106,7 +107,9 @@ def _score(
             f"The network's output is NaN for {np.isnan(values).sum():,} of {len(values):,} "
             "images, so there is no certificate."
         )
-    return Scores(values, torch.cat(rates).mean().item())
+    return Scores(
+        values.clip(0, loss_range(images.shape[1], p_min)), torch.cat(rates).mean().item()
+    )
 
 
 @contextmanager

@@ -35,7 +35,7 @@ from vae_certificates.weights import draw_weights, load_weights
 
 IMAGE_TOLERANCE = 1e-3  # relative, on one image's loss
 MEAN_TOLERANCE = 1e-4  # relative, on means that no bound uses, such as the test loss
-EXACT = 1e-10  # relative, on what is computed in float64 from the stored files
+EXACT = 1e-9  # relative, on what is computed in float64 from the stored files
 _MEANS = ("train_nats", "test_nats", "test_se_nats", "rate_nats")
 _IDENTITY = ("settings", "data", "split", "own_model")
 

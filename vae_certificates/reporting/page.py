@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 
 import pandas as pd
 
 from gibbsvi.report import Page, write_table
+from vae_certificates.folder import open_run
 from vae_certificates.labels import label_models
 from vae_certificates.reporting import figures, gallery, tables
 from vae_certificates.reporting.results import Model, Results, read_results
@@ -37,12 +37,12 @@ _CAPTIONS = {
 
 def report(folder: str | os.PathLike[str]) -> pd.DataFrame:
     """Rebuild a run's tables, figures and page from its records; return the table of bounds.csv."""
-    results = read_results(folder)
+    results = read_results(open_run(folder))
     write_report(results)
     return results.table
 
 
-def write_report(results: Results) -> Path:
+def write_report(results: Results) -> None:
     folder = results.store.folder
     tables.write_tables(results.table, folder / "bounds")
     page = Page(results.store.plan["title"])
@@ -58,9 +58,9 @@ def write_report(results: Results) -> Path:
         if not table.empty:
             page.heading(heading).table(table)
     _add_figures(page, results)
-    page.heading("Settings").table(_shared_settings(results.models))
+    page.heading("Settings").text(_settings(results.models))
     page.heading("Files and machines").table(_provenance(results.models))
-    return page.write(folder / "report.html")
+    page.write(folder / "report.html")
 
 
 def _add_figures(page: Page, results: Results) -> None:
@@ -104,13 +104,13 @@ def _showcase(results: Results) -> list[Model]:
     return [model for model in started if model.entry["folder"] in chosen]
 
 
-def _shared_settings(models: list[Model]) -> pd.DataFrame:
+def _settings(models: list[Model]) -> str:
     values: dict[str, dict[str, None]] = {}
     for model in models:
         for name, value in model.entry["certificate"]["settings"].items():
             each = value if isinstance(value, list) else [value]
             values.setdefault(name, {}).update(dict.fromkeys(map(str, each)))
-    return pd.DataFrame({"setting": name, "values": ", ".join(v)} for name, v in values.items())
+    return "; ".join(f"{name} = {', '.join(each)}" for name, each in values.items())
 
 
 def _provenance(models: list[Model]) -> pd.DataFrame:

@@ -8,7 +8,6 @@ all that were ever asked for in the folder.
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +16,7 @@ import pandas as pd
 
 from gibbsvi.runs import Record, Store, digest
 from vae_certificates.claims import claim
-from vae_certificates.folder import STAGES, count_tried, open_run
+from vae_certificates.folder import STAGES, count_tried
 from vae_certificates.labels import BASELINES, label_models
 
 _SUMMARY = ("train_nats", "test_nats", "test_se_nats", "rate_nats")
@@ -25,7 +24,8 @@ _FACTS = ("loss_range", "log_ratio", "distance", "stochastic_kl", "constant_deco
 COLUMNS = (
     *("row", "model", "dataset", "binarisation", "beta", "bound", "certificate_nats"),
     *("empirical_nats", "sampling_nats", "complexity_nats", "complexity", *_SUMMARY, *_FACTS),
-    *("prior_holdout_nats", "n", "sigma", "delta", "valid_for", "certifies", "steps"),
+    *("prior_holdout_nats", "n", "sigma", "delta", "delta_in_all", "valid_for", "certifies"),
+    "steps",
     *(f"unperturbed_{name}" for name in _SUMMARY),
     *("status", "error", "folder", "baseline", "data_digest", "split_digest"),
 )
@@ -63,9 +63,8 @@ class Results:
     notices: list[str]
 
 
-def read_results(folder: str | os.PathLike[str]) -> Results:
+def read_results(store: Store) -> Results:
     """Read a run, finished or not."""
-    store = open_run(folder)
     entries, tried = store.plan["models"], count_tried(store)
     labels = label_models(entries)
     specs = {digest(e[stage]): e[stage] for e in entries for stage in STAGES if e[stage]}
@@ -118,6 +117,7 @@ def _row(model: Model, claimed: dict[str, Any]) -> dict[str, Any]:
         **{name: content[name] for name in (*_FACTS, "valid_for")},
         **{name: network[name] for name in _SUMMARY},
         **{f"unperturbed_{name}": content["unperturbed"][name] for name in _SUMMARY},
+        "delta_in_all": claimed["delta"],
         "status": "done",
     }
 
@@ -136,7 +136,7 @@ def _best_rows(store: Store, models: list[Model], tried: int) -> list[dict[str, 
         for bound in content["settings"]["bound"]:
             row = _row(model, claim(bound, evidence, content, share))
             candidates.setdefault(risk, []).append(row)
-    scope = {"row": "best", "valid_for": f"the choice among {tried:,} tried, at δ = {delta:g}"}
+    scope = {"row": "best", "delta_in_all": delta, "valid_for": f"the choice among {tried:,} tried"}
     return [min(rows, key=lambda r: r["certificate_nats"]) | scope for rows in candidates.values()]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import pandas as pd
@@ -22,6 +23,17 @@ def _loss(value: Any, decimals: int = 2) -> str:
     return f"{value:.{decimals}f}" if abs(value) < 1e7 else f"{value:.2e}"
 
 
+def _delta(value: float) -> str:
+    """A failure probability to three significant digits, rounded upward."""
+    return f"{float(format_up(value, 2 - math.floor(math.log10(value)))):g}"
+
+
+def _scope(row: Row) -> str:
+    if row["row"] == "best":
+        return f"{row['valid_for']}: δ = {_delta(row['delta_in_all'])}"
+    return "this row alone"
+
+
 def _name(row: Row) -> str:
     return f"best: {row['model']}" if row["row"] == "best" else row["model"]
 
@@ -33,7 +45,7 @@ def _data(row: Row) -> str:
 
 def _bound_row(row: Row) -> dict[str, str]:
     done = row["status"] == "done"
-    scope = row["valid_for"] if row["row"] == "best" else "this row alone"
+    scope = _scope(row)
     if done and row["certificate_nats"] >= row["loss_range"]:
         scope = "vacuous"
     return {
@@ -47,7 +59,7 @@ def _bound_row(row: Row) -> dict[str, str]:
         "rate": _loss(row["rate_nats"], 1),
         "steps": f"{row['steps']:,}",
         "n": f"{row['n']:,}",
-        "δ": f"{row['delta']:.3g}",
+        "δ": _delta(row["delta"]),
         "valid for": scope if done else row["status"],
         "data": _data(row),
     }
@@ -99,8 +111,7 @@ def headline_rows(results: Results) -> list[Row]:
 
 def headline(row: Row) -> str:
     """What a row certifies, in a sentence."""
-    paid = row["row"] == "best"
-    chance = row["valid_for"].rpartition("δ = ")[2] if paid else f"{row['delta']:g}"
+    chance = _delta(row["delta_in_all"])
     return (
         f"{_data(row)}: with probability at least 1 - {chance}, the {row['certifies']} of "
         f'"{row["model"]}" has an expected loss of at most {format_up(row["certificate_nats"])} '
@@ -112,9 +123,9 @@ def _itemised(row: Row) -> str:
     complexity = f"{COMPLEXITY_NAMES[row['bound']]} = {_loss(row['complexity'])}"
     items = [
         (_loss(row["empirical_nats"]), f"loss on the bound set, n = {row['n']:,}"),
-        (f"+ {_loss(row['sampling_nats'])}", f"sampling, at δ = {row['delta']:.3g}"),
+        (f"+ {_loss(row['sampling_nats'])}", f"sampling, at δ = {_delta(row['delta'])}"),
         (f"+ {_loss(row['complexity_nats'])}", f"complexity, from the {complexity}"),
-        (f"≤ {format_up(row['certificate_nats'])}", f"certificate, valid for {row['valid_for']}"),
+        (f"≤ {format_up(row['certificate_nats'])}", f"certificate, valid for {_scope(row)}"),
     ]
     lines = [f"{value.replace('+ -', '- '):>12}  {meaning}" for value, meaning in items]
     return "\n".join([f"\n{_name(row)}; {row['bound']} bound", *lines, f"{'':>14}{row['folder']}"])
@@ -130,4 +141,5 @@ def print_results(results: Results) -> None:
     lines = [_itemised(row) for row in headline_rows(results)[:_ITEMISED_IN_TERMINAL]]
     lines += ["", *results.notices]
     lines += [f"Failed: {name}: {cause}" for name, cause in failure_table(results).to_numpy()]
+    lines.append(f"\nReport: {results.store.folder / 'report.html'}")
     print(printable("\n".join(lines)))
