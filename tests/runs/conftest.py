@@ -46,10 +46,13 @@ class Command:
 
     def until(self, condition):
         """Wait for `condition`, but not for a command that has ended."""
-        _wait_for(lambda: condition() or self.process.poll() is not None)
-        found = condition()
-        assert found, f"the command ended first:\n{self.output}"
-        return found
+
+        def holds():
+            ended, found = self.process.poll() is not None, condition()
+            assert found or not ended, f"the command ended first:\n{self.output}"
+            return found
+
+        return _wait_for(holds)
 
     def finish(self, expected=0):
         assert self.process.wait(PATIENCE) == expected, self.output
