@@ -11,6 +11,7 @@ from torch import Tensor
 from gibbsvi.space import Space
 
 CHAINS = 4
+MAX_DRAWS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def stratified(rng: np.random.Generator, count: int, draws: int) -> Tensor:
 
 
 def sobol_normal(rng: np.random.Generator, *shape: int) -> Tensor:
-    """Standard normal points (..., m, p): one Sobol set, randomly shifted for each leading index."""
+    """Standard normal points (..., m, p): one Sobol set, shifted anew for each leading index."""
     *groups, length, p = shape
     base = torch.quasirandom.SobolEngine(p).draw(length, dtype=torch.float64)
     uniform = (base + torch.from_numpy(rng.random((*groups, 1, p)))).frac_()

@@ -96,7 +96,7 @@ def _jumps(risk: Callable[[Tensor], Tensor], start: Tensor, end: Tensor) -> bool
 
 
 def probe(problem: Problem, data: np.ndarray) -> bool:
-    """Raise InputError if the loss breaks its contract on this data. Return whether it is continuous."""
+    """Return whether the loss is continuous. Raise InputError if it breaks its contract."""
     space = problem._space
     rows = np.linspace(0, len(data) - 1, min(len(data), ROWS)).astype(int)
     x = torch.from_numpy(data[rows])

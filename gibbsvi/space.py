@@ -3,7 +3,7 @@
 Every method works on u in R^p, with theta = T(u) covering the prior's support. T is the identity
 for a prior on all of R^p. For a uniform prior it is the normal distribution function, which makes
 the prior on u standard normal. For any other support it is torch's own bijection. A Gaussian in u
-therefore has a finite KL to the prior, which a Gaussian in theta has not when the support is bounded.
+therefore has a finite KL to a prior of bounded support, which a Gaussian in theta has not.
 """
 
 from __future__ import annotations

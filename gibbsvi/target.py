@@ -114,7 +114,7 @@ def make_target(
 def risk_target(
     space: Space, risk: Callable[[Tensor], Tensor], beta: Tensor, continuous: bool = True
 ) -> Target:
-    """Densities exp(-beta * risk(theta)) * prior for a risk that needs no data, one for each beta."""
+    """Densities exp(-beta * risk(theta)) * prior of a risk without data, one for each beta."""
     function = _in_free_coordinates(lambda theta, _: risk(theta), space)
     blocks = Blocks(function, torch.zeros(1, 1, 1), additive=False, width=space.dimension)
     index = np.zeros(len(beta), int)

@@ -69,7 +69,7 @@ def chain_diagnostics(draws: np.ndarray) -> dict[str, np.ndarray]:
     tail = _normal_scores(np.abs(split - np.median(split, axis=(-2, -1), keepdims=True)))
     with np.errstate(divide="ignore", invalid="ignore"):
         (within, marginal), (tail_within, tail_marginal) = _variances(bulk), _variances(tail)
-        r_hat = np.sqrt(np.maximum(marginal / within, tail_marginal / tail_within))
+        r_hat = np.sqrt(np.fmax(marginal / within, tail_marginal / tail_within))
         ess = np.where(within > 1e-12, _ess(bulk, within, marginal), 0.0)
     return {"ess": ess.min(-1), "r_hat": np.where(np.isnan(r_hat), np.inf, r_hat).max(-1)}
 

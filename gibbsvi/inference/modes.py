@@ -36,7 +36,7 @@ def lower_factor(root: Tensor) -> Tensor:
 
 
 def spread_out(points: Tensor, scores: Tensor, count: int) -> Tensor:
-    """Indices (r, count): the best point, then those of the better half furthest from the chosen."""
+    """Indices (r, count): the best point, then the better half's furthest from those chosen."""
     good = scores.topk(max(count, scores.shape[1] // 2)).indices
     points = points.take_along_dim(good[..., None], 1)
     chosen = [torch.zeros_like(good[:, :1])]

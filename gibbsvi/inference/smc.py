@@ -169,7 +169,7 @@ def run_smc(
 
 
 def smc_converged(u: Tensor, report: dict[str, np.ndarray]) -> np.ndarray:
-    """Add ESS and R-hat to the report, and judge. Siblings are neighbours, so ESS sees their kinship."""
+    """Add ESS and R-hat to the report, and judge. Siblings are adjacent, so the ESS sees them."""
     report.update(chain_diagnostics(u.numpy()))
     mixed = well_mixed(report, ESS_SHARE * u.shape[1] * u.shape[2])
     return mixed & (report["log_normalizer_se"] <= MAX_LOG_Z_ERROR)
