@@ -38,6 +38,7 @@ class Known:
     identify: Callable[[Tensor], Tensor] | None = None  # removes what the loss cannot see of theta
     population: np.ndarray | None = None  # all rows, where the population is a finite table
     exponent: Exponent | None = None
+    notices: tuple[str, ...] = ()  # what a report on this problem must say
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +113,7 @@ class Family:
     exponent: Exponent
     bound: Callable[[int, float], float] | None = None
     source: Mapping[str, Any] | None = None
+    random: bool = False  # otherwise `excess` is already the mean over data sets
 
 
 def as_data(data: Any, what: str = "data") -> np.ndarray:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +22,20 @@ def normal_prior(p: int, sd: float) -> torch.distributions.Distribution:
 def truth(p: int, signal: float) -> Tensor:
     """theta*: equal coordinates, of length `signal`."""
     return torch.full((p,), signal / math.sqrt(p), dtype=torch.float64)
+
+
+def feature_root(p: int, correlation: float) -> Tensor:
+    """The Cholesky factor of the covariance of p equally correlated features of unit variance."""
+    return torch.linalg.cholesky((1 - correlation) * torch.eye(p).double() + correlation)
+
+
+def regression_data(
+    star: Tensor, root: Tensor, s: float
+) -> Callable[[np.random.Generator, int], np.ndarray]:
+    """Rows (x, y) with x ~ N(0, root root^T) and y = x.theta* + N(0, s^2)."""
+    mixing = torch.block_diag(root.T, torch.tensor([[s]], dtype=torch.float64))
+    mixing[:-1, -1] = root.T @ star
+    return lambda rng, n: rng.standard_normal((n, len(mixing))) @ mixing.numpy()
 
 
 def regular_exponent(p: int) -> Exponent:

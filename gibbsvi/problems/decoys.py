@@ -74,7 +74,7 @@ def _worst_case(decoys: float, n: int, lam: float) -> tuple[float, float]:
 
 
 def decoys(M: float = math.inf) -> Family:
-    """M decoys against one good hypothesis, at the worst gap. M = inf attains the bound's U-shape."""
+    """M decoys against one good hypothesis, at the worst gap: the bound's U-shape in lam."""
 
     def excess(method: str, n: int, lam: float, rng: np.random.Generator) -> float:
         gap, mean = _worst_case(M, n, lam)
@@ -85,9 +85,10 @@ def decoys(M: float = math.inf) -> Family:
     def exponent(method: str, metric: str, a: float) -> float:
         return max(0, min(1 - a, a if math.isinf(M) else 0.5))
 
-    return Family(
-        "decoys", ("exact",), excess, exponent, lambda n, lam: lam / 8 + math.log(2) / (lam * n)
-    )
+    def bound(n: int, lam: float) -> float:
+        return lam / 8 + math.log(2) / (lam * n)
+
+    return Family("decoys", ("exact",), excess, exponent, bound, random=1 < M < math.inf)
 
 
 def two_hypotheses() -> Family:

@@ -15,7 +15,13 @@ from torch import Tensor
 from gibbsvi.inference import penalties
 from gibbsvi.posteriors import Posteriors, gaussian_draws
 from gibbsvi.problem import Known, Problem, with_known
-from gibbsvi.problems.common import normal_prior, regular_exponent, truth
+from gibbsvi.problems.common import (
+    feature_root,
+    normal_prior,
+    regression_data,
+    regular_exponent,
+    truth,
+)
 from gibbsvi.target import Target
 
 
@@ -85,11 +91,7 @@ def gaussian_regression(
 ) -> Problem:
     """Log-loss for linear regression on equally correlated Gaussian features. Conjugate."""
     star = truth(p, signal)
-    design = torch.linalg.cholesky((1 - correlation) * torch.eye(p).double() + correlation)
-
-    def simulate(rng: np.random.Generator, n: int) -> np.ndarray:
-        x = rng.standard_normal((n, p)) @ design.numpy().T
-        return np.column_stack([x, x @ star.numpy() + rng.standard_normal(n)])
+    design = feature_root(p, correlation)
 
     def excess(theta: Tensor) -> Tensor:
         return ((theta - star) @ design).square().sum() / 2
@@ -100,7 +102,7 @@ def gaussian_regression(
     problem = Problem(
         loss=lambda theta, x: (x[:, p] - x[:, :p] @ theta).square() / 2,
         prior=normal_prior(p, prior_sd),
-        simulate=simulate,
+        simulate=regression_data(star, design, 1.0),
         excess_risk=excess,
         theta_star=star,
         renyi=renyi,

@@ -38,7 +38,6 @@ def sequence_model(smoothness: float = 2.0) -> Family:
     def exponent(method: str, metric: str, a: float) -> float | None:
         if a != 0 or smoothness < 0.5:
             return None
-        # The prior's shrinkage costs n^-smoothness, which the truncated rate hides from 1/2 on.
         return 0.5 if method == "exact" else 2 * smoothness / decay
 
     return Family("sequence", ("exact", "vi-truncated"), excess, exponent)

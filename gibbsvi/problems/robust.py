@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gibbsvi.problem import Known, Problem, with_known
 from gibbsvi.problems import linear_losses
-from gibbsvi.problems.common import normal_prior, regular_exponent, truth
+from gibbsvi.problems.common import (
+    feature_root,
+    normal_prior,
+    regression_data,
+    regular_exponent,
+    truth,
+)
 from gibbsvi.space import log_det, whiten
 
 
@@ -58,35 +63,41 @@ def welsch_location(
 
 
 def _regression(
-    loss: linear_losses.LinearLoss, p: int, s: float, signal: float, prior_sd: float
+    loss: linear_losses.LinearLoss, star: Tensor, root: Tensor, s: float, prior_sd: float
 ) -> Problem:
-    """With x ~ N(0, I) and noise N(0, s^2), the residual is N(0, s^2 + |theta - theta*|^2)."""
-    star = truth(p, signal)
-
-    def simulate(rng: np.random.Generator, n: int) -> np.ndarray:
-        rows = rng.standard_normal((n, p + 1))
-        rows[:, p] = rows[:, :p] @ star.numpy() + s * rows[:, p]
-        return rows
+    """The residual is Gaussian, with variance s^2 + |root^T (theta - theta*)|^2."""
 
     def excess(theta: Tensor) -> Tensor:
-        distance = (theta - star).square().sum()
+        distance = ((theta - star) @ root).square().sum()
         zero = torch.zeros_like(distance)
         return loss.smoothed(zero, s * s + distance) - loss.smoothed(zero, s * s + zero)
 
-    prior = normal_prior(p, prior_sd)
+    prior, simulate = normal_prior(len(star), prior_sd), regression_data(star, root, s)
     problem = Problem(loss.loss, prior, simulate, excess, 1.0, theta_star=star, continuous=True)
-    return with_known(problem, replace(loss.known(), exponent=regular_exponent(p)))
+    return with_known(problem, replace(loss.known(), exponent=regular_exponent(len(star))))
 
 
 def welsch_regression(
-    p: int = 5, h: float = 1.0, s: float = 1.0, signal: float = 1.0, prior_sd: float = 1.0
+    p: int = 5,
+    h: float = 1.0,
+    s: float = 1.0,
+    correlation: float = 0.0,
+    signal: float = 1.0,
+    prior_sd: float = 1.0,
 ) -> Problem:
     """Welsch loss on the residuals of a linear regression with Gaussian features and noise."""
-    return _regression(linear_losses.welsch(h), p, s, signal, prior_sd)
+    root = feature_root(p, correlation)
+    return _regression(linear_losses.welsch(h), truth(p, signal), root, s, prior_sd)
 
 
 def clipped_regression(
-    p: int = 1, h: float = 2.0, s: float = 1.0, signal: float = 1.0, prior_sd: float = 1.0
+    p: int = 1,
+    h: float = 2.0,
+    s: float = 1.0,
+    correlation: float = 0.0,
+    signal: float = 1.0,
+    prior_sd: float = 1.0,
 ) -> Problem:
     """Clipped absolute error min(|residual| / h, 1) on the same data: bounded and Lipschitz."""
-    return _regression(linear_losses.clipped_absolute(h), p, s, signal, prior_sd)
+    root = feature_root(p, correlation)
+    return _regression(linear_losses.clipped_absolute(h), truth(p, signal), root, s, prior_sd)

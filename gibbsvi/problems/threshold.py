@@ -55,7 +55,7 @@ def _gaussian_risk(mean: Tensor, chol: Tensor, steps: Tensor) -> Tensor:
 
 
 def threshold(kappa: float = 1.0, h: float = 0.6) -> Problem:
-    """0-1 loss of a threshold, with 2 P(y=1|x) - 1 = h sign(x) |x|^(kappa-1) and a uniform prior."""
+    """0-1 loss of a threshold, uniform prior, 2 P(y=1|x) - 1 = h sign(x) |x|^(kappa-1)."""
     top = h / (2 * kappa)
 
     def simulate(rng: np.random.Generator, n: int) -> np.ndarray:
