@@ -1,0 +1,131 @@
+"""One posterior on one data set."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gibbsvi.certificate import Certificate, certify
+from gibbsvi.inference.methods import METHODS, check_pairing, method_options, run_method
+from gibbsvi.posteriors import Posteriors
+from gibbsvi.probe import probe
+from gibbsvi.problem import Family, Problem, as_data
+from gibbsvi.runs import InputError, check_choice, check_number, derive_seed
+from gibbsvi.schedules import parse_schedule
+from gibbsvi.target import make_target, resolve_device
+
+DRAWS = 4000
+MAX_BETA = 1e12  # beyond it, rounding in beta * risk reaches a thousandth of a nat
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """A fitted posterior.
+
+    Attributes:
+        draws: equally weighted draws of theta, shape (m, p).
+        mean, covariance: of theta; exact for a Gaussian, else those of the draws.
+        log_normalizer: log Z, from `exact`, `smc` and PyMC's SMC; else None.
+        elbo: -(beta * E_q empirical risk + KL(q || prior)) of a variational fit; else None.
+            log Z - elbo is the KL divergence from the fit to the posterior.
+        converged: whether the diagnostics are within their limits.
+        diagnostics: the method's own, such as ess, r_hat or gradient.
+    """
+
+    method: str
+    lam: float
+    draws: np.ndarray = field(repr=False)
+    mean: np.ndarray
+    covariance: np.ndarray = field(repr=False)
+    log_normalizer: float | None
+    elbo: float | None
+    converged: bool
+    diagnostics: dict[str, float]
+    _source: tuple[Problem, np.ndarray, Posteriors, int] = field(repr=False)
+
+    def to_arviz(self) -> Any:
+        """The draws as variable `theta` in four chains, in the installed ArviZ's own container."""
+        from gibbsvi.inference.arviz_adapter import to_arviz
+
+        summary = {"method": self.method, "lam": self.lam, "converged": int(self.converged)}
+        return to_arviz({"theta": self._source[2].draws[0].numpy()}, summary | self.diagnostics)
+
+    def certificate(self, delta: float = 0.05) -> Certificate:
+        """A bound on the posterior's mean risk that holds with probability at least 1 - delta."""
+        problem, data, posteriors, seed = self._source
+        return certify(problem, data, self.lam, self.method, posteriors, delta, seed)
+
+
+def check_lam(lam: Any, n: int) -> float:
+    """The value at n of a number or a schedule."""
+    value = parse_schedule(lam)(n)
+    if value * n > MAX_BETA:
+        raise InputError(f"lam * n = {value * n:.3g} is past the limit of {MAX_BETA:.0e}")
+    return value
+
+
+def check_seed(seed: Any) -> int:
+    return int(check_number("seed", seed, low=0, high=2**64, integer=True))
+
+
+def _number(values: np.ndarray | None, sign: int = 1) -> float | None:
+    return None if values is None or math.isnan(values[0]) else sign * float(values[0])
+
+
+def fit(
+    problem: Problem,
+    data: Any,
+    lam: float | str = 1.0,
+    method: str = "smc",
+    seed: int = 0,
+    *,
+    device: str = "cpu",
+    **options: Any,
+) -> Fit:
+    """Fit the posterior proportional to exp(-lam * sum of losses) * prior.
+
+    Args:
+        data: an array of shape (n, k).
+        lam: a number, or a schedule in n such as "n^-0.5".
+        method: one of those that `gibbsvi list` shows.
+        device: where the losses are evaluated.
+        options: `draws` (4000), and the method's own `starts`, `family` or `order`.
+
+    A fit that has not converged is returned as it is, with a warning.
+    """
+    if isinstance(problem, Family):
+        raise InputError(f"{problem.name} changes with n and has no data: use it in rate_study")
+    if not isinstance(problem, Problem):
+        raise InputError(f"problem must be a gibbsvi.Problem, not {type(problem).__name__}")
+    method = check_choice("method", method, METHODS)
+    options, rows = method_options(method, options, DRAWS), as_data(data).copy()
+    value, seed = check_lam(lam, len(rows)), check_seed(seed)
+    continuous = probe(problem, rows)
+    check_pairing(method, options, problem, continuous)
+
+    target = make_target(problem, rows[None], value, continuous, resolve_device(device))
+    found = run_method(method, target, derive_seed("fit", seed), options)
+    draws = found.draws[0].flatten(0, 1).numpy()
+    mean, covariance = draws.mean(0), np.atleast_2d(np.cov(draws.T))
+    if found.gaussian is not None and problem._space.is_identity:
+        mean, chol = (part[0].numpy() for part in found.gaussian)
+        covariance = chol @ chol.T
+    diagnostics = {name: float(values[0]) for name, values in found.diagnostics.items()}
+    if not found.converged[0]:
+        warnings.warn(f"{method} has not converged: {diagnostics}", stacklevel=2)
+    return Fit(
+        method=method,
+        lam=value,
+        draws=draws,
+        mean=mean,
+        covariance=covariance,
+        log_normalizer=_number(found.log_normalizer),
+        elbo=_number(found.variational_energy, -1),
+        converged=bool(found.converged[0]),
+        diagnostics=diagnostics,
+        _source=(problem, rows, found, seed),
+    )

@@ -1,0 +1,136 @@
+"""One certified Gibbs posterior on a table of real data."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from gibbsvi.bounds import format_up
+from gibbsvi.certificate import Certificate
+from gibbsvi.fitting import Fit, check_seed, fit
+from gibbsvi.problems.table import Scaling, linear_model
+from gibbsvi.report import print_table, write_table
+from gibbsvi.runs import InputError, atomic_write, check_number, derive_seed, say
+from gibbsvi.target import make_target
+
+FORMAT = 1
+SCALING_SHARE, SCALING_ROWS = 0.1, (5, 200)
+
+
+@dataclass(frozen=True, eq=False)
+class TableFit:
+    """A posterior, its certificate, and its mean loss on the test rows, if there are any.
+
+    `coefficients` holds the draws in the table's own units, the intercept first. `rows` gives the
+    row numbers used for "scaling", "fitting" and "testing".
+    """
+
+    fit: Fit
+    certificate: Certificate
+    test_risk: float | None
+    coefficients: pd.DataFrame = field(repr=False)
+    rows: dict[str, np.ndarray] = field(repr=False)
+    notices: tuple[str, ...]
+    settings: dict[str, Any]
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write fit.json and draws.csv."""
+        record = {
+            "format": FORMAT,
+            "settings": self.settings,
+            "certificate": asdict(self.certificate),
+            "test_risk": self.test_risk,
+            "log_normalizer": self.fit.log_normalizer,
+            "converged": self.fit.converged,
+            "diagnostics": self.fit.diagnostics,
+            "rows": {use: rows.tolist() for use, rows in self.rows.items()},
+        }
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot write results in {folder}: {error.strerror}.") from None
+        write_table(self.coefficients, Path(folder) / "draws", formats=("csv",))
+        atomic_write(Path(folder) / "fit.json", json.dumps(record, indent=1).encode())
+
+
+def _split(count: int, test_fraction: float, seed: int) -> dict[str, np.ndarray]:
+    order = np.random.default_rng(derive_seed("split", seed)).permutation(count)
+    testing = round(test_fraction * count)
+    scaling = int(np.clip(SCALING_SHARE * (count - testing), *SCALING_ROWS))
+    if count - testing - scaling < SCALING_ROWS[0]:
+        raise InputError(f"a fit needs 10 rows beside the test rows, and has {count - testing}")
+    parts = np.split(order, [testing, testing + scaling])
+    return dict(zip(("testing", "scaling", "fitting"), map(np.sort, parts), strict=True))
+
+
+def fit_table(
+    table: Any,
+    loss: str = "zero-one",
+    lam: float | str = 1.0,
+    method: str = "smc",
+    seed: int = 0,
+    *,
+    delta: float = 0.05,
+    test_fraction: float = 0.0,
+    h: float = 1.0,
+    prior_sd: float = 1.0,
+    target: str | int | None = None,
+    features: Any = None,
+    header: bool | None = None,
+    decimal: str | None = None,
+) -> TableFit:
+    """Fit and certify a linear model. The arguments are those of `table_problem` and `fit`.
+
+    Standardising a feature changes the prior, and the prior must not see the rows that certify
+    it. So a tenth of the rows, 200 at most, set the scales and take no other part.
+    """
+    seed = check_seed(seed)
+    check_number("delta", delta, low=0, high=1, low_open=True, high_open=True)
+    check_number("test_fraction", test_fraction, low=0, high=1, high_open=True)
+    read, problem = linear_model(
+        table, loss, h, prior_sd, target=target, features=features, header=header, decimal=decimal
+    )
+    rows = _split(len(read.target), test_fraction, seed)
+    scaling = Scaling.learn(read, rows["scaling"])
+    data = scaling.rows(read)
+    fitted = fit(problem, data[rows["fitting"]], lam, method, seed)
+    test_risk = None
+    if len(rows["testing"]):
+        test = make_target(problem, data[rows["testing"]][None], 1.0, continuous=False)
+        test_risk = float(test.risk(torch.from_numpy(fitted.draws)[None]).mean())
+    names = ["(intercept)", *read.feature_names]
+    coefficients = pd.DataFrame(scaling.in_table_units(fitted.draws), columns=names)
+    settings = {**(problem._known.source or {}), "target": read.target_name, "seed": seed}
+    settings |= {"lam": fitted.lam, "method": fitted.method, "test_fraction": test_fraction}
+    certificate = fitted.certificate(delta)
+    return TableFit(fitted, certificate, test_risk, coefficients, rows, read.notices, settings)
+
+
+def print_fit(result: TableFit) -> None:
+    """Show the coefficients and the itemised certificate."""
+    for notice in result.notices:
+        say(notice)
+    draws, certificate, fitted = result.coefficients, result.certificate, result.fit
+    columns = {"mean": draws.mean(), "sd": draws.std()}
+    columns |= {f"{100 * level:g}%": draws.quantile(level) for level in (0.025, 0.975)}
+    title = f"Posterior of {fitted.method} at lam = {fitted.lam:.4g}, in the table's units"
+    print_table(pd.DataFrame(columns).rename_axis("coefficient").reset_index(), title)
+    lines = {f"rows for {use}": f"{len(rows):,}" for use, rows in result.rows.items() if len(rows)}
+    lines["training loss"] = f"{certificate.empirical_risk:.4f}"
+    if result.test_risk is not None:
+        lines["test loss"] = f"{result.test_risk:.4f}"
+    lines |= {name.replace("_", " "): f"{value:.4g}" for name, value in certificate.terms.items()}
+    lines["delta"] = f"{certificate.delta:g}"
+    lines[f"certificate ({certificate.bound} bound)"] = format_up(certificate.risk, 4)
+    print_table(
+        pd.DataFrame(lines.items(), columns=["term", "value"]), "Mean loss of a posterior draw"
+    )
+    state = "Converged" if fitted.converged else "NOT CONVERGED"
+    print(f"\n{state}: " + ", ".join(f"{k} = {v:.4g}" for k, v in fitted.diagnostics.items()))
