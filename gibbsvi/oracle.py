@@ -1,0 +1,70 @@
+"""The right-hand side of the oracle inequality: inf over q of E_q excess + D(q || prior) / beta.
+
+Over all q this is -log E_prior exp(-beta * excess) / beta. Over a Gaussian family it is variational
+inference on the population risk, and since any q gives a valid bound, an imperfect optimum is safe.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.inference import penalties
+from gibbsvi.inference.exact import exact
+from gibbsvi.inference.gaussian_descent import Candidates, descend, restrict
+from gibbsvi.inference.methods import METHODS, dominating_penalty, family_of
+from gibbsvi.inference.proposal import moments, steady_cholesky
+from gibbsvi.inference.smc import run_smc
+from gibbsvi.inference.vi import Penalty, cubature, energy_of
+from gibbsvi.space import Space
+from gibbsvi.target import Target, risk_target
+
+
+def has_oracle(method: str, options: Mapping[str, Any]) -> bool:
+    """Whether the method minimises a PAC-Bayes bound, so that the oracle inequality covers it."""
+    return METHODS[method].kind == "gibbs" or dominating_penalty(method, options) is not None
+
+
+def _over_all(target: Target, rng: np.random.Generator, effort: int) -> float:
+    if target.space.dimension == 1:
+        fit = exact(target, rng, draws=4)
+        assert fit.log_normalizer is not None
+        return float(fit.diagnostics["quadrature_error"][0] - fit.log_normalizer[0])
+    _, _, log_z, report = run_smc(target, rng, effort)
+    return float(2 * report["log_normalizer_se"][0] - log_z[0])
+
+
+def _over_gaussians(
+    target: Target, family: str, penalty: Penalty, rng: np.random.Generator, effort: int
+) -> float:
+    p, only = target.space.dimension, np.arange(1)
+    u = run_smc(target, rng, effort // 4 + 4 * p)[0].flatten(1, 2)
+    mean, covariance = moments(u, torch.full_like(u[..., 0], 1 / u.shape[1]))
+    # Narrower than the prior, so that every penalty is finite at the start.
+    best = Candidates.at(mean, restrict(steady_cholesky(covariance), family) / 2)
+    energy = energy_of(target, penalty, cubature(rng, 256 + 8 * p, p))
+    descend(energy, best, only, family, 0.02, rounds=5, rescale=penalty is not penalties.kl)
+    fresh = energy_of(target, penalty, cubature(rng, 2 * effort + 8 * p, p))
+    return float(fresh(best.mean, best.chol, only))
+
+
+def oracle_value(
+    space: Space,
+    excess: Callable[[Tensor], Tensor],
+    beta: float,
+    method: str,
+    options: Mapping[str, Any],
+    effort: int = 4096,
+) -> float:
+    """The infimum over the distributions that a method searches, erring upward."""
+    target = risk_target(space, excess, torch.tensor([beta], dtype=torch.float64))
+    rng, family = np.random.default_rng(0), family_of(method, options)
+    if family is None:
+        return _over_all(target, rng, effort) / beta
+    penalty = dominating_penalty(method, options)
+    assert penalty is not None
+    return _over_gaussians(target, family, penalty, rng, effort) / beta

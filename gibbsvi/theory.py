@@ -1,0 +1,119 @@
+"""The theory's quantities for a problem whose excess risk is known. None of them needs data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.batching import pointwise
+from gibbsvi.fitting import DRAWS, check_lam, check_seed
+from gibbsvi.inference import penalties
+from gibbsvi.inference.methods import METHODS, check_pairing, method_options
+from gibbsvi.inference.smc import run_smc
+from gibbsvi.oracle import has_oracle, oracle_value
+from gibbsvi.posteriors import CHAINS, gaussian_draws
+from gibbsvi.problem import Problem
+from gibbsvi.runs import InputError, check_choice, check_number
+from gibbsvi.study.slopes import slope_weights
+from gibbsvi.target import risk_target
+
+__all__ = ["PriorMass", "extended_prior_mass", "oracle_bound", "prior_mass"]
+
+
+def _excess(problem: Problem) -> Callable[[Tensor], Tensor]:
+    if not isinstance(problem, Problem) or problem.excess_risk is None:
+        raise InputError("this needs a Problem with an excess_risk; rate_study can estimate one")
+    return pointwise(problem.excess_risk)
+
+
+def oracle_bound(
+    problem: Problem, n: int, lam: float | str, method: str = "exact", **options: Any
+) -> float:
+    """inf over q of {E_q excess + D(q || prior) / (lam n)} + lam C^2 / 8.
+
+    It bounds the method's expected excess risk. q ranges over what the method searches.
+    """
+    excess, method = _excess(problem), check_choice("method", method, METHODS)
+    n = check_number("n", n, low=1, integer=True)
+    value, options = check_lam(lam, n), method_options(method, options, DRAWS)
+    if problem.loss_range is None:
+        raise InputError(
+            "Catoni's bound needs a bounded loss: give the Problem a loss_range. "
+            "For a likelihood, rate_study bounds the metric `renyi` instead."
+        )
+    if not has_oracle(method, options):
+        raise InputError(f"{method} minimises no PAC-Bayes bound here: use vi-full or gvi-chi2")
+    if METHODS[method].kind != "gibbs":
+        check_pairing(method, options, problem, continuous=True)
+    complexity = oracle_value(problem._space, excess, value * n, method, options)
+    return complexity + value * problem.loss_range**2 / 8
+
+
+@dataclass(frozen=True)
+class PriorMass:
+    """Estimates of log prior(excess <= r), their errors, and a law (r / c)^d below them.
+
+    d is the slope over the smaller half of the radii. c is the least for which the law stays two
+    standard errors below every estimate, and r0 is the largest radius. Nothing is known of radii
+    below the smallest.
+    """
+
+    radii: np.ndarray
+    log_mass: np.ndarray
+    se: np.ndarray
+    c: float
+    d: float
+    d_se: float
+    r0: float
+
+
+def prior_mass(problem: Problem, radii: Iterable[float], seed: int = 0) -> PriorMass:
+    """Estimate the prior-mass condition's constants.
+
+    These masses are too small to sample directly. SMC instead targets exp(-b excess) * prior, with
+    b = p / 2r, under which the set is likely: its prior mass is Z * E[exp(b excess); excess <= r].
+    """
+    excess, space = _excess(problem), problem._space
+    r = np.unique([check_number("a radius", value, low=1e-12) for value in radii])
+    if len(r) < 4:
+        raise InputError("prior_mass needs at least four different radii")
+    b = torch.from_numpy(max(1, space.dimension / 2) / r)
+    rng = np.random.default_rng(check_seed(seed))
+    _, risks, log_z, report = run_smc(risk_target(space, excess, b), rng, 16_000)
+    inside = risks <= torch.from_numpy(r)[:, None, None]
+    shares = torch.where(inside, b[:, None, None] * (risks - r[:, None, None]), -math.inf).exp()
+    means = shares.mean(-1).numpy()
+    if not (means.mean(1) > 0).all():
+        raise InputError("no parameter was found within the smallest radius: is the minimum 0?")
+    log_mass = log_z + b.numpy() * r + np.log(means.mean(1))
+    relative = means.std(1, ddof=1) / means.mean(1) / math.sqrt(CHAINS)
+    se = np.hypot(report["log_normalizer_se"], relative)
+    small = slice(len(r) // 2)
+    weights = -slope_weights(np.log(r[small]))
+    d, d_se = float(weights @ log_mass[small]), float(np.linalg.norm(weights * se[small]))
+    if not d > 0.01:
+        raise InputError("these radii hold nearly all of the prior's mass: use smaller ones")
+    c = max(float((r * np.exp((2 * se - log_mass) / d)).max()), float(r[-1]))
+    return PriorMass(r, log_mass, se, c, d, d_se, float(r[-1]))
+
+
+def extended_prior_mass(problem: Problem, sd: float) -> tuple[float, float]:
+    """E_q excess and KL(q || prior) for q = N(theta*, sd^2 I), as in the extended condition."""
+    excess, space = _excess(problem), problem._space
+    sd = check_number("sd", sd, low=0, low_open=True)
+    if problem.theta_star is None:
+        raise InputError("the extended prior-mass condition needs the Problem's theta_star")
+    if space.gaussian is None or not space.is_identity:
+        raise InputError(
+            "the extended condition is computed for a Gaussian prior; a Gaussian has infinite KL "
+            "to a prior of bounded support. oracle_bound takes any prior."
+        )
+    q = problem.theta_star[None], sd * torch.eye(space.dimension, dtype=torch.float64)[None]
+    draws = gaussian_draws(space, *q, np.random.default_rng(0), 2**14)
+    return float(excess(draws).mean()), float(penalties.kl(q, space.gaussian))
