@@ -1,1 +1,67 @@
-"""Concentration rates of Gibbs, tempered and variational posteriors."""
+"""Concentration rates of Gibbs, tempered and variational posteriors, beside the PAC-Bayes theory.
+
+Names load on first use, so that the command line starts without importing torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gibbsvi import bounds, theory
+    from gibbsvi.fitting import Fit, fit
+    from gibbsvi.inference.pymc_models import sample_tempered
+    from gibbsvi.problem import Problem
+    from gibbsvi.problems.catalogue import builtin
+    from gibbsvi.problems.table import table_problem
+    from gibbsvi.runs import Execution, InputError
+    from gibbsvi.study.report import Study, load_study
+    from gibbsvi.study.run import rate_study, run_study
+    from gibbsvi.table_fit import fit_table
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Execution",
+    "Fit",
+    "InputError",
+    "Problem",
+    "Study",
+    "bounds",
+    "builtin",
+    "fit",
+    "fit_table",
+    "load_study",
+    "rate_study",
+    "run_study",
+    "sample_tempered",
+    "table_problem",
+    "theory",
+]
+
+_HOMES = {
+    "Execution": "runs",
+    "Fit": "fitting",
+    "InputError": "runs",
+    "Problem": "problem",
+    "Study": "study.report",
+    "builtin": "problems.catalogue",
+    "fit": "fitting",
+    "fit_table": "table_fit",
+    "load_study": "study.report",
+    "rate_study": "study.run",
+    "run_study": "study.run",
+    "sample_tempered": "inference.pymc_models",
+    "table_problem": "problems.table",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'gibbsvi' has no attribute {name!r}")
+    if name in _HOMES:
+        return getattr(import_module(f"gibbsvi.{_HOMES[name]}"), name)
+    return import_module(f"gibbsvi.{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,170 @@
+"""The `gibbsvi` command. Heavy libraries load inside commands, so that --help answers at once."""
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import App, Parameter
+
+from gibbsvi import __version__
+from gibbsvi.runs import Execution, run_cli, say
+
+if TYPE_CHECKING:
+    from gibbsvi.study.report import Study
+
+app = App(
+    name="gibbsvi",
+    version=__version__,
+    help="Measure how fast Gibbs and variational posteriors concentrate, beside the theory.",
+)
+_DEFAULT_EXECUTION = Execution()
+
+
+def _show(results: "Study") -> int:
+    from gibbsvi.study.report import print_study
+
+    print_study(results)
+    for warning in results.warnings:
+        say(f"Warning: {warning}")
+    print(f"\nReport: {Path(results.folder or '') / 'report.html'}")
+    return int(results.failed > 0)
+
+
+@app.command
+def study(
+    source: str,
+    /,
+    *,
+    out: Path,
+    execution: Annotated[Execution, Parameter(name="*")] = _DEFAULT_EXECUTION,
+) -> int:
+    """Run a rate study. Running it again resumes or extends it.
+
+    Parameters
+    ----------
+    source
+        A preset, such as quick, or a TOML file.
+    out
+        The result folder.
+    """
+    from gibbsvi.study.run import run_file
+
+    return _show(run_file(source, out, execution))
+
+
+@app.command
+def report(folder: Path, /) -> int:
+    """Rebuild a study's tables, figures and page from its stored records, finished or not."""
+    from gibbsvi.study.records import open_store
+    from gibbsvi.study.report import collect
+
+    return _show(collect(open_store(folder), write=True))
+
+
+@app.command
+def status(folder: Path, /) -> int:
+    """Count a study's tasks that are done, failed and pending."""
+    from gibbsvi.study.records import all_specs, open_store, parts_of
+
+    failed = 0
+    for name, store in parts_of(open_store(folder)).items():
+        state = store.status(all_specs(store.plan)) if store else None
+        print(f"{name}: {state or 'not begun'}" if name else state)
+        failed += state.failed if state else 0
+    return int(failed > 0)
+
+
+@app.command(name="list")
+def list_all() -> None:
+    """Describe the built-in problems, the methods, the metrics and the presets."""
+    from gibbsvi.inference.methods import METHODS
+    from gibbsvi.problems.catalogue import PROBLEMS, default_options, describe
+    from gibbsvi.study.metric_names import METRICS
+    from gibbsvi.study.presets import presets
+
+    sections: dict[str, dict[str, tuple[str, dict[str, object]]]] = {
+        "Problems": {name: (describe(name), default_options(name)) for name in PROBLEMS},
+        "Methods": {name: (m.description, dict(m.options)) for name, m in METHODS.items()},
+        "Metrics": {name: (text, {}) for name, text in METRICS.items()},
+        "Presets": {name: (text, {}) for name, text in presets().items()},
+    }
+    for title, entries in sections.items():
+        print(title)
+        for name, (text, options) in entries.items():
+            print(f"  {name:22} {text}")
+            if options:
+                print(
+                    f"  {'':22}   "
+                    + ", ".join(f"{key} = {value}" for key, value in options.items())
+                )
+        print()
+
+
+@app.command
+def fit(
+    table: Path,
+    /,
+    *,
+    loss: str = "zero-one",
+    lam: str = "1",
+    method: str = "smc",
+    seed: int = 0,
+    delta: float = 0.05,
+    test_fraction: float = 0.0,
+    h: float = 1.0,
+    prior_sd: float = 1.0,
+    target: str | None = None,
+    features: Annotated[list[str] | None, Parameter(consume_multiple=True, negative="")] = None,
+    header: bool | None = None,
+    decimal: str | None = None,
+    out: Path | None = None,
+) -> int:
+    """Fit a linear model's Gibbs posterior to a CSV file, and certify its risk.
+
+    Parameters
+    ----------
+    table
+        The CSV file.
+    loss
+        zero-one or clipped-hinge for two classes; welsch for regression.
+    lam
+        A number, or a schedule such as n^-0.25.
+    method
+        One of those that `gibbsvi list` shows.
+    seed
+        Decides the split and the draws.
+    delta
+        The probability that the certificate is allowed to fail.
+    test_fraction
+        The share of rows to keep aside and measure the risk on.
+    h
+        The Welsch loss's scale, in standard deviations of the target.
+    prior_sd
+        The prior's standard deviation, for standardised features.
+    target
+        The column to predict, by name or by position from 0. Default: the last.
+    features
+        The columns to predict it from. Default: all others.
+    header
+        Whether the file has a header, where that is ambiguous.
+    decimal
+        The decimal mark, where that is ambiguous.
+    out
+        A folder for fit.json and draws.csv.
+    """
+    arguments = dict(locals())
+    from gibbsvi.table_fit import fit_table, print_fit
+
+    del arguments["out"]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* has not converged")  # print_fit says so
+        result = fit_table(**arguments)
+    print_fit(result)
+    if out is not None:
+        result.save(out)
+        print(f"Saved: {out / 'fit.json'}")
+    return int(not result.fit.converged)
+
+
+def main() -> int:
+    return run_cli(app)

@@ -1,0 +1,1 @@
+"""Rate studies: settings -> tasks -> stored records -> summaries and verdicts -> report."""

@@ -1,0 +1,151 @@
+"""From settings to what is stored about a study: its identity, and its plan of cells.
+
+The plan spells out the spec of every record that it wants, so a report needs no problem and no
+code of the user's. A spec holds values only, never a place in the grid.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from gibbsvi.inference.methods import METHODS, family_of
+from gibbsvi.oracle import has_oracle
+from gibbsvi.problem import Family, Problem
+from gibbsvi.runs import code_digest
+from gibbsvi.schedules import Schedule
+from gibbsvi.study.metric_names import NEED_THETA_STAR
+from gibbsvi.study.records import PLAN_FORMAT
+from gibbsvi.study.settings import Settings
+
+BLOCK_VALUES = 2**23  # of data or draws, held by one task
+
+
+def identity(settings: Settings) -> dict[str, Any]:
+    """What would make every stored record wrong if it changed."""
+    problem = settings.problem
+    source = problem.source if isinstance(problem, Family) else problem._known.source
+    if source is None:
+        names = [f.name for f in dataclasses.fields(problem) if f.init and f.name != "name"]
+        parts = {name: getattr(problem, name) for name in names}
+        source = {name: code_digest(part) for name, part in parts.items() if part is not None}
+    return {"problem": dict(source), "seed": settings.seed}
+
+
+def _truth_spec(settings: Settings) -> dict[str, Any] | None:
+    """The task that estimates theta*, where the study needs it and the problem does not give it."""
+    problem = settings.problem
+    if isinstance(problem, Family) or problem.theta_star is not None:
+        return None
+    if problem.excess_risk is not None and not set(NEED_THETA_STAR) & set(settings.computed):
+        return None
+    return {"task": "minimiser", **_reference(settings)}
+
+
+def _reference(settings: Settings) -> dict[str, int]:
+    problem = settings.problem
+    if isinstance(problem, Family) or problem.excess_risk or problem._known.population is not None:
+        return {}
+    return {"reference_size": settings.reference_size}
+
+
+def _block(settings: Settings, method: str, n: int) -> int:
+    """Replicates in one task. Blocks are always fitted whole, so more replicates change none."""
+    if isinstance(settings.problem, Family):
+        return 25
+    p, options = settings.problem._space.dimension, settings.methods[method]
+    values = max(n * settings.columns, 4 * p * max(options["draws"], p))
+    most = 5 if method == "pymc" else 25
+    return next((size for size in (25, 5) if size <= min(most, BLOCK_VALUES / values)), 1)
+
+
+def _bound_spec(settings: Settings, method: str, n: int, lam: float) -> dict[str, Any] | None:
+    problem, options = settings.problem, settings.methods[method]
+    spec = {"task": "bound", "n": n, "lam": lam, **_reference(settings)}
+    if isinstance(problem, Family):
+        return spec if problem.bound else None
+    covered = problem.loss_range is not None or (problem.renyi is not None and lam < 1)
+    if not covered or not has_oracle(method, options):
+        return None
+    if METHODS[method].kind == "gibbs":
+        return spec | {"method": "exact", "options": {}}
+    shape = {"family": family_of(method, options), "order": options.get("order")}
+    return spec | {"method": method, "options": {k: v for k, v in shape.items() if v is not None}}
+
+
+def _cell(settings: Settings, method: str, schedule: Schedule, n: int) -> dict[str, Any]:
+    lam = schedule(n)
+    fit = {"task": "fit", "method": method, "options": settings.methods[method], "n": n, "lam": lam}
+    fit |= {
+        "metrics": settings.computed,
+        "size": _block(settings, method, n),
+        **_reference(settings),
+    }
+    if "mass_outside" in settings.computed:
+        fit["radius"] = settings.radius(n, lam)
+    return {
+        "lam": schedule.text,
+        "fit": fit,
+        "bound": _bound_spec(settings, method, n, lam),
+        "own_bound": settings.bound(n, lam) if settings.bound else None,
+    }
+
+
+def _conjectures(settings: Settings) -> list[dict[str, Any]]:
+    problem = settings.problem
+    exponent = problem.exponent if isinstance(problem, Family) else problem._known.exponent
+    rows = []
+    for method in settings.methods:
+        for schedule in settings.lam:
+            for metric in settings.shown:
+                value = None
+                if exponent and schedule.power is not None and not schedule.log_power:
+                    value = exponent(method, metric, schedule.power)
+                if metric == settings.shown[0]:
+                    value = settings.conjecture.get(schedule.text, value)
+                if value is not None:
+                    rows.append(
+                        {"method": method, "lam": schedule.text, "metric": metric, "value": value}
+                    )
+    return rows
+
+
+def _notices(settings: Settings) -> list[str]:
+    problem = settings.problem
+    if not isinstance(problem, Problem):
+        return []
+    notices = list(problem._known.notices)
+    if problem.loss_range is None:
+        other = " The Rényi divergence has its own, for λ < 1." if problem.renyi else ""
+        notices.append(f"The loss is unbounded, so Catoni's bound does not apply.{other}")
+    if not problem._space.is_identity and any(METHODS[m].kind != "gibbs" for m in settings.methods):
+        notices.append(
+            "The prior's support is constrained, so variational fits are Gaussian in a coordinate "
+            "that maps the real line onto it."
+        )
+    if problem._known.population is not None:
+        notices.append("The table is the population. Risks are relative to the best θ found on it.")
+    elif problem.excess_risk is None:
+        notices.append(f"The risk is estimated on {settings.reference_size:,} independent rows.")
+    return notices
+
+
+def make_plan(settings: Settings) -> dict[str, Any]:
+    return {
+        "format": PLAN_FORMAT,
+        "name": settings.problem.name,
+        "replicates": settings.replicates,
+        "metrics": settings.shown,
+        "plotted": settings.plotted,
+        "margin": settings.margin,
+        "log_power": settings.log_power,
+        "notices": _notices(settings),
+        "minimiser": _truth_spec(settings),
+        "conjectures": _conjectures(settings),
+        "cells": [
+            _cell(settings, method, schedule, n)
+            for method in settings.methods
+            for schedule in settings.lam
+            for n in settings.n
+        ],
+    }

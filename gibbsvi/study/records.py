@@ -1,0 +1,78 @@
+"""Which records a stored plan asks for, and what has been stored of them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gibbsvi.runs import InputError, Record, Store, digest
+
+KIND = "rate-study"
+PLAN_FORMAT = 1
+Spec = dict[str, Any]
+
+
+def open_store(folder: str | os.PathLike[str]) -> Store:
+    store = Store.open(folder, KIND)
+    if store.plan.get("format") != PLAN_FORMAT:
+        raise InputError(f"{folder} was written by a newer gibbsvi: upgrade to read it.")
+    return store
+
+
+def parts_of(store: Store) -> dict[str, Store | None]:
+    """The studies of a folder by name; None for a part not yet begun. A lone study is named ""."""
+    if "parts" not in store.plan:
+        return {"": store}
+    begun = {path.name for path in store.folder.iterdir() if (path / "run.jsonl").exists()}
+    return {
+        name: open_store(store.folder / name) if name in begun else None
+        for name in store.plan["parts"]
+    }
+
+
+def fit_specs(cell: Mapping[str, Any], replicates: int) -> Iterator[Spec]:
+    return (cell["fit"] | {"start": start} for start in range(0, replicates, cell["fit"]["size"]))
+
+
+def all_specs(plan: Mapping[str, Any]) -> list[Spec]:
+    """Every record that a plan asks for, once each."""
+    specs = [plan["minimiser"]]
+    for cell in plan["cells"]:
+        specs += [cell["bound"], *fit_specs(cell, plan["replicates"])]
+    return list({digest(spec): spec for spec in specs if spec is not None}.values())
+
+
+@dataclass(frozen=True)
+class CellResults:
+    """The replicates of one cell that have been attempted. A fit that failed outright holds NaN."""
+
+    arrays: dict[str, np.ndarray]
+    attempted: int
+    records: list[Record]
+
+    @property
+    def converged(self) -> np.ndarray:
+        return self.arrays.get("converged", np.zeros(self.attempted)) == 1
+
+
+def read_cell(store: Store, cell: Mapping[str, Any]) -> CellResults:
+    replicates = store.plan["replicates"]
+    found = [record for spec in fit_specs(cell, replicates) if (record := store.get(spec))]
+    sizes = [min(record.spec["size"], replicates - record.spec["start"]) for record in found]
+    shapes = {name: array.shape[1:] for record in found for name, array in record.arrays.items()}
+    arrays = {
+        name: np.concatenate(
+            [
+                record.arrays[name][:size]
+                if name in record.arrays
+                else np.full((size, *shape), np.nan)
+                for record, size in zip(found, sizes, strict=True)
+            ]
+        )
+        for name, shape in shapes.items()
+    }
+    return CellResults(arrays, sum(sizes), found)

@@ -1,0 +1,215 @@
+"""From stored records to the tables of means, of exponents and verdicts, and of diagnostics."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from gibbsvi.runs import Record, Store
+from gibbsvi.runs.store import describe_failures
+from gibbsvi.study import verdicts
+from gibbsvi.study.records import CellResults, read_cell
+from gibbsvi.study.slopes import LogLog, slope_weights
+
+SUMMARY_COLUMNS = [
+    *("method", "lam", "n", "metric", "mean", "se", "bound", "replicates", "failed"),
+    *("lam_value", "numerical_se", "reference_error", "local_exponent", "bound_name"),
+]
+RATE_COLUMNS = [
+    *("method", "lam", "metric", "exponent", "low", "high", "conjecture", "exponent_verdict"),
+    *("bound_holds", "bound_tight", "bound_exponent", "bound_ratio"),
+]
+DIAGNOSTIC_COLUMNS = ["method", "lam", "n", "replicates", "unconverged", "lost"]
+WORST = {"ess": np.min, "r_hat": np.max, "log_normalizer_se": np.max, "gradient": np.max}
+WORST |= {"quadrature_error": np.max}
+TOLERATED_FAILURES = 0.05  # share of a cell's fits that may be unconverged under a verdict
+SMALL_ERROR = 0.1  # of the reference sample, as a share of the mean
+
+
+@dataclass(frozen=True)
+class Tables:
+    summary: pd.DataFrame
+    rates: pd.DataFrame
+    diagnostics: pd.DataFrame
+    warnings: list[str]  # what casts doubt on the numbers
+    errors: int  # fits without a value, and other tasks that failed
+    environments: list[dict[str, Any]]
+    seconds: float
+
+
+def _values(results: CellResults, metric: str) -> np.ndarray:
+    return results.arrays.get(metric, np.full(results.attempted, np.nan))
+
+
+def _bound(
+    store: Store, cell: Mapping[str, Any], record: Record | None, metric: str
+) -> tuple[float, str]:
+    if cell["own_bound"] is not None and metric == store.plan["metrics"][0]:
+        return cell["own_bound"], "claimed"
+    known = record.values.get("bounds", {}) if record else {}
+    if metric == "mass_outside" and "excess_risk" in known:
+        return min(1.0, known["excess_risk"] / cell["fit"]["radius"]), "Markov"
+    return (known[metric], record.values["name"]) if record and metric in known else (math.nan, "")
+
+
+def _reference_error(results: CellResults, metric: str, minimiser: Record | None) -> float:
+    if metric not in ("excess_risk", "kl"):
+        return 0.0
+    error = minimiser.values.get("error", 0.0) if minimiser else 0.0
+    folds = results.arrays.get("excess_risk.folds", np.empty((0, 1)))
+    folds = folds[np.isfinite(folds).all(1)]
+    return error + (folds.mean(0).std(ddof=1) / math.sqrt(folds.shape[1]) if len(folds) else 0.0)
+
+
+def _summary_row(cell: Mapping[str, Any], results: CellResults, metric: str) -> dict[str, Any]:
+    values = _values(results, metric)
+    kept = np.isfinite(values)
+    count, errors = int(kept.sum()), _values(results, f"{metric}.error")[kept]
+    return {
+        "method": cell["fit"]["method"],
+        "lam": cell["lam"],
+        "n": cell["fit"]["n"],
+        "metric": metric,
+        "mean": values[kept].mean() if count else math.nan,
+        "se": (values[kept] - values[kept][0]).std(ddof=1) / math.sqrt(count)
+        if count > 1
+        else math.nan,
+        "replicates": results.attempted,
+        "failed": int((~(kept & results.converged)).sum()),
+        "lam_value": cell["fit"]["lam"],
+        "numerical_se": math.sqrt(np.square(errors).sum()) / count if count else math.nan,
+    }
+
+
+def _rate_row(
+    plan: Mapping[str, Any], rows: list[dict[str, Any]], samples: list[np.ndarray]
+) -> dict[str, Any]:
+    """The exponent and verdicts of one curve. Fills in the local exponents of its rows."""
+    column = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+    key = {name: rows[0][name] for name in ("method", "lam", "metric")}
+    curve = LogLog(list(column["n"]), [s[np.isfinite(s)] for s in samples], plan["log_power"])
+    for index, row in enumerate(rows):
+        row["local_exponent"] = curve.local(index).value
+    exponent, margin = curve.exponent(), plan["margin"]
+    rate = key | {"exponent": exponent.value, "low": exponent.low, "high": exponent.high}
+    sound = all(np.isfinite(sample).all() for sample in samples)
+    sound &= bool((column["failed"] <= TOLERATED_FAILURES * column["replicates"]).all())
+    precise = sound and bool((column["reference_error"] <= SMALL_ERROR * column["mean"]).all())
+
+    rate["exponent_verdict"] = "no conjecture"
+    for claim in plan["conjectures"]:
+        if claim.items() >= key.items():
+            beta = rows[-1]["lam_value"] * rows[-1]["n"]
+            verdict = verdicts.exponent_verdict(curve, claim["value"], margin, beta)
+            rate["conjecture"] = claim["value"]
+            rate["exponent_verdict"] = verdict if precise else verdicts.INCONCLUSIVE
+
+    bound = column["bound"]
+    if np.isnan(bound).all():
+        return rate | {"bound_holds": "no bound", "bound_tight": "no bound"}
+    mean, se, count, slack = (column[c] for c in ("mean", "se", "replicates", "reference_error"))
+    holds = verdicts.holds_verdict(mean, se, count, slack, bound)
+    rate["bound_holds"] = holds if sound else verdicts.INCONCLUSIVE
+    rate["bound_tight"] = verdicts.INCONCLUSIVE
+    if rows[-1]["mean"] > 0:
+        rate["bound_ratio"] = rows[-1]["bound"] / rows[-1]["mean"]
+    if curve.defined and (bound > 0).all():
+        scaled = bound / curve.x ** plan["log_power"]
+        rate["bound_exponent"] = float(slope_weights(curve.x) @ np.log(scaled))
+        if precise:
+            rate["bound_tight"] = verdicts.tight_verdict(
+                curve.x, exponent, scaled, rate["bound_ratio"], margin
+            )
+    return rate | ({"bound_tight": "violated"} if rate["bound_holds"] == "violated" else {})
+
+
+def _diagnostic_row(cell: Mapping[str, Any], results: CellResults) -> dict[str, Any]:
+    lost = ~np.isfinite(_values(results, "excess_risk"))
+    row = {"method": cell["fit"]["method"], "lam": cell["lam"], "n": cell["fit"]["n"]}
+    row |= {"replicates": results.attempted, "lost": int(lost.sum())}
+    row["unconverged"] = int((~results.converged & ~lost).sum())
+    for name, worst in WORST.items():
+        values = _values(results, f"diagnostic.{name}")[~lost]
+        if not np.isnan(values).all():
+            row[f"worst_{name}"] = worst(values[~np.isnan(values)])
+    if "diagnostic.worse_optima" in results.arrays:
+        row["several_optima"] = int((results.arrays["diagnostic.worse_optima"] > 0).sum())
+    return row
+
+
+def _warnings(
+    plan: Mapping[str, Any], summary: pd.DataFrame, diagnostics: pd.DataFrame
+) -> list[str]:
+    total = plan["replicates"] * len(plan["cells"])
+    attempted, unconverged, lost = (int(diagnostics[c].sum()) for c in DIAGNOSTIC_COLUMNS[3:])
+    found = []
+    if attempted < total:
+        found.append(f"The run is not finished: {attempted:,} of {total:,} fits are here.")
+    if unconverged:
+        found.append(
+            f"{unconverged:,} of {attempted:,} fits did not converge. The means include them."
+        )
+    if lost:
+        found.append(
+            f"{lost:,} of {attempted:,} fits failed outright, by an error or a loss that was NaN. "
+            "The means are over the rest, and their curves get no verdict."
+        )
+    rough = summary[summary["reference_error"] > SMALL_ERROR * summary["mean"].clip(lower=0)]
+    if len(rough):
+        found.append(
+            f"The estimated risk's error, up to {rough['reference_error'].max():.2g}, is not small "
+            f"against excess risks of {rough['mean'].min():.2g}, from n = {rough['n'].min():,}. "
+            "Give excess_risk or theta_star, or raise reference_size."
+        )
+    if (summary.loc[summary["metric"] == "excess_risk", "mean"] < 0).any():
+        found.append("An excess risk is negative, so the θ* in use is not the risk's minimiser.")
+    return found
+
+
+def summarise(store: Store) -> Tables:
+    plan = store.plan
+    minimiser = store.get(plan["minimiser"]) if plan["minimiser"] else None
+    summary, rates, diagnostics = [], [], []
+    records = {str(minimiser.spec): minimiser} if minimiser else {}
+    for _, group in itertools.groupby(
+        plan["cells"], lambda cell: (cell["fit"]["method"], cell["lam"])
+    ):
+        cells = [
+            (c, read_cell(store, c), store.get(c["bound"]) if c["bound"] else None) for c in group
+        ]
+        for cell, results, bound in cells:
+            diagnostics.append(_diagnostic_row(cell, results))
+            records |= {str(r.spec): r for r in [*results.records, bound] if r is not None}
+        for metric in plan["metrics"]:
+            rows, samples = [], []
+            for cell, results, bound in cells:
+                if metric in results.arrays or (results.attempted and not results.arrays):
+                    row = _summary_row(cell, results, metric)
+                    row["bound"], row["bound_name"] = _bound(store, cell, bound, metric)
+                    row["reference_error"] = _reference_error(results, metric, minimiser)
+                    rows.append(row)
+                    samples.append(_values(results, metric))
+            summary += rows
+            if rows and metric != "coverage":
+                rates.append(_rate_row(plan, rows, samples))
+
+    extra = sorted({name for row in diagnostics for name in row} - set(DIAGNOSTIC_COLUMNS))
+    means = pd.DataFrame(summary, columns=SUMMARY_COLUMNS)
+    checks = pd.DataFrame(diagnostics, columns=DIAGNOSTIC_COLUMNS + extra)
+    failures = [record for record in records.values() if record.status == "failed"]
+    environments = {str(record.environment): record.environment for record in records.values()}
+    return Tables(
+        means,
+        pd.DataFrame(rates, columns=RATE_COLUMNS),
+        checks,
+        _warnings(plan, means, checks) + [line.strip() for line in describe_failures(failures)],
+        int(checks["lost"].sum()) + sum(record.spec["task"] != "fit" for record in failures),
+        list(environments.values()),
+        sum(record.seconds for record in records.values()),
+    )

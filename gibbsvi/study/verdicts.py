@@ -1,0 +1,66 @@
+"""Three separate questions: does the bound hold, is it tight, and is the exponent as conjectured?
+
+The theory gives upper bounds, so a bound can hold and be loose while the exponent differs from the
+bound's. Absence of evidence is "inconclusive", never a match.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from scipy import special
+
+from gibbsvi.study.slopes import LEVEL, Interval, LogLog, slope_weights
+
+INCONCLUSIVE = "inconclusive"
+SMALL_BETA = 30.0  # below this lam * n the prior still shapes the posterior
+CATCH_UP = 5.0  # a gap of more than this many times the drift will not be closed by it
+TIGHT_RATIO = 4.0
+
+
+def exponent_verdict(curve: LogLog, conjecture: float, margin: float, largest_beta: float) -> str:
+    """ "matches", "differs", "pre-asymptotic" or "inconclusive".
+
+    A match needs the whole interval within the margin, and a difference needs all of it outside.
+    Slopes that are still drifting toward the conjecture, fast enough to reach it, refute nothing.
+    """
+    whole, late, drift = curve.exponent(), curve.late(), curve.drift()
+    if not math.isfinite(whole.high - whole.low):
+        return INCONCLUSIVE
+
+    def apart(interval: Interval) -> bool:
+        return interval.low > conjecture + margin or interval.high < conjecture - margin
+
+    if conjecture - margin <= whole.low and whole.high <= conjecture + margin:
+        return "pre-asymptotic" if apart(late) else "matches"
+    toward = drift.low if conjecture > whole.value else -drift.high
+    closing = toward > 0 and abs(conjecture - late.value) - margin <= CATCH_UP * abs(drift.value)
+    if closing or (largest_beta < SMALL_BETA and apart(whole)):
+        return "pre-asymptotic"
+    return "differs" if apart(whole) and apart(late) else INCONCLUSIVE
+
+
+def holds_verdict(
+    mean: np.ndarray, se: np.ndarray, replicates: np.ndarray, slack: np.ndarray, bound: np.ndarray
+) -> str:
+    """ "holds", "violated" or "inconclusive", at all n at once. `slack` is systematic error."""
+    quantile = special.stdtrit(np.maximum(replicates - 1, 1), 1 - (1 - LEVEL) / len(mean))
+    reach = quantile * se + slack
+    if (mean - reach > bound * (1 + 1e-9)).any():
+        return "violated"
+    return "holds" if (mean + reach <= bound * (1 + 1e-9)).all() else INCONCLUSIVE
+
+
+def tight_verdict(
+    x: np.ndarray, exponent: Interval, bound: np.ndarray, ratio: float, margin: float
+) -> str:
+    """ "tight", "tight in rate", "loose" or "inconclusive". x is log n.
+
+    Tight in rate: bound / mean grows no faster than log n, the factor that the theory concedes.
+    Tight: besides, the bound is within a factor TIGHT_RATIO at the largest n.
+    """
+    allowed = float(slope_weights(x) @ np.log(bound / x)) + margin
+    if exponent.high <= allowed:
+        return "tight" if ratio <= TIGHT_RATIO else "tight in rate"
+    return "loose" if exponent.low > allowed else INCONCLUSIVE
