@@ -17,6 +17,8 @@ from torch import Tensor
 
 from vae_certificates.model import clamped_loss, cross_entropy, logit_limit
 
+LARGEST_LOSS = 1 - 1e-6  # in the product; one image at 1 would make every gradient infinite
+
 
 def training_loss(logits: Tensor, x: Tensor, p_min: float, clamp: str) -> Tensor:
     """Each image's reconstruction loss in nats, under one of three treatments of the clamp.
@@ -70,8 +72,7 @@ def bound_objective(name: str, losses: Tensor, kl: Tensor, n: Tensor, delta: Ten
     - "product": 1 - exp(mean log(1 - loss) - (KL + log(1/delta))/n)
     """
     if name == "product":
-        # One image at the largest possible loss would make every gradient infinite.
-        log_kept = torch.log1p(-losses.clamp(max=1 - 1e-6)).mean(-1)
+        log_kept = torch.log1p(-losses.clamp(max=LARGEST_LOSS)).mean(-1)
         return -torch.expm1(log_kept - (kl.sum(-1) - delta.log()) / n)
     risk = losses.mean(-1)
     confidence = (2 * n.sqrt() / delta).log()

@@ -10,6 +10,7 @@ from torch import nn
 from gibbsvi.runs import InputError
 from vae_certificates.data import strokes
 from vae_certificates.model import build_vae
+from vae_certificates.objectives import bound_objective
 from vae_certificates.training import (
     BOUND_OBJECTIVES,
     PRIOR_OBJECTIVES,
@@ -18,6 +19,7 @@ from vae_certificates.training import (
     train,
     train_stack,
 )
+from vae_certificates.training.fast_step import bound_slopes
 from vae_certificates.training.feed import DROPOUT
 from vae_certificates.training.perceptron import Ink
 from vae_certificates.training.stack import Stack
@@ -61,6 +63,21 @@ def both(vae, images, recipe):
 def test_gradients_and_measures(confident_vae, bars, objective, clamp):
     grey = np.where(np.arange(30) % 3, bars, 0.999 * bars + 0.0005).astype(np.float32)
     assert_same_step(*both(confident_vae, grey, replace(BASE, objective=objective, clamp=clamp)))
+
+
+@pytest.mark.parametrize("objective", BOUND_OBJECTIVES)
+def test_a_bounds_slopes_up_to_the_largest_loss(objective):
+    losses, kl, n, delta = (
+        torch.tensor(values, dtype=torch.float64, requires_grad=True)
+        for values in ([[0, 0.3, 1], [0.01, 0.02, 0.9]], [[0, 0], [5, 900]], [50, 3e4], [0.05, 0.5])
+    )
+    expected = torch.autograd.grad(
+        bound_objective(objective, losses, kl, n, delta).sum(), (losses, kl)
+    )
+    for slope, gradient in zip(
+        bound_slopes(objective, losses, kl, n, delta), expected, strict=True
+    ):
+        torch.testing.assert_close(slope.expand_as(gradient), gradient, rtol=1e-9, atol=0)
 
 
 def test_a_prior_under_weight_noise(vae, bars):

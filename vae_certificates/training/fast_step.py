@@ -1,8 +1,7 @@
 """The step of `autograd_step.py` for a stack of built-in perceptrons, differentiated by hand.
 
-Everything as large as the weights is done in place, on flat buffers, in few passes. The small
-formulas at the top, a bound or the marginal KL, are still those of `objectives.py`, and autograd
-differentiates them. On a GPU the step reads nothing back, so it can be captured as a graph.
+Everything as large as the weights is done in place, on flat buffers, in few passes. Only the
+marginal KL is left to autograd. On a GPU the step reads nothing back, so it can be captured.
 
 Shapes: G models, N weights, B images, D pixels, L latents. Pairs are (encoder, decoder).
 """
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vae_certificates.model import logit_limit, loss_range, rate
-from vae_certificates.objectives import bound_objective, marginal_rate, weight_kl
+from vae_certificates.objectives import LARGEST_LOSS, bound_objective, marginal_rate, weight_kl
 from vae_certificates.training.autograd_step import MEASURES
 from vae_certificates.training.feed import DROPOUT, LATENTS, WEIGHTS, Feed
 from vae_certificates.training.perceptron import (
@@ -51,9 +50,11 @@ class FastStep:
         self.dropping = any(recipe.dropout for recipe in feed.recipes)
         self.drop_rate = state.dropout[:, None, None]
         self.drop_gain = 1 / (1 - self.drop_rate)
-        self.edge, self.error, self.scratch = state.position.new_empty(
-            3, len(state.position), feed.batch, sizes.pixels
-        )
+        self.losses = state.position.new_zeros(len(state.position), feed.batch)
+        self.pixel_buffers = state.position.new_empty(3, *self.losses.shape, sizes.pixels).unbind()
+        self.positions, self.gradients = self._pair(state.position), self._pair(state.gradients[0])
+        self.scale = loss_range(sizes.pixels, self.recipe.p_min)
+        self.stiffness, self.log_sigma = state.attenuation / state.sigma.square(), state.sigma.log()
 
     def __call__(self, measure: bool) -> None:
         state, feed, bound = self.state, self.feed, self.recipe.trains_bound
@@ -67,14 +68,17 @@ class FastStep:
         z = mean + spread
         logits = self.decoder.forward(z.to(self.dtype), decoder_dropout).float()
 
+        error, losses = self._errors(logits, x, with_losses=bound or measure)
         if bound:
-            losses = self._losses(logits, x)
-            objective, distance, (d_losses, d_distance, d_rho) = self._bound(losses)
-            self._errors(logits, x).mul_(d_losses[..., None])
+            distance = torch.stack([_dot(part, part) for part in self.positions], dim=1)
+            kl = weight_kl(state.attenuation * distance, state.rho, state.sigma, state.sizes)
+            scaled = losses / self.scale
+            d_losses, d_kl = bound_slopes(self.recipe.objective, scaled, kl, state.n, state.delta)
+            error.mul_(d_losses[..., None])
         else:
-            self._errors(logits, x).mul_(1 / feed.batch)
+            error.mul_(1 / feed.batch)
 
-        d_z = self.decoder.backward(self.error.to(self.dtype), to_input=True).float()
+        d_z = self.decoder.backward(error.to(self.dtype), to_input=True).float()
         if bound:
             d_code = torch.cat([d_z, d_z * spread], dim=-1)
         else:
@@ -83,17 +87,19 @@ class FastStep:
         if self.gradient is not state.gradients[0]:
             state.gradients[0].copy_(self.gradient)
         if bound:
-            self._add_weight_terms(draws, noise, d_distance, d_rho)
+            self._add_weight_terms(draws, noise, self.scale * d_kl)
 
         if measure:
-            loss = (losses if bound else self._losses(logits, x)).mean(-1)
-            rates = rate(mean, log_sd).mean(-1)
+            loss, rates = losses.mean(-1), rate(mean, log_sd).mean(-1)
             if bound:
-                kl = weight_kl(distance, state.rho, state.sigma, state.sizes).sum(-1)
+                value = bound_objective(self.recipe.objective, scaled, kl, state.n, state.delta)
+                objective = self.scale * value
+                whole_kl = weight_kl(distance, state.rho, state.sigma, state.sizes).sum(-1)
             else:
                 objective = loss + state.beta * (rates if marginal is None else marginal)
-                kl = torch.zeros_like(loss)
-            torch.stack([objective, loss, rates, kl, *noise.unbind(1)], dim=1, out=self.measures)
+                whole_kl = torch.zeros_like(loss)
+            values = [objective, loss, rates, whole_kl, *noise.unbind(1)]
+            torch.stack(values, dim=1, out=self.measures)
 
     def _pair(self, flat: Tensor) -> tuple[Tensor, ...]:
         return flat.split(self.state.layout.sizes, dim=1)
@@ -104,7 +110,7 @@ class FastStep:
         draws: tuple[Tensor, ...] = ()
         if self.recipe.noisy:
             draws = self._pair(self.feed.draw(WEIGHTS, state.layout.size))
-            parts = zip(self._pair(state.position), draws, self._pair(self.drawn), strict=True)
+            parts = zip(self.positions, draws, self._pair(self.drawn), strict=True)
             for part, (position, draw, drawn) in enumerate(parts):
                 torch.addcmul(position, draw, noise[:, part, None], out=drawn)
             if state.centre is not None:
@@ -119,37 +125,27 @@ class FastStep:
         uniforms = self.feed.draw(DROPOUT, 2, 2, self.feed.batch, self.sizes.hidden)
         return [Dropout(part, self.drop_rate, self.drop_gain) for part in uniforms.unbind(1)]
 
-    def _losses(self, logits: Tensor, x: Tensor) -> Tensor:
-        """The clamped losses (G, B): for each pixel (1 - x) * logit - log sigmoid(logit)."""
-        limit = logit_limit(self.recipe.p_min)
-        edge = torch.clamp(logits, -limit, limit, out=self.edge)
-        log_p = torch.sigmoid(edge, out=self.scratch).log_()
-        return edge.addcmul_(edge, x, value=-1).sub_(log_p).sum(-1)
+    def _errors(self, logits: Tensor, x: Tensor, with_losses: bool) -> tuple[Tensor, Tensor]:
+        """d(loss)/d(logits), (G, B, D), and the clamped losses, (G, B), renewed if asked for.
 
-    def _errors(self, logits: Tensor, x: Tensor) -> Tensor:
-        """d(loss)/d(logits) = sigmoid(logits) - x, or zero where the clamp stops it."""
-        rule = self.recipe.clamp_rule
-        limit = SATURATED if rule == "none" else logit_limit(self.recipe.p_min)
-        edge = torch.clamp(logits, -limit, limit, out=self.edge)
-        error = torch.sigmoid(edge, out=self.error).sub_(x)
+        With p = sigmoid(logit), a pixel's loss is (1 - x) logit - log p. Its derivative is p - x,
+        or zero where the clamp stops it.
+        """
+        rule, limit = self.recipe.clamp_rule, logit_limit(self.recipe.p_min)
+        edge, p, scratch = self.pixel_buffers
+        if with_losses or rule != "none":
+            torch.sigmoid(torch.clamp(logits, -limit, limit, out=edge), out=p)
+        if with_losses:
+            torch.sub(edge, torch.log(p, out=scratch), out=scratch).addcmul_(edge, x, value=-1)
+            torch.sum(scratch, dim=-1, out=self.losses)
+        if rule == "none":
+            torch.clamp(logits, -SATURATED, SATURATED, out=p).sigmoid_()
+        error = p.sub_(x)
         if rule == "hard":
             error.mul_(edge.eq_(logits))
         elif rule == "leaky":
             error.mul_(edge.sub_(logits).mul_(error).le_(0))
-        return error
-
-    def _bound(self, losses: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
-        """The objective in nats, |mu - w0|^2, and the gradients in (losses, that, rho)."""
-        state = self.state
-        distance = torch.stack([_dot(part, part) for part in self._pair(state.position)], dim=1)
-        inputs = [tensor.detach().requires_grad_() for tensor in (losses, distance, state.rho)]
-        scale = loss_range(self.sizes.pixels, self.recipe.p_min)
-        with torch.enable_grad():
-            kl = weight_kl(state.attenuation * inputs[1], inputs[2], state.sigma, state.sizes)
-            objective = scale * bound_objective(
-                self.recipe.objective, inputs[0] / scale, kl, state.n, state.delta
-            )
-            return objective.detach(), distance, torch.autograd.grad(objective.sum(), inputs)
+        return error, self.losses
 
     def _code_gradient(
         self, d_z: Tensor, z: Tensor, mean: Tensor, log_sd: Tensor, spread: Tensor
@@ -168,17 +164,37 @@ class FastStep:
         parts = [d_z.addcmul(weight, d_mean), (d_z * spread).addcmul_(weight, d_log_sd)]
         return torch.cat(parts, dim=-1), marginal
 
-    def _add_weight_terms(
-        self, draws: tuple[Tensor, ...], noise: Tensor, d_distance: Tensor, d_rho: Tensor
-    ) -> None:
-        """Add the KL's pull to the weights' gradient, and set rho's, which also moves the noise."""
+    def _add_weight_terms(self, draws: tuple[Tensor, ...], noise: Tensor, d_kl: Tensor) -> None:
+        """Add the KL's pull to the weights' gradient, and set rho's, which also scales the noise.
+
+        d(KL)/d(mu) = attenuation (mu - w0)/sigma^2, and d(KL)/d(rho) = N (s^2/sigma^2 - 1).
+        """
         state = self.state
-        gradients = self._pair(state.gradients[0])
-        along = torch.stack([_dot(*pair) for pair in zip(gradients, draws, strict=True)], dim=1)
-        torch.addcmul(d_rho, noise, along, out=state.gradients[1])
-        pull = 2 * d_distance
-        for part, position in enumerate(self._pair(state.position)):
-            gradients[part].addcmul_(position, pull[:, part, None])
+        pull, along = d_kl * self.stiffness, []
+        for part, gradient in enumerate(self.gradients):
+            along.append(_dot(gradient, draws[part]))
+            gradient.addcmul_(self.positions[part], pull[:, part, None])
+        d_rho = d_kl * state.sizes * torch.expm1(2 * (state.rho - self.log_sigma))
+        torch.addcmul(d_rho, noise, torch.stack(along, dim=1), out=state.gradients[1])
+
+
+def bound_slopes(
+    name: str, losses: Tensor, kl: Tensor, n: Tensor, delta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The derivatives of `bound_objective` in `losses` (G, B) and `kl` (G, 2), to be broadcast."""
+    batch, n, delta = losses.shape[-1], n[:, None], delta[:, None]
+    total = kl if name == "two-roots" else kl.sum(-1, keepdim=True)
+    if name == "product":
+        log_kept = torch.log1p(-losses.clamp(max=LARGEST_LOSS))
+        rest = (log_kept.mean(-1, keepdim=True) - (total - delta.log()) / n).exp()
+        return (losses <= LARGEST_LOSS) * rest / (batch * log_kept.exp()), rest / n
+    complexity = (total + (2 * n.sqrt() / delta).log()) / (2 * n)
+    root = complexity.sqrt()
+    if name != "quadratic":
+        return torch.full_like(n, 1 / batch), 1 / (4 * n * root)
+    outer = (losses.mean(-1, keepdim=True) + complexity).sqrt()
+    both = root + outer
+    return both / (batch * outer), both.square() / (2 * n * root * outer)
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:

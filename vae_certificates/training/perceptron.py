@@ -131,33 +131,37 @@ def _views(flat: Tensor, widths: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
 
 
 class Ink:
-    """A batch of mostly blank images on the CPU. Its products skip the blank pixels."""
+    """A batch of mostly blank images on the CPU, as a list of its other pixels, row by row."""
 
-    def __init__(self, x: np.ndarray, inked: np.ndarray) -> None:
-        self.x, self.inked = x, inked  # (B, D)
+    def __init__(self, x: np.ndarray, places: np.ndarray) -> None:
+        self.height, self.width = x.shape
+        self.values = x.take(places)
+        self.rows = places // self.width
+        self.columns = places - self.rows * self.width
 
     def times(self, matrix: Tensor) -> Tensor:
         """x @ matrix."""
-        return _sparse_product(self.x, self.inked, matrix)
+        return _weighted_sums(matrix, self.columns, self.values, self.rows, self.height)
 
     def transposed_times(self, matrix: Tensor) -> Tensor:
         """x.T @ matrix."""
-        return _sparse_product(self.x.T, self.inked.T, matrix)
+        # NumPy sorts integers of up to 16 bits in linear time.
+        order = self.columns.astype(np.min_scalar_type(self.width)).argsort(kind="stable")
+        rows, values = self.rows.take(order), self.values.take(order)
+        return _weighted_sums(matrix, rows, values, self.columns, self.width)
 
 
-def _sparse_product(x: np.ndarray, inked: np.ndarray, matrix: Tensor) -> Tensor:
-    """Each row of the product is a weighted sum of rows of `matrix`: an embedding bag."""
-    height, width = x.shape
-    places = np.flatnonzero(inked)
-    rows = places // width
-    columns = places - rows * width
-    starts = np.searchsorted(rows, np.arange(height + 1))
+def _weighted_sums(
+    matrix: Tensor, rows: np.ndarray, weights: np.ndarray, owners: np.ndarray, count: int
+) -> Tensor:
+    """`count` weighted sums of `rows` of `matrix`: sum k takes as many as `owners` has k's."""
+    starts = np.bincount(owners + 1, minlength=count + 1).cumsum()
     return F.embedding_bag(
-        torch.from_numpy(columns),
+        torch.from_numpy(rows),
         matrix,
         torch.from_numpy(starts),
         mode="sum",
-        per_sample_weights=torch.from_numpy(x[rows, columns]),
+        per_sample_weights=torch.from_numpy(weights),
         include_last_offset=True,
     )
 
@@ -167,6 +171,8 @@ def sparse_if_quicker(x: Tensor, outputs: int) -> Tensor | Ink:
     lone = x.device.type == "cpu" and len(x) == 1 and x.dtype == torch.float32
     if not lone or x.numel() * outputs < SPARSE_WORK:
         return x
-    values = x[0].numpy()
+    values = x.numpy()[0]
     inked = values != 0
-    return Ink(values, inked) if np.count_nonzero(inked) < SPARSE_DENSITY * inked.size else x
+    if np.count_nonzero(inked) >= SPARSE_DENSITY * inked.size:
+        return x
+    return Ink(values, np.flatnonzero(inked))
