@@ -127,7 +127,7 @@ def ablation(study: Study) -> None:
     }
     shifts = ("shift", "shift_probability")
     optimiser = ("decay", "learning_rate", "clamp")
-    changes = {
+    changes: dict[str, dict[str, Any]] = {
         "the paper's recipe": {},
         "bound: product": {"bound": "product"},
         "posterior: none": {"posterior_steps": 0},

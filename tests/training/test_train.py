@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -177,3 +178,11 @@ def test_bad_jobs(vae, own_vae, bars):
     for network, images, recipe, options, message in cases:
         with pytest.raises(InputError, match=message):
             train(network, images, recipe, **options)
+
+
+def test_the_manuals_example_and_options():
+    page = (Path(__file__).parents[2] / "docs" / "vae-training.md").read_text("utf-8")
+    names = {}
+    exec(page.split("```python\n")[1].split("```")[0], names)
+    assert names["posterior"].curves["loss"][-1] < names["prior"].curves["loss"][0]
+    assert [name for name in asdict(Recipe()) if f"`{name}`" not in page] == []
