@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 from gibbsvi.runs import (
     Execution,
     InputError,
-    Store,
     check_keys,
     check_number,
     run_tasks,
     say,
 )
-from vae_certificates.folder import KIND
+from vae_certificates.folder import create_run
 from vae_certificates.grid import Config, Grid, read_grid
 from vae_certificates.settings import KEYS
 
@@ -65,7 +64,7 @@ def compute(
     execution = execution or Execution()
     on_gpu = _announce_device(execution)
     cells = build_cells(grid, data_dir)
-    store = Store.create(out, KIND, identity={}, plan=make_plan(grid.title, cells))
+    store = create_run(out, make_plan(grid.title, cells))
     note_tried(store.folder, cells)
     labels = label_models(store.plan["models"])
     for stage, title in (("prior", "Priors"), ("posterior", "Posteriors")):

@@ -15,9 +15,24 @@ STAGES = ("prior", "posterior", "certificate")
 
 def open_run(folder: str | os.PathLike[str]) -> Store:
     store = Store.open(folder, KIND)
-    if store.plan["format"] > PLAN_FORMAT:
-        raise InputError(f"{folder} was written by a later version of gibbsvi. Upgrade gibbsvi.")
+    _refuse_later_format(store)
     return store
+
+
+def create_run(folder: str | os.PathLike[str], plan: dict[str, Any]) -> Store:
+    """Start a run, or give an earlier one this plan. Each task's spec holds its own identity."""
+    try:
+        earlier = Store.open(folder, KIND)
+    except InputError:
+        pass  # new, damaged or another kind of run: Store.create tells these apart
+    else:
+        _refuse_later_format(earlier)
+    return Store.create(folder, KIND, identity={}, plan=plan)
+
+
+def _refuse_later_format(store: Store) -> None:
+    if store.plan["format"] > PLAN_FORMAT:
+        raise InputError(f"{store.folder} is from a later version of gibbsvi. Upgrade gibbsvi.")
 
 
 def status(folder: str | os.PathLike[str]) -> dict[str, Status]:

@@ -89,7 +89,13 @@ def _axes(table: Mapping[str, Any]) -> dict[str, list[Any]]:
 def _cells(table: Mapping[str, Any]) -> Iterator[Settings]:
     axes = _axes(table)
     for values in itertools.product(*axes.values()):
-        yield Settings(**{**table, **dict(zip(axes, values, strict=True))})
+        cell = Settings(**{**table, **dict(zip(axes, values, strict=True))})
+        if cell.model is not None and "prior_steps" not in table:
+            raise InputError(
+                "With your own model, say how far to train it as a prior: set prior_steps, to 0 "
+                "if it is trained already."
+            )
+        yield cell
 
 
 def _scaled(cell: Settings, budget: float) -> Settings:

@@ -49,6 +49,7 @@ def trainings(monkeypatch):
         ("dataset = 3", "a name, a path or an array"),
         (f"seed = {list(range(101))}\nbeta = {list(range(100))}", "the limit is 10,000"),
         ('model = "my.py:vae"', "needs `seen`"),
+        ('model = "my.py:vae"\nseen = "none"', "set prior_steps"),
         ('seen = "none"', "none is given"),
         ('dataset = "strokes"\nsize = 4\nprior_fraction = 0.01', "leaves none for the prior"),
         ('dataset = "strokes"\nsize = 4\nprior_fraction = 0.99', "never saw"),

@@ -14,6 +14,7 @@ from gibbsvi.bounds import format_up
 from gibbsvi.report import COLOURS, MARKERS, paper_style, plain_text, save_figure
 
 MOST_BARS = 24
+MOST_LINES = 20
 
 
 def _panels(table: pd.DataFrame) -> list[pd.DataFrame]:
@@ -88,17 +89,21 @@ def gap_figure(table: pd.DataFrame, series: Mapping[str, str], stem: Path) -> Pa
     panels = [part for part in _panels(table) if part["test_nats"].notna().all()]
     if not panels:
         return None
-    heights = [max(3.8, 0.6 + 0.19 * part["folder"].map(series).nunique()) for part in panels]
     with paper_style():
-        figure = Figure(figsize=(9, sum(heights)))
-        grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
+        figure = Figure(figsize=(9, 4.4 * len(panels)))
+        grid = figure.subplots(len(panels), squeeze=False)
         for axes, part in zip(grid[:, 0], panels, strict=True):
             _draw_gaps(axes, part.drop_duplicates("folder"), series)
         return save_figure(figure, stem)
 
 
 def _draw_gaps(axes: Axes, models: pd.DataFrame, series: Mapping[str, str]) -> None:
-    lines = models.groupby(models["folder"].map(series), sort=False)
+    # Models far worse than the constant decoder have learnt nothing, and would flatten the plot.
+    learnt = models[models["unperturbed_test_nats"] < 1.5 * models["constant_decoder_nats"]]
+    names = (learnt if len(learnt) else models)["folder"].map(series)
+    names = names[names.isin(names.value_counts(sort=False).nlargest(MOST_LINES).index)]
+    lines = models.loc[names.index].groupby(names, sort=False)
+    cut = f" ({len(names)} of {len(models)} models)" if len(names) < len(models) else ""
     for number, (name, rows) in enumerate(lines):
         rows = rows.sort_values("beta")
         test = rows["unperturbed_test_nats"]
@@ -117,6 +122,6 @@ def _draw_gaps(axes: Axes, models: pd.DataFrame, series: Mapping[str, str]) -> N
                 axes.annotate(f"β={beta:g}", tuple(point), size=8, color=colour, **where)  # type: ignore[arg-type]
     axes.margins(0.1)
     axes.grid()
-    axes.set(title=_title(models), ylabel="Test loss (nats per image)")
+    axes.set(title=_title(models) + cut, ylabel="Test loss (nats per image)")
     axes.set_xlabel("Generalisation gap: test loss minus training loss (nats per image)")
     axes.legend(loc="upper left", bbox_to_anchor=(1.02, 1), borderaxespad=0)

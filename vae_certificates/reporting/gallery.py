@@ -76,15 +76,17 @@ def picture_figure(models: list[Model], kind: str, stem: Path) -> Path | None:
     if not rows:
         return None
     with paper_style():
-        figure = Figure(figsize=(9, 0.15 + 0.72 * len(rows)))
-        grid = figure.subplots(len(rows), squeeze=False)
+        figure = Figure(figsize=(9, 0.72 * len(rows)))
+        figure.set_layout_engine("none")  # it would cut the labels of axes of fixed aspect
+        margins = {"left": 0.25, "right": 0.995, "bottom": 0.01, "top": 0.99, "hspace": 0.08}
+        grid = figure.subplots(len(rows), squeeze=False, gridspec_kw=margins)
         for axes, (label, strip) in zip(grid[:, 0], rows, strict=True):
             flat = strip.shape[1] > 40 * strip.shape[0]
             axes.imshow(strip, "gray", vmin=0, vmax=255, aspect="auto" if flat else "equal")
             axes.images[0].set_interpolation("nearest")
             name = plain_text(textwrap.fill(label, 32))
             axes.set_ylabel(name, rotation=0, ha="right", va="center", size=9)
-            axes.set(xticks=[], yticks=[], frame_on=False)
+            axes.set(xticks=[], yticks=[], frame_on=False, anchor="W")
         return save_figure(figure, stem)
 
 

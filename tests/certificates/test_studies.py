@@ -1,0 +1,77 @@
+"""The audit's counting, and the rules that judge the paper's findings, each tested both ways."""
+
+import importlib
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from gibbsvi.runs import Execution
+from vae_certificates.grid import read_grid
+
+
+@pytest.fixture
+def study(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "studies")
+    return importlib.import_module
+
+
+def test_the_audit_runs_and_resumes(study, tmp_path, monkeypatch):
+    audit = study("vae_audit")
+    monkeypatch.setattr(audit, "FRESH_IMAGES", 200)
+    monkeypatch.setattr(audit, "IMAGES", 200)
+    places = {"out": tmp_path / "out", "results": tmp_path, "execution": Execution(jobs=1)}
+    with monkeypatch.context() as patch:
+        patch.setattr(audit, "draw", lambda *_: None)
+        audit.audit(repeats=1, **places)
+    summary = audit.audit(repeats=2, **places)
+    assert (summary.done, summary.reused) == (1, 1)
+    table = pd.read_csv(tmp_path / "audit.csv")
+    assert (len(table), set(table["repeats"])) == (6 * 4, {2})
+
+
+@pytest.mark.parametrize(("failures", "verdict"), [(15, "within δ"), (35, "exceeds δ")])
+def test_the_audit_tells_a_bound_that_fails_too_often(study, failures, verdict):
+    slack = [-1.0] * failures + [1.0] * (300 - failures)
+    trials = pd.DataFrame({"bound": "kl", "delta": 0.05, "slack": slack, "risk": 9, "se": 0.1})
+    row = study("vae_audit").summarise(trials, 0).iloc[0]
+    assert (row["failures"], row["verdict"]) == (failures, verdict)
+
+
+def imagined(study, budget, as_the_paper_says, long=False):
+    """The grid's table with invented results, which follow every finding or reverse each one."""
+    sign, rows = 1 if as_the_paper_says else -1, []
+    for cell in read_grid(study("vae_paper").paper_grid("strokes", budget, long)).cells:
+        s = cell.in_effect()
+        beta, attenuated = s.get("beta", 0.1), s.get("attenuation", 1) < 1
+        quadratic = attenuated and s["objective"] == "quadratic"
+        free = s.get("prior") in ("zero", "random")
+        test = 100 + sign * (5 * beta - 4 * attenuated - quadratic)
+        test += sign * (40 * cell.is_baseline - s.get("dropout", 0) / beta - 30 * free)
+        gap = 20 + sign * (9 * cell.is_baseline + quadratic - beta)
+        vacuous = (cell.is_baseline or attenuated) == as_the_paper_says
+        detuned = sum(sigma != 0.01 for sigma in cell.sigmas)
+        rows.append(
+            s
+            | {"row": "model", "bound": "kl", "status": "done", "baseline": cell.is_baseline}
+            | {"steps": cell.first_steps + cell.second_steps, "loss_range": 4000}
+            | {"sigma": cell.sigmas[0] if len(set(cell.sigmas)) == 1 else None}
+            | {"unperturbed_test_nats": test, "unperturbed_train_nats": test - gap}
+            | {"certificate_nats": (3990 if vacuous else 150) + sign * detuned}
+        )
+    return pd.DataFrame(rows)
+
+
+@pytest.mark.parametrize(("holds", "verdict"), [(True, "reproduced"), (False, "not reproduced")])
+def test_each_finding_can_be_reproduced_and_refuted(study, holds, verdict):
+    verdicts = study("vae_findings").judge(imagined(study, 0.04, holds, long=True))["verdict"]
+    assert list(verdicts) == [verdict] * 9
+
+
+def test_a_short_or_incomplete_run_judges_nothing(study):
+    judge = study("vae_findings").judge
+    assert set(judge(imagined(study, 0.01, True))["verdict"]) == {"not testable at this budget"}
+    table = imagined(study, 0.04, True)
+    assert list(judge(table)["verdict"][:2]) == ["reproduced", "not testable at this budget"]
+    table.loc[5, "status"] = "failed"
+    assert set(judge(table)["verdict"]) == {"not testable"}
