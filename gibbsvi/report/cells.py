@@ -14,19 +14,24 @@ if TYPE_CHECKING:
 _NUMBER = re.compile(r"[-+\u2212<>\u2264\u2265]? ?([\d,]*\.?\d+([eE][-+]?\d+)?%?|inf)( [(\[±].*)?")
 # Arithmetic in n, such as the schedule "-log(1/n)/n". As a formula it could do nothing.
 _ARITHMETIC = re.compile(r"[-+](?:[-+*/^()\[\].,%± \d]|\b(?:n|log|ln|sqrt|exp|inf)\b|(?<=\d)[eE])*")
+_GREEK = (
+    "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
+    "upsilon varphi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
+)
 _LATEX_MATHS = {
-    **{"α": "alpha", "β": "beta", "γ": "gamma", "δ": "delta", "ε": "varepsilon", "η": "eta"},
-    **{"θ": "theta", "κ": "kappa", "λ": "lambda", "μ": "mu", "π": "pi", "ρ": "rho", "σ": "sigma"},
-    **{"τ": "tau", "φ": "varphi", "χ": "chi", "Δ": "Delta", "Σ": "Sigma", "±": "pm", "×": "times"},
-    **{"≤": "leq", "≥": "geq", "≈": "approx", "∞": "infty", "→": "to", "‖": "|", "·": "cdot"},
-    **{"√": "surd", "|": "vert", "\\": "backslash", "~": "sim"},
+    **dict(zip("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ", _GREEK.split(), strict=True)),
+    **{"≤": "leq", "≥": "geq", "≈": "approx", "≠": "neq", "∞": "infty", "→": "to", "‖": "|"},
+    **{"±": "pm", "×": "times", "·": "cdot", "√": "surd", "ℓ": "ell"},
+    **{"|": "vert", "\\": "backslash", "~": "sim"},
 }
 _LATEX = str.maketrans(
     {
         **{sign: f"\\{sign}" for sign in "&%$#_{}"},
         **{sign: f"$\\{name}$" for sign, name in _LATEX_MATHS.items()},
         **{sign: f"{{{sign}}}" for sign in "[*"},  # after \\ or a rule they would be arguments
-        **{"^": r"\^{}", "<": "$<$", ">": "$>$", "\u2212": "$-$", "²": "$^2$", "₀": "$_0$"},
+        **{"^": r"\^{}", "<": "$<$", ">": "$>$", "\u2212": "$-$"},
+        **{sign: f"$^{plain}$" for sign, plain in zip("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-", strict=True)},
+        **{sign: f"$_{plain}$" for sign, plain in zip("₀₁₂₃₄₅₆₇₈₉ₙ", "0123456789n", strict=True)},
     }
 )
 
@@ -92,4 +97,4 @@ def for_markdown(text: str) -> str:
 
 def for_latex(text: str) -> str:
     """Escape LaTeX's special characters, and spell Greek letters so that pdflatex can set them."""
-    return re.sub(r"(?<![\w}-])-(?=\d)", "$-$", text.translate(_LATEX))
+    return re.sub(r"(?<![\w}$^-])-(?=\d)", "$-$", text.translate(_LATEX))
