@@ -49,6 +49,6 @@ def run_cli(app: App, arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if not is_disk_full(error):
             raise
-        say(f"Stopped: there is no room left to write ({error}). {_CARRY_ON}")
+        say(f"Stopped: There is no room left to write ({error}). {_CARRY_ON}")
         return 1
     return result if isinstance(result, int) else int(bool(getattr(result, "failed", 0)))

@@ -8,8 +8,10 @@ moves the batch of a lost worker to another, where units with a record are skipp
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from typing import Any
 
@@ -42,7 +44,7 @@ def run_on_dask(work: Work, tally: Tally, execution: Execution, threads: int | N
         )
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot reach a Dask scheduler at {execution.scheduler}.") from error
-    with client, client.as_current():
+    with _without_tracebacks(), client, client.as_current():
         shipment = Shipment.send(work)
         try:
             _Dispatch(client, work, tally, shipment, execution, threads).run()
@@ -52,6 +54,21 @@ def run_on_dask(work: Work, tally: Tally, execution: Execution, threads: int | N
             shipment.withdraw()
             with contextlib.suppress(OSError):
                 shipment.path.parent.rmdir()
+
+
+@contextlib.contextmanager
+def _without_tracebacks() -> Iterator[None]:
+    """Dask's client logs a page about a lost connection, which the RunError says in a line."""
+
+    def is_brief(record: logging.LogRecord) -> bool:
+        return record.exc_info is None
+
+    log = logging.getLogger("distributed.client")
+    log.addFilter(is_brief)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_brief)
 
 
 class _Dispatch:

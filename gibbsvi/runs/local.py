@@ -46,8 +46,9 @@ def run_locally(
 ) -> None:
     """Run every unit here. `tasks` counts finished ones too, so a rerun has the same threads."""
     cores = machine.core_count()
-    devices = plan_workers(execution, tasks, cores, machine.gpu_count())
-    threads = threads or execution.threads or machine.threads_each(cores, len(devices))
+    threads = threads or execution.threads
+    devices = plan_workers(execution, tasks, max(cores // (threads or 1), 1), machine.gpu_count())
+    threads = threads or machine.threads_each(cores, len(devices))
     devices = devices[: len(work.units)]
     works_here = execution.jobs in (None, 1)
     others = devices[1:] if works_here else devices

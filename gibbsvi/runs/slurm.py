@@ -11,13 +11,10 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import signal
 import subprocess
 import time
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from gibbsvi.runs import machine, records
@@ -29,6 +26,7 @@ from gibbsvi.runs.files import atomic_write
 from gibbsvi.runs.keys import digest
 from gibbsvi.runs.progress import Tally
 from gibbsvi.runs.shipment import FILE_NAME, Shipment
+from gibbsvi.runs.slurm_job import SlurmJob, started_mark
 from gibbsvi.runs.tasks import RunError
 from gibbsvi.runs.worker import MAX_DEATHS, Work
 
@@ -89,44 +87,6 @@ def run_on_slurm(work: Work, tally: Tally, execution: Execution, threads: int | 
         raise
     finally:
         watch.tidy()
-
-
-@dataclass(frozen=True)
-class _Job:
-    """What one element of an array runs."""
-
-    shipment: Shipment
-    indices: list[int]
-    device: str
-    threads: int
-
-    def __call__(self) -> None:
-        import submitit
-
-        requeue: Any = signal.getsignal(signal.SIGUSR2)
-
-        def requeue_and_leave(number: int, frame: FrameType | None) -> None:
-            try:
-                requeue(number, frame)
-            finally:  # an exception would surface inside the task, and be recorded as its failure
-                os._exit(1)
-
-        if callable(requeue):
-            signal.signal(signal.SIGUSR2, requeue_and_leave)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit would sit out a scancel
-        self.shipment.open()
-        _started_mark(self.shipment.path.parent, submitit.JobEnvironment().job_id).touch()
-        self.shipment.run(self.indices, self.device, self.threads)
-
-    def checkpoint(self) -> Any:
-        """Tells submitit to requeue this same job. All of its state is in the result folder."""
-        import submitit
-
-        return submitit.helpers.DelayedSubmission(self)
-
-
-def _started_mark(folder: Path, job: str) -> Path:
-    return folder / f"{job}.started"
 
 
 class _Watch:
@@ -212,7 +172,9 @@ class _Watch:
         packs = share_out(units, sorted(indices), count)
         executor = submitit.SlurmExecutor(folder, max_num_timeout=MAX_REQUEUES)
         executor.update_parameters(**self.options)
-        calls = [_Job(self.shipment, pack, self.execution.device, self.threads) for pack in packs]
+        calls = [
+            SlurmJob(self.shipment, pack, self.execution.device, self.threads) for pack in packs
+        ]
         try:
             names = [job.job_id for job in executor.submit_array(calls)]
         except submitit.core.utils.FailedJobError as error:
@@ -252,7 +214,7 @@ class _Watch:
 
     def _blame(self, job: str, state: str, left: list[int]) -> list[int]:
         """Charge a job's death to the unit that it was running; return those to try again."""
-        if not _started_mark(self.folders[job], job).exists():
+        if not started_mark(self.folders[job], job).exists():
             self.cancel()
             raise RunError(
                 f"Slurm job {job} ended before it loaded its tasks: see {self._log(job)}"

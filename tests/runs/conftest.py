@@ -175,3 +175,9 @@ def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dask")
     with _launcher(folder) as start:
         yield Cluster(start, folder)
+
+
+@pytest.fixture
+def own_cluster(launch, tmp_path):
+    """A cluster that the test may destroy."""
+    return Cluster(launch, tmp_path)

@@ -59,6 +59,17 @@ def test_long_lived_workers_run_the_code_as_it_is_now(cluster, launch, tmp_path)
         assert f"got {value}\n" in command.finish()
 
 
+def test_a_lost_scheduler_stops_the_run_with_one_message(toy, own_cluster):
+    toy.hold()
+    command = toy.start(*own_cluster.options)
+    command.until(toy.held)
+    own_cluster.scheduler.signal_group(signal.SIGKILL)
+    output = command.finish(1)
+    assert f"The Dask scheduler at {own_cluster.address} was lost" in output
+    assert "Traceback" not in output
+    assert toy.records().keys() <= {0}
+
+
 def test_an_absent_scheduler_is_named(store, monkeypatch):
     monkeypatch.setattr(dask, "_CONNECT_SECONDS", 0.3)
     with socket.socket() as ours:

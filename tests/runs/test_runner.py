@@ -23,6 +23,7 @@ from gibbsvi.runs import (
 from gibbsvi.runs.backlog import Backlog
 from gibbsvi.runs.local import plan_workers
 from gibbsvi.runs.tasks import Unit
+from gibbsvi.runs.worker import Work
 
 
 def tasks_of(run, count):
@@ -75,6 +76,13 @@ def test_tasks_share_the_cores_alike_when_resumed(store, monkeypatch, count, opt
     store.record_path(tasks[0].key).unlink()
     assert run_tasks(tasks, store, Execution(**options)).done == 1
     assert values_of(store, "threads") == [threads] * count
+
+
+def test_more_threads_for_each_task_mean_fewer_workers(store, monkeypatch):
+    monkeypatch.setattr(machine, "core_count", lambda: 4)
+    monkeypatch.setattr(machine, "gpu_count", lambda: 0)
+    monkeypatch.setattr(Work, "pack", lambda work: pytest.fail("planned a second process"))
+    assert run_tasks(tasks_of(lambda context: Output(), 9), store, Execution(threads=4)).done == 9
 
 
 def test_the_users_thread_limit_is_kept(monkeypatch):

@@ -89,6 +89,19 @@ def test_a_job_at_its_time_limit_is_requeued_and_resumes(toy):
 
 
 @pytest.mark.slurm
+def test_a_task_longer_than_the_time_limit_is_not_requeued_for_ever(toy):
+    command = toy.start(*SLURM, "--tasks", 1, "--pause", 1000)
+    for attempt in (1, 2, 3):
+        command.until(lambda attempt=attempt: len(toy.first_steps()) == attempt)
+        job = command.until(
+            lambda a=attempt: re.findall(r"Submitted Slurm job (\d+)", command.output)[a - 1 :]
+        )[0]
+        subprocess.run(["scancel", "--signal=USR2", job], check=True)  # the limit's warning
+    assert "Its Slurm job died 3 times" in command.finish(1)
+    assert all("Raise --time" in log.read_text() for log in toy.out.glob("cluster/*/*.out"))
+
+
+@pytest.mark.slurm
 def test_jobs_outlive_a_killed_command_and_the_next_adopts_them(toy):
     toy.hold()
     first = toy.start(*SLURM)
