@@ -47,9 +47,9 @@ def study(
     out
         The result folder.
     """
-    from gibbsvi.study.run import run_file
+    from gibbsvi.study.run import read_settings, run_parts
 
-    return _show(run_file(source, out, execution))
+    return _show(run_parts(*read_settings(source), out, execution))
 
 
 @app.command

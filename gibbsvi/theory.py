@@ -86,8 +86,8 @@ def prior_mass(problem: Problem, radii: Iterable[float], seed: int = 0) -> Prior
     b = torch.from_numpy(max(1, space.dimension / 2) / r)
     rng = np.random.default_rng(check_seed(seed))
     _, risks, log_z, report = run_smc(risk_target(space, excess, b), rng, 16_000)
-    inside = risks <= torch.from_numpy(r)[:, None, None]
-    shares = torch.where(inside, b[:, None, None] * (risks - r[:, None, None]), -math.inf).exp()
+    beyond = risks - torch.from_numpy(r)[:, None, None]
+    shares = torch.where(beyond <= 0, b[:, None, None] * beyond, -math.inf).exp()
     means = shares.mean(-1).numpy()
     if not (means.mean(1) > 0).all():
         raise InputError("no parameter was found within the smallest radius: is the minimum 0?")

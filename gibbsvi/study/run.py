@@ -23,6 +23,7 @@ from gibbsvi.study.tasks import FamilyWork, ProblemWork, as_task, stored_star
 from gibbsvi.target import resolve_device
 
 Folder = str | os.PathLike[str]
+NOT_OPTIONAL = {"problem", "n", "out", "execution"}  # as keys of a study file
 OfN = str | float | Callable[[int, float], float]
 
 
@@ -49,9 +50,10 @@ def _compute(settings: Settings, store: Store, execution: Execution, title: str)
     run_tasks(tasks, store, execution, title=title, threads=1)
 
 
-def _run(
+def run_parts(
     name: str, parts: Mapping[str, Settings], out: Folder | None, execution: Execution | None
 ) -> Study:
+    """Compute and report a study. A lone study is one part, named ""."""
     execution = execution or Execution()
     if execution.executor == "local":
         resolve_device(execution.device)
@@ -118,22 +120,19 @@ def rate_study(
     """
     given = dict(locals())
     settings = check_settings(builtin(problem) if isinstance(problem, str) else problem, given)
-    return _warned(_run(settings.problem.name, {"": settings}, out, execution))
+    return _warned(run_parts(settings.problem.name, {"": settings}, out, execution))
 
 
-def run_file(source: Folder, out: Folder, execution: Execution | None) -> Study:
-    """`run_study` without its warnings, which the command prints in its own way."""
-    parameters = inspect.signature(rate_study).parameters
-    defaults = {
-        k: p.default for k, p in parameters.items() if k not in ("problem", "n", "out", "execution")
+def read_settings(source: Folder) -> tuple[str, dict[str, Settings]]:
+    """The name of a preset or file, and the checked settings of each of its parts."""
+    parameters = dict(inspect.signature(rate_study).parameters)
+    defaults = {name: parameters[name].default for name in parameters.keys() - NOT_OPTIONAL}
+    name, parts = read_study(source, sorted(defaults))
+    return name, {
+        part: check_settings(own["problem"], defaults | own) for part, own in parts.items()
     }
-    name, parts = read_study(source, list(defaults))
-    checked = {
-        part: check_settings(given["problem"], defaults | given) for part, given in parts.items()
-    }
-    return _run(name, checked, out, execution)
 
 
 def run_study(source: Folder, out: Folder, *, execution: Execution | None = None) -> Study:
     """Run a preset or a TOML file, as `gibbsvi study` does."""
-    return _warned(run_file(source, out, execution))
+    return _warned(run_parts(*read_settings(source), out, execution))
