@@ -45,6 +45,7 @@ def chain(study: Study, lam: str) -> tuple[pd.DataFrame, pd.DataFrame]:
 def present(study: Study, figure: Figure, statements: Statements) -> None:
     """Each side of each inequality of the proof."""
     first, second, slack = figure.subplots(1, 3)
+    second.sharey(first)
     for row, (axes, power) in enumerate(((first, "0.5"), (second, "0.25"))):
         lam = f"n^-{power}"
         sides, errors = chain(study, lam)
@@ -69,7 +70,6 @@ def present(study: Study, figure: Figure, statements: Statements) -> None:
             slack.bar(row, last[upper] - last[lower], 0.6, last[lower], color=f"C{style}")
         slack.bar(row, last.iloc[0], 0.6, color="C0")
     first.set_ylabel("excess risk")
-    second.sharey(first)
     slack.set_xticks([0, 1], ["$\\lambda = n^{-0.5}$", "$\\lambda = n^{-0.25}$"])
     slack.set(title="What each link adds, $n$ = 16,384", ylabel="share of the final bound")
     figure.legend(*first.get_legend_handles_labels(), loc="outside lower center", ncols=5)
