@@ -25,7 +25,8 @@ BINARISATIONS = {
 
 def resolve(source: Any, base: Path) -> Any:
     """A path made absolute from `base`. Built-in names and arrays stay as they are."""
-    if isinstance(source, bool | int | float | dict):
+    blank = isinstance(source, str) and not source.strip()
+    if blank or isinstance(source, bool | int | float | dict):
         raise InputError(f"Images are given by a name, a path or an array, not by {source!r}.")
     if not isinstance(source, str | os.PathLike):
         return source

@@ -46,6 +46,7 @@ def trainings(monkeypatch):
         ("sigma = 0", "posterior_steps = 0"),
         ("sigma = 1e-9", "at least 1e-06"),
         ("budget = 0", "above 0"),
+        ('dataset = ""', "a name, a path or an array"),
         ("dataset = 3", "a name, a path or an array"),
         (f"seed = {list(range(101))}\nbeta = {list(range(100))}", "the limit is 10,000"),
         ('model = "my.py:vae"', "needs `seen`"),

@@ -40,9 +40,9 @@ def test_the_csv_has_a_row_for_each_bound_with_the_certificates_fields(certified
     table = pd.read_csv(certified.parents[1] / "bounds.csv")
     assert list(table["row"]) == ["model"] * 5 + ["best"]
     assert list(table["bound"][:5]) == content["settings"]["bound"]
-    for name in ("dataset", "certificate_nats", "empirical_nats", "test_nats", "log_ratio", "n"):
+    for name in ("certificate_nats", "empirical_nats", "test_nats", "log_ratio", "n"):
         assert table[name][0] == pytest.approx(content[name], rel=1e-14)
-    assert (table["beta"][0], table["steps"][0]) == (0.1, 40)
+    assert list(table.loc[0, ["dataset", "beta", "steps"]]) == ["grey.npz", 0.1, 40]
     assert table["test_nats"][2] == pytest.approx(content["stochastic"]["test_nats"], rel=1e-14)
 
 

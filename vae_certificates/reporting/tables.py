@@ -71,7 +71,8 @@ def bound_table(table: pd.DataFrame) -> pd.DataFrame:
     done = table[table["status"] == "done"]
     for row in done.drop_duplicates(["data_digest", "binarisation", "p_min"]).to_dict("records"):
         loss = _loss(row["constant_decoder_nats"])
-        rows.append({"model": "constant decoder", "train": loss, "data": _data(row)})
+        name = "constant decoder" + (f", {row['dataset']}" if done["dataset"].nunique() > 1 else "")
+        rows.append({"model": name, "train": loss, "data": _data(row)})
     return pd.DataFrame(rows)
 
 
