@@ -33,6 +33,13 @@ def log_det(chol: Tensor) -> Tensor:
     return chol.diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
 
+def squared_length(points: Tensor) -> Tensor:
+    """Along the last axis. On a short axis NumPy's einsum is several times faster than a sum."""
+    if points.requires_grad:
+        return (points * points).sum(-1)
+    return torch.from_numpy(np.asarray(np.einsum("...p,...p->...", points.numpy(), points.numpy())))
+
+
 def whiten(points: Tensor, mean: Tensor, chol: Tensor) -> Tensor:
     """Solve points = mean + z chol^T for z. Shapes: (..., m, p), (..., p), (..., p, p)."""
     centred = points - mean.unsqueeze(-2)
@@ -73,7 +80,7 @@ class Space:
         if self._prior.support is None or self._prior.support.is_discrete:
             raise InputError("the prior must be continuous; see `gibbsvi list` for finite sets")
         base = self._prior.base_dist if isinstance(self._prior, dist.Independent) else self._prior
-        self._box = (base.low, base.high - base.low) if isinstance(base, dist.Uniform) else None
+        self._box = (base.low, base.high) if isinstance(base, dist.Uniform) else None
         self._transform = dist.biject_to(self._prior.support)
         self.dimension: int = self._transform.inverse_shape(self._prior.event_shape)[0]
         if self.dimension > MAX_DIMENSION:
@@ -86,6 +93,9 @@ class Space:
         self.centre, self.scale = centre, (high - low) / 2
         if self.gaussian is not None:
             self.centre, self.scale = self.gaussian[0], self.gaussian[1].norm(dim=-1)
+            identity, chol = torch.eye(self.dimension, dtype=torch.float64), self.gaussian[1]
+            self._whitener = whiten(identity, 0 * self.centre, chol)
+            self._log_height = -float(log_det(chol)) - self.dimension * math.log(2 * math.pi) / 2
 
     def _gaussian_form(self, base: dist.Distribution) -> tuple[Tensor, Tensor] | None:
         if isinstance(base, dist.MultivariateNormal):
@@ -98,12 +108,16 @@ class Space:
 
     def to_theta(self, u: Tensor) -> Tensor:
         if self._box is not None:
-            return self._box[0] + self._box[1] * torch.special.ndtr(u)
+            # torch's ndtr is 0 below -8.3, and many losses are undefined on the boundary itself.
+            low, high = self._box
+            theta = low + (high - low) / 2 * torch.erfc(u / -math.sqrt(2))
+            return theta.clamp(low.nextafter(high), high.nextafter(low))
         return self._transform(u)
 
     def to_free(self, theta: Tensor) -> Tensor:
         if self._box is not None:
-            return torch.special.ndtri((theta - self._box[0]) / self._box[1])
+            low, high = self._box
+            return torch.special.ndtri(((theta - low) / (high - low)).clamp(1e-300, 1 - 1e-16))
         return self._transform.inv(theta)
 
     def log_prior(self, u: Tensor) -> Tensor:
@@ -111,10 +125,17 @@ class Space:
         if self.gaussian is None:
             theta = self._transform(u)
             return self._prior.log_prob(theta) + self._transform.log_abs_det_jacobian(u, theta)
-        mean, chol = self.gaussian
-        z = whiten(u.reshape(-1, self.dimension), mean, chol)
-        constant = log_det(chol) + self.dimension * math.log(2 * math.pi) / 2
-        return (-0.5 * (z * z).sum(-1) - constant).reshape(u.shape[:-1])
+        return self._log_height - squared_length((u - self.gaussian[0]) @ self._whitener) / 2
+
+    def prior_score(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """`log_prior` and its gradient."""
+        if self.gaussian is not None:
+            z = (u - self.gaussian[0]) @ self._whitener
+            return self._log_height - squared_length(z) / 2, -z @ self._whitener.T
+        with torch.enable_grad():
+            u = u.detach().requires_grad_()
+            values = self.log_prior(u)
+            return values.detach(), torch.autograd.grad(values.sum(), u)[0]
 
     def sample(self, rng: np.random.Generator, *shape: int) -> Tensor:
         """Prior draws of u, of shape (*shape, p)."""

@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from gibbsvi.batching import Batched, Blocks, mean_loss
+from gibbsvi.compiled.blocks import compiled
 from gibbsvi.problem import Known, Problem
 from gibbsvi.runs import InputError
 from gibbsvi.space import Space
+
+MAX_COMPILED = 24  # in more dimensions a built-in risk's matrix product beats the compiled loop
 
 
 @dataclass(frozen=True)
@@ -61,11 +64,8 @@ class Target:
     def score(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """The log density and its gradient. Searches overshoot, so a NaN is only a dead end."""
         risk, slope = self.risk_blocks.evaluate(u, self.index, gradient=True)
-        with torch.enable_grad():
-            u = u.detach().requires_grad_()
-            prior = self.space.log_prior(u)
-            (prior_slope,) = torch.autograd.grad(prior.sum(), u)
-        values = prior.detach() - self.beta[:, None] * risk
+        prior, prior_slope = self.space.prior_score(u.detach())
+        values = prior - self.beta[:, None] * risk
         slopes = prior_slope - self.beta[:, None, None] * slope
         dead = ~(values + slopes.sum(-1)).isfinite()
         return values.masked_fill(dead, -torch.inf), slopes.masked_fill(dead[..., None], 0.0)
@@ -91,13 +91,23 @@ def _in_free_coordinates(risk: Batched, space: Space) -> Batched:
     return lambda u, data: risk(space.to_theta(u.cpu()).to(u.device), data)
 
 
+def _by_columns(data: np.ndarray) -> Tensor:
+    """A copy with contiguous columns, as losses read them.
+
+    Columns start an odd number of cache lines apart. At n = 2^j they would all evict one another.
+    """
+    count, n, k = data.shape
+    columns = torch.empty(count, k, 8 * (-(-n // 8) | 1), dtype=torch.float64)[..., :n]
+    columns.numpy()[:] = data.transpose(0, 2, 1)
+    return columns.mT
+
+
 def make_target(
     problem: Problem, data: np.ndarray, lam: float, continuous: bool, device: str = "cpu"
 ) -> Target:
     """The posteriors of a problem on a stack of data sets, (r, n, k)."""
     known, space = problem._known, problem._space
-    # Columns are made contiguous, since losses read the data a column at a time.
-    stats = torch.from_numpy(np.array(data.transpose(0, 2, 1), order="C")).mT
+    stats = _by_columns(data)
     additive = known.summarise is None
     stats = (stats if known.summarise is None else known.summarise(stats)).to(device)
     risk = known.risk or _in_free_coordinates(mean_loss(problem.loss), space)
@@ -108,6 +118,8 @@ def make_target(
     count, n, _ = data.shape
     beta = torch.full((count,), lam * n, dtype=torch.float64)
     blocks, nans = Blocks(risk, stats, additive), np.zeros(count, int)
+    if additive and device == "cpu" and (known.risk is None or space.dimension <= MAX_COMPILED):
+        blocks = compiled(blocks, problem.loss, space, continuous)
     return Target(space, known, continuous, beta, np.arange(count), blocks, gaussian, nans)
 
 

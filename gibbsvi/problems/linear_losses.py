@@ -63,7 +63,7 @@ def zero_one() -> LinearLoss:
     return LinearLoss(
         classifies=True,
         continuous=False,
-        at=lambda margin: margin.detach().le_(0),
+        at=lambda margin: (margin <= 0).to(margin.dtype),
         smoothed=lambda mean, variance: ndtr(-mean * variance.rsqrt()),
     )
 
