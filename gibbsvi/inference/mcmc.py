@@ -2,8 +2,9 @@
 
 Gradients locate the modes. Most posteriors of a sweep are then close to the Laplace mixture, so an
 independence Metropolis sampler mixes well, and all its proposals can be scored in one pass over
-the data. Posteriors that it serves badly go on to Hamiltonian Monte Carlo. Every earlier attempt
-is warm-up for the next; the draws returned all come from one fixed kernel.
+the data. Where it does not, a mode may have been missed, so the search is repeated from more
+starts. Posteriors that it still serves badly go on to Hamiltonian Monte Carlo. Every earlier
+attempt is warm-up for the next; the draws returned all come from one fixed kernel.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from gibbsvi.target import Target
 BURN_IN = 6
 ESS_SHARE = 0.5  # the bulk ESS asked for, as a share of the draws
 MAX_WEIGHT = 8.0  # an importance weight this far above the mean marks a tail that is under-proposed
+MORE_STARTS = 4  # times as many, in the second search
 HMC_THINNING = (1, 3, 8)
 
 
@@ -47,43 +49,66 @@ def _independence(
     return proposals.take_along_dim(kept[..., None], 2), heaviest
 
 
-def mcmc(target: Target, rng: np.random.Generator, *, draws: int, starts: int) -> Posteriors:
-    """Sample until the bulk ESS is half the number of draws, or the effort allowed is spent."""
-    count, length, wanted = len(target), draws // CHAINS, ESS_SHARE * draws
-    modes = find_modes(target, rng, starts)
-    mixture = Mixture.around(target.space, modes.mean, modes.chol, modes.log_mass)
-    u = torch.empty(count, CHAINS, length, target.space.dimension, dtype=torch.float64)
-    report = {name: np.zeros(count) for name in ("ess", "r_hat", "thinning", "hamiltonian")}
-    done = np.zeros(count, bool)
+class _Attempts:
+    """The latest chains of each posterior, and whether they will do."""
 
-    def keep(rows: np.ndarray, chains: Tensor, thin: int) -> None:
-        u[rows] = chains
+    def __init__(self, target: Target, rng: np.random.Generator, draws: int) -> None:
+        self.target, self.rng = target, rng
+        count, self.length, self.wanted = len(target), draws // CHAINS, ESS_SHARE * draws
+        self.u = torch.empty(
+            count, CHAINS, self.length, target.space.dimension, dtype=torch.float64
+        )
+        self.report = {key: np.zeros(count) for key in ("ess", "r_hat", "thinning", "hamiltonian")}
+        self.done = np.zeros(count, bool)
+
+    def _keep(self, rows: np.ndarray, chains: Tensor, thin: int) -> None:
         found = chain_diagnostics(chains.numpy())
-        report["ess"][rows], report["r_hat"][rows] = found["ess"], found["r_hat"]
-        report["thinning"][rows] = thin
-        done[rows] = well_mixed(found, wanted)
+        self.u[rows], self.done[rows] = chains, well_mixed(found, self.wanted)
+        self.report["ess"][rows], self.report["r_hat"][rows] = found["ess"], found["r_hat"]
+        self.report["thinning"][rows] = thin
 
-    rows = np.arange(count)
-    for thin in (1, 3):
-        chains, heaviest = _independence(target.take(rows), mixture.take(rows), rng, length, thin)
-        keep(rows, chains, thin)
-        done[rows] &= heaviest <= MAX_WEIGHT * thin
-        if not done.all():
-            mixture = mixture.reweighted(u.flatten(1, 2))
-        rows = np.flatnonzero(~done & (report["ess"] > wanted / 5))
-        if not len(rows):
-            break
-
-    rows = np.flatnonzero(~done)
-    if len(rows):
-        report["hamiltonian"][rows] = 1
-        state = hmc.warm_up(target.take(rows), mixture.take(rows), u[rows, :, -1], rng)
-        for thin in HMC_THINNING:
-            keep(
-                rows, hmc.run(target.take(rows), mixture.take(rows), state, rng, length, thin), thin
-            )
-            mixture = mixture.reweighted(u.flatten(1, 2))
-            state, rows = state.take(np.flatnonzero(~done[rows])), rows[~done[rows]]
+    def independent(self, rows: np.ndarray, starts: int) -> tuple[np.ndarray, Mixture]:
+        """Find modes and propose from them. Returns the rows still undone, and their mixture."""
+        modes = find_modes(self.target.take(rows), self.rng, starts)
+        mixture = Mixture.around(self.target.space, modes.mean, modes.chol, modes.log_mass)
+        hopeful = np.ones(len(rows), bool)
+        for thin in (1, 3):
+            if hopeful.any():
+                some, proposal = rows[hopeful], mixture.take(np.flatnonzero(hopeful))
+                chains, heaviest = _independence(
+                    self.target.take(some), proposal, self.rng, self.length, thin
+                )
+                self._keep(some, chains, thin)
+                self.done[some] &= heaviest <= MAX_WEIGHT * thin
+            undone = np.flatnonzero(~self.done[rows])
+            rows, mixture = rows[undone], mixture.take(undone)
             if not len(rows):
                 break
-    return Posteriors(target.space.to_theta(u), done, report)
+            mixture = mixture.reweighted(self.u[rows].flatten(1, 2))
+            hopeful = self.report["ess"][rows] > self.wanted / 5
+        return rows, mixture
+
+    def hamiltonian(self, rows: np.ndarray, mixture: Mixture) -> None:
+        self.report["hamiltonian"][rows] = 1
+        state = hmc.warm_up(self.target.take(rows), mixture, self.u[rows, :, -1], self.rng)
+        for thin in HMC_THINNING:
+            chains = hmc.run(self.target.take(rows), mixture, state, self.rng, self.length, thin)
+            self._keep(rows, chains, thin)
+            # Thinning cannot raise the ESS by more than its own factor.
+            within_reach = self.report["ess"][rows] * 2 * HMC_THINNING[-1] / thin >= self.wanted
+            undone = np.flatnonzero(~self.done[rows] & within_reach)
+            mixture = mixture.reweighted(chains.flatten(1, 2)).take(undone)
+            state, rows = state.take(undone), rows[undone]
+            if not len(rows):
+                break
+
+
+def mcmc(target: Target, rng: np.random.Generator, *, draws: int, starts: int) -> Posteriors:
+    """Sample until the bulk ESS is half the number of draws, or the effort allowed is spent."""
+    attempts = _Attempts(target, rng, draws)
+    rows, mixture = attempts.independent(np.arange(len(target)), starts)
+    if len(rows):
+        rows, mixture = attempts.independent(rows, MORE_STARTS * starts)
+    if len(rows):
+        attempts.hamiltonian(rows, mixture)
+    return Posteriors(target.space.to_theta(attempts.u), attempts.done, attempts.report)

@@ -16,13 +16,14 @@ from gibbsvi.inference.lbfgs import Minimum, minimise
 from gibbsvi.space import log_det, whiten
 from gibbsvi.target import Target
 
-CANDIDATES_PER_START = 8
+CANDIDATES_PER_START = 16
+SAME_MODE = 1.5  # in posterior sds
 NEGLIGIBLE = 25.0  # nats below the best mode, before counting 2 more for each dimension
 
 
 @dataclass(frozen=True)
 class Modes:
-    """Up to s modes for each posterior. Unused slots repeat slot 0, with log_mass = -inf."""
+    """Up to s modes for each posterior. Unused slots have log_mass = -inf."""
 
     mean: Tensor  # (r, s, p)
     chol: Tensor  # (r, s, p, p)
@@ -96,6 +97,16 @@ def _polish(target: Target, mean: Tensor, frame: Tensor) -> tuple[Tensor, Tensor
     return mean, lower_factor(frame), height
 
 
+def _distinct(modes: Modes) -> Modes:
+    """Count a mode that several starts found only once, and drop the slots that nobody uses."""
+    distance = whiten(modes.mean[:, None], modes.mean, modes.chol).norm(dim=-1)
+    repeats = ((distance < SAME_MODE) & modes.log_mass.isfinite()[..., None]).triu(1).any(1)
+    log_mass, order = modes.log_mass.masked_fill(repeats, -torch.inf).sort(descending=True)
+    used = int(log_mass.isfinite().sum(1).max())
+    rows, order = torch.arange(len(order))[:, None], order[:, :used]
+    return Modes(modes.mean[rows, order], modes.chol[rows, order], log_mass[:, :used])
+
+
 def find_modes(target: Target, rng: np.random.Generator, starts: int) -> Modes:
     """Climb from the prior's centre and from promising prior draws that lie far apart."""
     space, count = target.space, len(target)
@@ -119,7 +130,7 @@ def find_modes(target: Target, rng: np.random.Generator, starts: int) -> Modes:
         torch.full_like(heights, -torch.inf),
     )
     modes.log_mass[:, 0] = (height + log_det(chol)).clamp(min=-1e300)
-    elsewhere = whiten(peaks, mean, chol).norm(dim=-1) > 1.5
+    elsewhere = whiten(peaks, mean, chol).norm(dim=-1) > SAME_MODE
     others = elsewhere & (heights > height[:, None] - NEGLIGIBLE - 2 * p)
     others[:, 0] = False
     if not others.any():
@@ -128,4 +139,4 @@ def find_modes(target: Target, rng: np.random.Generator, starts: int) -> Modes:
     mean, chol, height = _polish(target.take(rows), peaks[others], frames[others])
     modes.mean[others], modes.chol[others] = mean, chol
     modes.log_mass[others] = height + log_det(chol)
-    return modes
+    return _distinct(modes)

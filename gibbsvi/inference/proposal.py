@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gibbsvi.posteriors import choose
-from gibbsvi.space import Space, log_det, standard_normal, whiten
+from gibbsvi.space import Space, log_det, squared_length, standard_normal, whiten
 
 PRIOR_SHARE = 0.02
 
@@ -27,6 +27,21 @@ def degrees_of_freedom(p: int) -> int:
 def student_log_kernel(squared_radius: Tensor, p: int) -> Tensor:
     nu = degrees_of_freedom(p)
     return -(nu + p) / 2 * torch.log1p(squared_radius / nu)
+
+
+def student_log_density(squared_radius: Tensor, chol: Tensor) -> Tensor:
+    """At squared whitened distances (..., m) from a t whose scale is chol (..., p, p)."""
+    p = chol.shape[-1]
+    nu = degrees_of_freedom(p)
+    constant = math.lgamma((nu + p) / 2) - math.lgamma(nu / 2) - p / 2 * math.log(nu * math.pi)
+    return student_log_kernel(squared_radius, p) + (constant - log_det(chol))[..., None]
+
+
+def student_points(rng: np.random.Generator, *shape: int) -> Tensor:
+    """Draws (..., p) from the standard t."""
+    nu = degrees_of_freedom(shape[-1])
+    stretch = torch.from_numpy(np.sqrt(nu / rng.chisquare(nu, (*shape[:-1], 1))))
+    return standard_normal(rng, *shape).mul_(stretch)
 
 
 def moments(points: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,10 +76,8 @@ class Mixture:
 
     def sample(self, rng: np.random.Generator, size: int) -> Tensor:
         count, components, p = self.mean.shape
-        nu = degrees_of_freedom(p)
         which = choose(self.shares, torch.from_numpy(rng.random((count, size))))
-        stretch = torch.from_numpy(np.sqrt(nu / rng.chisquare(nu, (count, size, 1))))
-        z = standard_normal(rng, count, size, p) * stretch
+        z = student_points(rng, count, size, p)
         points = self.mean[:, :1] + z @ self.chol[:, 0].mT
         for k in range(1, components):
             other = self.mean[:, k, None] + z @ self.chol[:, k].mT
@@ -75,11 +88,8 @@ class Mixture:
 
     def log_parts(self, points: Tensor) -> Tensor:
         """Each component's log share plus log density: (r, m, p) -> (r, s + 1, m)."""
-        p = self.space.dimension
-        nu = degrees_of_freedom(p)
-        constant = math.lgamma((nu + p) / 2) - math.lgamma(nu / 2) - p / 2 * math.log(nu * math.pi)
-        radius = whiten(points[:, None], self.mean, self.chol).square().sum(-1)
-        students = student_log_kernel(radius, p) + (constant - log_det(self.chol))[..., None]
+        radius = squared_length(whiten(points[:, None], self.mean, self.chol))
+        students = student_log_density(radius, self.chol)
         parts = torch.cat([students, self.space.log_prior(points)[:, None]], 1)
         return parts + self.shares.log()[..., None]
 

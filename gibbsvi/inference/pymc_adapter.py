@@ -35,16 +35,16 @@ def _model(pm: Any, target: Target) -> Any:
     with pm.Model() as model:
         if target.continuous:
             u = pm.Flat("u", shape=space.dimension, initval=space.centre.numpy())
-            pm.Potential("density", TorchDensity(log_density, smooth=True)(u)[0])
+            pm.Potential("density", TorchDensity(log_density, smooth=True)(u))
             return model
         prior = TorchDensity(space.log_prior, smooth=False)
         loss = TorchDensity(lambda u: -beta * target.risk(u[None, None])[0, 0], smooth=False)
         u = pm.CustomDist(
             "u",
-            logp=lambda value: pm.math.ones_like(value) * prior(value)[0] / space.dimension,
+            logp=lambda value: pm.math.ones_like(value) * prior(value) / space.dimension,
             shape=(space.dimension,),
         )
-        pm.Potential("loss", loss(u)[0])
+        pm.Potential("loss", loss(u))
     return model
 
 

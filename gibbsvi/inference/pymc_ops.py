@@ -14,6 +14,8 @@ from torch import Tensor
 class TorchDensity(Op):
     """u of shape (p,) -> a log density and its gradient, which is zero if `smooth` is false."""
 
+    default_output = 0
+
     def __init__(self, density: Callable[[Tensor], Tensor], smooth: bool) -> None:
         self.density, self.smooth = density, smooth
 

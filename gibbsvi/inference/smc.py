@@ -2,12 +2,11 @@
 
 Particles pass through exp(-b * empirical risk) * prior as b rises from 0 to beta. Each rise is as
 large as keeps half of the effective sample. The particles then move by Metropolis steps until they
-have forgotten where they started. The steps are Crank-Nicolson moves around a Student t fitted to
-the particles, which range from independent proposals to a small random walk.
+have forgotten where they started. If their mean risk drifts meanwhile, they were lagging behind b,
+which waits for them.
 
-The particles live on CHAINS islands that never exchange members. Each island's t is fitted to the
-other islands, since a proposal fitted to the particles that it moves is biased in high dimensions.
-Disagreement between islands gives R-hat and the standard error of log Z.
+The particles live on CHAINS islands that never exchange members. Disagreement between the islands
+gives R-hat and the standard error of log Z.
 """
 
 from __future__ import annotations
@@ -18,22 +17,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gibbsvi.inference.bridge import bridge
 from gibbsvi.inference.diagnostics import chain_diagnostics, well_mixed
-from gibbsvi.inference.proposal import (
-    degrees_of_freedom,
-    moments,
-    steady_cholesky,
-    student_log_kernel,
-)
+from gibbsvi.inference.smc_moves import MAX_STEP, Particles, fit_to_others, move
 from gibbsvi.posteriors import CHAINS, Posteriors, choose
-from gibbsvi.space import standard_normal, whiten
 from gibbsvi.target import Target
 
 KEEP = 0.5  # share of the effective sample that survives a rise in b
 MEMORY = 0.25  # correlation with the starting point at which moves stop
-ACCEPTANCE = 0.25
+DRIFT = 7.0  # in sds of the risk over sqrt(particles); chance alone gives about 2
+MAX_ROUNDS = 4  # of moves at one temperature, while the particles remember their start
+MAX_WAITS = 30  # the same, while they drift
 MAX_STAGES = 1000
+EXTRA_SWEEPS = 4  # at the end, for posteriors whose ESS or R-hat falls short
 ESS_SHARE = 0.2
+MIN_OVERLAP = 0.05  # below this, bridge sampling rests on too few draws; 0.5 is perfect
 MAX_LOG_Z_ERROR = 1.0
 
 
@@ -56,125 +54,109 @@ def _next_rise(risk: Tensor, remaining: Tensor) -> Tensor:
     return torch.where(keeps(remaining), remaining, low)
 
 
-def _fit_to_others(u: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """For each island, the mean and Cholesky factor of the weighted particles of the rest."""
-    mean, covariance = moments(u, weights)
-    pooled = mean.mean(1, keepdim=True)
-    offset = mean - pooled
-    second = covariance + offset[..., None] * offset[..., None, :]
-    others_offset = -offset / (CHAINS - 1)
-    others_second = (second.sum(1, keepdim=True) - second) / (CHAINS - 1)
-    return pooled + others_offset, steady_cholesky(others_second)
+def _resample(particles: Particles, weights: Tensor, rng: np.random.Generator) -> Particles:
+    """Systematic resampling on each island. Siblings end up adjacent, where the ESS sees them."""
+    count, _, length = weights.shape
+    comb = (rng.random((count, CHAINS, 1)) + np.arange(length)) / length
+    parents = choose(weights, torch.from_numpy(comb))
+    u = particles.u.gather(2, parents[..., None].expand_as(particles.u))
+    return Particles(u, particles.risk.gather(2, parents), particles.step)
 
 
-def _signature(z: Tensor, risk: Tensor) -> Tensor:
-    """What must be forgotten: each coordinate and the risk, centred and scaled to unit length."""
-    features = torch.cat([z, risk[..., None]], -1).flatten(1, 2)
-    features = features - features.mean(1, keepdim=True)
-    return features / features.square().sum(1, keepdim=True).sqrt()
-
-
-def _move(
+def _equilibrate(
     target: Target,
     b: Tensor,
-    state: tuple[Tensor, Tensor, Tensor],
-    fitted: tuple[Tensor, Tensor],
+    particles: Particles,
+    fitted: tuple[Tensor, Tensor] | None,
     rng: np.random.Generator,
-) -> np.ndarray:
-    """Move (particles, risks, step sizes) in place at temperature b. Returns the steps taken."""
-    (u, risk, size), (mean, chol) = state, fitted
-    count, _, length, p = u.shape
-    nu = degrees_of_freedom(p)
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rounds of moves, each with a new proposal. Returns the steps, and who is still drifting."""
+    count, size = len(target), particles.risk[0].numel()
+    rows, steps, drifting = np.arange(count), np.zeros(count), np.zeros(count, bool)
+    memory = torch.ones(count, dtype=torch.float64)
+    for done in range(1, MAX_WAITS + 1):
+        some = particles.take(rows)
+        sd, before = torch.std_mean(some.risk, (1, 2))
+        fitted = fitted or fit_to_others(some.u, torch.full_like(some.risk, CHAINS / size))
+        taken, left = move(target.take(rows), b[rows], some, fitted, MEMORY / memory[rows], rng)
+        particles.put(rows, some)
+        new_sd, after = torch.std_mean(some.risk, (1, 2))
+        noise = DRIFT * torch.maximum(sd, new_sd) / math.sqrt(size)
+        # A change of a thousandth of a nat is no drift, however alike the particles are.
+        drifting[rows] = ((after - before).abs() > noise + 1e-3 / b[rows]).numpy()
+        memory[rows] = torch.where(torch.from_numpy(drifting[rows]), 1.0, memory[rows] * left)
+        steps[rows] += taken
+        rows = np.flatnonzero(drifting | ((memory > MEMORY).numpy() & (done < MAX_ROUNDS)))
+        fitted = None
+        if not len(rows):
+            break
+    return steps, drifting
 
-    def log_weight(u: Tensor, radius: Tensor, risk: Tensor, b: Tensor) -> Tensor:
-        return target.space.log_prior(u) - b[:, None, None] * risk - student_log_kernel(radius, p)
 
-    z = whiten(u, mean, chol)
-    radius = z.square().sum(-1)
-    live = [z, risk.clone(), radius, log_weight(u, radius, risk, b), _signature(z, risk)]
-    rows, steps, most = np.arange(count), np.zeros(count), 30 + 2 * p
-    for step in range(1, most + 1):
-        z, old_risk, radius, weight, start = live
-        shape = (len(rows), CHAINS, length)
-        # Sizes vary tenfold between particles, so rough and multimodal posteriors get some of each.
-        s = (size[rows, None, None] * torch.from_numpy(10 ** rng.uniform(-0.5, 0.5, shape))).clamp(
-            0, 1
-        )
-        stretch = ((nu + radius) / torch.from_numpy(rng.chisquare(nu + p, shape))).sqrt()
-        new_z = standard_normal(rng, *shape, p).mul_((s * stretch)[..., None])
-        new_z.addcmul_((1 - s * s).sqrt()[..., None], z)
-        new_u = mean[rows, :, None] + new_z @ chol[rows].mT
-        new_risk = target.take(rows).risk(new_u.flatten(1, 2)).view(shape)
-        new_radius = new_z.square().sum(-1)
-        new_weight = log_weight(new_u, new_radius, new_risk, b[rows])
-        moved = new_weight - weight > -torch.from_numpy(rng.standard_exponential(shape))
+def _temper(
+    target: Target, rng: np.random.Generator, draws: int
+) -> tuple[Particles, Tensor, dict[str, np.ndarray]]:
+    """Particles at beta, each island's log Z along the path (NaN if it broke off), and counts."""
+    count, length = len(target), draws // CHAINS
+    u = target.space.sample(rng, count, CHAINS, length)
+    risk = target.risk(u.flatten(1, 2)).reshape(count, CHAINS, length)
+    particles = Particles(u, risk, torch.full_like(target.beta, MAX_STEP))
+    b, log_z = torch.zeros_like(target.beta), torch.zeros(count, CHAINS, dtype=torch.float64)
+    stages, moves, drifting = np.zeros((3, count))
+    alive = risk.isfinite().any(-1).all(-1) & ~risk.isneginf().any(-1).any(-1)
+    for _ in range(MAX_STAGES):
+        rows = np.flatnonzero(((b < target.beta) & alive).numpy())
+        if not len(rows):
+            break
+        some, remaining = particles.take(rows), target.beta[rows] - b[rows]
+        rise = _next_rise(some.risk.flatten(1), remaining)
+        b[rows] = torch.where(rise >= remaining, target.beta[rows], b[rows] + rise)
+        log_weights = -rise[:, None, None] * some.risk
+        log_z[rows] += log_weights.logsumexp(-1) - math.log(length)
+        weights = log_weights.softmax(-1)
+        fitted = fit_to_others(some.u, weights)
+        some = _resample(some, weights, rng)
+        steps, drifting[rows] = _equilibrate(target.take(rows), b[rows], some, fitted, rng)
+        particles.put(rows, some)
+        stages[rows] += 1
+        moves[rows] += steps
+    log_z[b < target.beta] = torch.nan
+    return particles, log_z, {"stages": stages, "moves": moves, "drifting": drifting}
 
-        z, now = torch.where(moved[..., None], new_z, z), torch.where(moved, new_risk, old_risk)
-        radius, weight = (
-            torch.where(moved, new_radius, radius),
-            torch.where(moved, new_weight, weight),
-        )
-        size[rows] = (size[rows] * (2 * (moved.double().mean((1, 2)) - ACCEPTANCE)).exp()).clamp(
-            0, 4
-        )
-        memory = (start * _signature(z, now)).sum(1).nan_to_num()
-        going = (torch.maximum(memory[:, :p].mean(1), memory[:, p]) > MEMORY) & (step < most)
-        live = [z, now, radius, weight, start]
-        if not going.all():
-            ended = rows[~going.numpy()]
-            u[ended] = mean[ended, :, None] + z[~going] @ chol[ended].mT
-            risk[ended], steps[ended] = now[~going], step
-            rows, live = rows[going.numpy()], [part[going] for part in live]
-            if not len(rows):
-                break
-    return steps
+
+def _mixed(report: dict[str, np.ndarray], draws: int) -> np.ndarray:
+    return well_mixed(report, ESS_SHARE * draws) & (report["drifting"] == 0)
 
 
 def run_smc(
     target: Target, rng: np.random.Generator, draws: int
 ) -> tuple[Tensor, Tensor, np.ndarray, dict[str, np.ndarray]]:
     """Particles in free coordinates, their risks, log Z and diagnostics."""
-    count, length = len(target), draws // CHAINS
-    u = target.space.sample(rng, count, CHAINS, length)
-    risk = target.risk(u.flatten(1, 2)).view(count, CHAINS, length)
-    b, size = torch.zeros_like(target.beta), torch.full_like(target.beta, 4.0)
-    log_z = torch.zeros(count, CHAINS, dtype=torch.float64)
-    stages, moves = np.zeros((2, count))
-    alive = risk.isfinite().any(-1).all(-1) & ~risk.isneginf().any(-1).any(-1)
-    for _ in range(MAX_STAGES):
-        rows = np.flatnonzero(((b < target.beta) & alive).numpy())
+    particles, along_path, report = _temper(target, rng, draws)
+    arrived = along_path.isfinite().all(1)
+    report.update(chain_diagnostics(particles.u.numpy()))
+    for _ in range(EXTRA_SWEEPS):
+        rows = np.flatnonzero(arrived.numpy() & ~_mixed(report, 2 * draws))
         if not len(rows):
             break
-        remaining = target.beta[rows] - b[rows]
-        rise = _next_rise(risk[rows].flatten(1), remaining)
-        b[rows] = torch.where(rise >= remaining, target.beta[rows], b[rows] + rise)
-        log_weights = -rise[:, None, None] * risk[rows]
-        log_z[rows] += log_weights.logsumexp(-1) - math.log(length)
-        weights = log_weights.softmax(-1)
-        fitted = _fit_to_others(u[rows], weights)
-        comb = (rng.random((len(rows), CHAINS, 1)) + np.arange(length)) / length
-        parents = choose(weights, torch.from_numpy(comb))
-        state = (
-            u[rows].take_along_dim(parents[..., None], 2),
-            risk[rows].gather(2, parents),
-            size[rows],
-        )
-        moves[rows] += _move(target.take(rows), b[rows], state, fitted, rng)
-        u[rows], risk[rows], size[rows] = state
-        stages[rows] += 1
-    log_z[b < target.beta] = torch.nan
-    error = (log_z.std(1) / math.sqrt(CHAINS)).numpy()
-    report = {"log_normalizer_se": error, "stages": stages, "moves": moves}
-    return u, risk, (log_z.logsumexp(1) - math.log(CHAINS)).numpy(), report
+        some, posteriors = particles.take(rows), target.take(rows)
+        steps, report["drifting"][rows] = _equilibrate(posteriors, posteriors.beta, some, None, rng)
+        particles.put(rows, some)
+        report["moves"][rows] += steps
+        for name, values in chain_diagnostics(some.u.numpy()).items():
+            report[name][rows] = values
 
-
-def smc_converged(u: Tensor, report: dict[str, np.ndarray]) -> np.ndarray:
-    """Add ESS and R-hat to the report, and judge. Siblings are adjacent, so the ESS sees them."""
-    report.update(chain_diagnostics(u.numpy()))
-    mixed = well_mixed(report, ESS_SHARE * u.shape[1] * u.shape[2])
-    return mixed & (report["log_normalizer_se"] <= MAX_LOG_Z_ERROR)
+    bridged, overlap = bridge(target, particles, rng)
+    trusted = arrived & (overlap >= MIN_OVERLAP) & bridged.isfinite().all(1)
+    path_log_z = along_path.logsumexp(1) - math.log(CHAINS)
+    log_z = torch.where(trusted, bridged.mean(1), path_log_z)
+    islands = torch.where(trusted[:, None], bridged, along_path)
+    report["log_normalizer_se"] = (islands.std(1) / math.sqrt(CHAINS)).numpy()
+    report["path_gap"] = (bridged.mean(1) - path_log_z).numpy()
+    return particles.u, particles.risk, log_z.numpy(), report
 
 
 def smc(target: Target, rng: np.random.Generator, *, draws: int) -> Posteriors:
     u, _, log_z, report = run_smc(target, rng, draws)
-    return Posteriors(target.space.to_theta(u), smc_converged(u, report), report, log_z)
+    converged = _mixed(report, draws) & (report["log_normalizer_se"] <= MAX_LOG_Z_ERROR)
+    return Posteriors(target.space.to_theta(u), converged, report, log_z)
