@@ -60,16 +60,16 @@ def _gaussian(
             "a Gaussian fit is certified only under a Gaussian or uniform prior: use smc"
         )
     mean, chol = fit.gaussian
-    kl = max(0.0, float(penalties.kl(fit.gaussian, target.space.gaussian)))
+    kl = float(penalties.kl(fit.gaussian, target.space.gaussian).clamp(min=0))
     terms = {"kl": kl, "sampling_delta": 0.0 if target.gaussian_blocks else delta / 2}
     if target.gaussian_blocks:
         empirical = float(target.gaussian_risk(mean, chol))
-        ceiling = min(1.0, max(0.0, empirical / scale))
+        ceiling = float(np.clip(empirical / scale, 0, 1))
     else:
         z = standard_normal(rng, 1, FRESH_DRAWS, target.space.dimension)
         empirical = float(target.risk(mean[:, None] + z @ chol.mT).mean())
         slack = -math.log(terms["sampling_delta"]) / FRESH_DRAWS
-        ceiling = bounds.kl_inverse(min(1.0, max(0.0, empirical / scale)), slack)
+        ceiling = bounds.kl_inverse(float(np.clip(empirical / scale, 0, 1)), slack)
     risk = bounds.kl_bound(ceiling, kl, n, delta - terms["sampling_delta"])
     return Certificate(scale * risk, empirical, "kl", n, delta, terms)
 
@@ -102,7 +102,7 @@ def certify(
             "or use a bounded loss such as Welsch's; a likelihood has a Renyi bound in rate_study."
         )
     scale, n, theta = problem.loss_range, len(data), fit.draws.flatten(1, 2)
-    if not theta.isfinite().all():
+    if not theta.isfinite().all() or fit.diagnostics.get("nan_losses", np.zeros(1)).any():
         raise InputError("the fit failed, so there is no posterior to certify")
     for rows in torch.from_numpy(data).split(8192):
         check_range(vectorise(problem.loss, (0, None))(theta[0, :32], rows).double(), scale)
@@ -118,5 +118,5 @@ def certify(
         share, log_z = delta / 2, _log_z_floor(target, u, delta / 2, rng)
     risk = math.expm1((log_z + math.log(delta - share)) / n) / math.expm1(-lam * scale)
     terms = {"log_normalizer_floor": log_z, "sampling_delta": share}
-    rounded = min(1.0, max(risk, 0.0) * (1 + 1e-12))
+    rounded = float(np.clip(risk * (1 + 1e-12), 0, 1))
     return Certificate(scale * rounded, float(target.risk(u).mean()), "catoni", n, delta, terms)

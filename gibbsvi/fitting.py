@@ -13,7 +13,7 @@ from gibbsvi.certificate import Certificate, certify
 from gibbsvi.inference.methods import METHODS, check_pairing, method_options, run_method
 from gibbsvi.posteriors import Posteriors
 from gibbsvi.probe import probe
-from gibbsvi.problem import Family, Problem, as_data
+from gibbsvi.problem import Family, Problem, as_data, simulate
 from gibbsvi.runs import InputError, check_choice, check_number, derive_seed
 from gibbsvi.schedules import parse_schedule
 from gibbsvi.target import make_target, resolve_device
@@ -72,6 +72,22 @@ def check_seed(seed: Any) -> int:
     return int(check_number("seed", seed, low=0, high=2**64, integer=True))
 
 
+def _check_layout(problem: Problem, rows: np.ndarray) -> None:
+    """A built-in problem's closed forms are true only of rows laid out like its own."""
+    if problem._known.source is None or problem.simulate is None:
+        return
+    own = simulate(problem, 0, 64)
+    if rows.shape[1] != own.shape[1]:
+        raise InputError(
+            f"{problem.name} needs {own.shape[1]} columns of data, not {rows.shape[1]}"
+        )
+    odd = rows[np.abs(rows[:, -1]) != 1, -1]
+    if len(odd) and (np.abs(own[:, -1]) == 1).all():
+        raise InputError(
+            f"{problem.name} needs labels -1 and +1 in the last column, not {odd[0]:g}"
+        )
+
+
 def _number(values: np.ndarray | None, sign: int = 1) -> float | None:
     return None if values is None or math.isnan(values[0]) else sign * float(values[0])
 
@@ -104,6 +120,7 @@ def fit(
     method = check_choice("method", method, METHODS)
     options, rows = method_options(method, options, DRAWS), as_data(data).copy()
     value, seed = check_lam(lam, len(rows)), check_seed(seed)
+    _check_layout(problem, rows)
     continuous = probe(problem, rows)
     check_pairing(method, options, problem, continuous)
 

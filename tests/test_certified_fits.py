@@ -65,6 +65,17 @@ def test_a_gaussian_certificate_solves_the_kl_equation():
     assert 2 * risk < by_sampling < 2 * risk + 0.04
 
 
+@pytest.mark.parametrize("name", ["threshold", "linear-classifier"])
+def test_built_in_problems_refuse_data_of_another_layout(name):
+    problem = gibbsvi.builtin(name)
+    data = problem.simulate(np.random.default_rng(0), 50)
+    with pytest.raises(gibbsvi.InputError, match="columns of data"):
+        gibbsvi.fit(problem, np.hstack([data, data]))
+    data[:, -1] = data[:, -1] > 0
+    with pytest.raises(gibbsvi.InputError, match="labels -1 and \\+1"):
+        gibbsvi.fit(problem, data)
+
+
 def test_an_unbounded_loss_has_no_certificate():
     fit = gibbsvi.fit(gibbsvi.builtin("gaussian-location"), [0.1, 0.4], 1.0, "exact")
     with pytest.raises(gibbsvi.InputError, match="need a bounded loss"):
