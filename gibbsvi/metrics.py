@@ -116,17 +116,19 @@ def measure(of: Subject, names: Collection[str], rng: np.random.Generator) -> di
     if of.problem.renyi is not None:
         found["kl"] = found["excess_risk"]
     arrays = {"excess_risk.folds": folds.numpy()} if folds.shape[1] > 1 else {}
+    sd_error = of.fits.diagnostics.get("quadrature_error", 0.0)  # relative; metrics go as sd^2
     for name in found.keys() & names:
         by_chain = found[name] if found[name].ndim == 2 else found[name][:, None].expand(-1, CHAINS)
         arrays[name] = by_chain.mean(1).numpy()
-        arrays[f"{name}.error"] = by_chain.std(1).numpy() / math.sqrt(CHAINS)
+        error = by_chain.std(1).numpy() / math.sqrt(CHAINS)
+        arrays[f"{name}.error"] = np.hypot(error, 2 * sd_error * np.nan_to_num(arrays[name]))
 
     energy, beta = of.fits.free_energy, of.target.beta.numpy()
     if "objective" in names and energy is not None and of.star is not None:
         at_star = of.target.risk(of.target.space.to_free(of.star).expand(len(beta), 1, -1))
         arrays["objective"] = energy / beta - at_star[:, 0].numpy()
-        error = of.fits.diagnostics.get("log_normalizer_se", 0) if of.fits.gaussian is None else 0
-        arrays["objective.error"] = error / beta
+        sampled = of.fits.diagnostics if of.fits.gaussian is None else {}
+        arrays["objective.error"] = sampled.get("log_normalizer_se", sd_error) / beta
     if "kl_to_posterior" in names and of.fits.variational_energy is not None:
         log_z, arrays["kl_to_posterior.error"] = _log_normalizer(of.target, rng)
         arrays["kl_to_posterior"] = of.fits.variational_energy + log_z

@@ -6,6 +6,7 @@ inference on the population risk, and since any q gives a valid bound, an imperf
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -29,6 +30,15 @@ def has_oracle(method: str, options: Mapping[str, Any]) -> bool:
     return METHODS[method].kind == "gibbs" or dominating_penalty(method, options) is not None
 
 
+def has_gradient(space: Space, excess: Callable[[Tensor], Tensor]) -> bool:
+    """Whether torch can differentiate a risk, which may have been written in NumPy or SciPy."""
+    try:
+        with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+            return excess(space.to_theta(space.centre[None]).clone().requires_grad_()).requires_grad
+    except (RuntimeError, TypeError):
+        return False
+
+
 def _over_all(target: Target, rng: np.random.Generator, effort: int) -> float:
     if target.space.dimension == 1:
         fit = exact(target, rng, draws=4)
@@ -44,10 +54,13 @@ def _over_gaussians(
     p, only = target.space.dimension, np.arange(1)
     u = run_smc(target, rng, effort // 4 + 4 * p)[0].flatten(1, 2)
     mean, covariance = moments(u, torch.full_like(u[..., 0], 1 / u.shape[1]))
-    # Narrower than the prior, so that every penalty is finite at the start.
-    best = Candidates.at(mean, restrict(steady_cholesky(covariance), family) / 2)
-    energy = energy_of(target, penalty, cubature(rng, 256 + 8 * p, p))
-    descend(energy, best, only, family, 0.02, rounds=5, rescale=penalty is not penalties.kl)
+    best = Candidates.at(mean, restrict(steady_cholesky(covariance), family))
+    rescale = penalty is not penalties.kl
+    if rescale:  # narrower than the prior, so that the penalty is finite
+        best.chol /= 2
+    if target.continuous:
+        energy = energy_of(target, penalty, cubature(rng, 256 + 8 * p, p))
+        descend(energy, best, only, family, 0.02, rounds=5, rescale=rescale)
     fresh = energy_of(target, penalty, cubature(rng, 2 * effort + 8 * p, p))
     return float(fresh(best.mean, best.chol, only))
 
@@ -61,7 +74,8 @@ def oracle_value(
     effort: int = 4096,
 ) -> float:
     """The infimum over the distributions that a method searches, erring upward."""
-    target = risk_target(space, excess, torch.tensor([beta], dtype=torch.float64))
+    betas = torch.tensor([beta], dtype=torch.float64)
+    target = risk_target(space, excess, betas, continuous=has_gradient(space, excess))
     rng, family = np.random.default_rng(0), family_of(method, options)
     if family is None:
         return _over_all(target, rng, effort) / beta

@@ -7,7 +7,8 @@ how much. And the sample's risk is not the true one; its folds show by how much.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,8 +18,10 @@ from torch import Tensor
 from gibbsvi.batching import pointwise
 from gibbsvi.inference.modes import find_modes
 from gibbsvi.inference.smc import run_smc
+from gibbsvi.oracle import has_gradient
 from gibbsvi.problem import Problem, simulate
 from gibbsvi.runs import derive_seed
+from gibbsvi.space import Space
 from gibbsvi.target import Target, make_target, risk_target
 
 FOLDS = 16
@@ -33,6 +36,20 @@ def _lowest_point(target: Target, warm: Target, rng: np.random.Generator, partic
         found.append(run_smc(warm, rng, particles)[0].flatten(1, 2))
     points = torch.cat(found, 1)
     return points[torch.arange(len(points)), target.risk(points).argmin(1)]
+
+
+def _zero_of(
+    space: Space, excess: Callable[[Tensor], Tensor], rng: np.random.Generator
+) -> tuple[Tensor, float]:
+    """Where a given excess risk is least, and how far that is from zero, as it should not be."""
+    beta = torch.tensor([COLD], dtype=torch.float64)
+    target = risk_target(space, excess, beta, continuous=has_gradient(space, excess))
+    for particles in (0, 400) if target.continuous else (400,):
+        u = _lowest_point(target, target, rng, particles)
+        least = abs(float(target.risk(u[:, None])))
+        if least < 1 / COLD:
+            break
+    return space.to_theta(u)[0], least
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +76,8 @@ class Population:
         table = self.problem._known.population
         if table is not None:
             return table
-        return simulate(self.problem, derive_seed("reference", self.seed), self.size)
+        rows = simulate(self.problem, derive_seed("reference", self.seed), self.size)
+        return np.random.default_rng(0).permutation(rows)  # a simulator may put its outliers last
 
     def _target(self, rows: np.ndarray, parts: int, beta: float = 1.0) -> Target:
         each = len(rows) // parts
@@ -75,15 +93,38 @@ class Population:
         picked = np.random.default_rng(0).permutation(len(self.rows))[:SMALL]
         return self._target(self.rows[picked], 1)
 
-    def excess_by_fold(self, theta: Tensor, star: Tensor | None, small: bool = False) -> Tensor:
-        """Excess risks (folds, ...) of points (..., p). `small` trades accuracy for speed."""
+    def _relative_risks(self, target: Target, theta: Tensor, origin: Tensor) -> Tensor:
+        u = self.problem._space.to_free(torch.cat([origin[None], theta.flatten(end_dim=-2)]))
+        risks = target.risk_blocks(u.expand(len(target), -1, -1), target.index)
+        return (risks[:, 1:] - risks[:, :1]).unflatten(1, theta.shape[:-1])
+
+    def excess_by_fold(self, theta: Tensor, star: Tensor | None) -> Tensor:
+        """Excess risks (folds, ...) of points (..., p)."""
         if self.problem.excess_risk is not None:
             return pointwise(self.problem.excess_risk)(theta)[None]
         assert star is not None
-        target = self._small if small else self._folds
-        u = self.problem._space.to_free(torch.cat([star[None], theta.flatten(end_dim=-2)]))
-        risks = target.risk_blocks(u.expand(len(target), -1, -1), target.index)
-        return (risks[:, 1:] - risks[:, :1]).unflatten(1, theta.shape[:-1])
+        return self._relative_risks(self._folds, theta, star)
+
+    @cached_property
+    def _small_minimiser(self) -> Tensor:
+        cold, warm = (
+            replace(self._small, beta=beta * self._small.beta) for beta in (COLD, 8.0 * SMALL)
+        )
+        u = _lowest_point(cold, warm, np.random.default_rng(0), 400)
+        return self.problem._space.to_theta(u)[0]
+
+    def cheap_excess(self, star: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """The excess risk for a bound, which needs its shape at many points but not its minimiser.
+
+        An estimate uses SMALL rows, above their own minimum: above their risk at theta* it would
+        dip below zero, and take the bound with it.
+        """
+        if self.problem.excess_risk is not None:
+            return pointwise(self.problem.excess_risk)
+        assert star is not None
+        lowest = self._small_minimiser
+        origin = lowest if self._relative_risks(self._small, lowest[None], star) < 0 else star
+        return lambda theta: self._relative_risks(self._small, theta, origin)[0]
 
     def _minimisers(self, parts: int, rng: np.random.Generator) -> Tensor:
         each = len(self.rows) // parts
@@ -94,11 +135,9 @@ class Population:
 
     def minimise(self) -> tuple[Tensor, float]:
         """An estimate of theta*, and a generous estimate of the error it puts in excess risks."""
-        rng, space = np.random.default_rng(derive_seed("minimiser", self.seed)), self.problem._space
+        rng = np.random.default_rng(derive_seed("minimiser", self.seed))
         if self.problem.excess_risk is not None:
-            beta = torch.tensor([COLD * 1e3], dtype=torch.float64)
-            target = risk_target(space, pointwise(self.problem.excess_risk), beta, continuous=False)
-            return space.to_theta(_lowest_point(target, target, rng, 1000))[0], 0.0
+            return _zero_of(self.problem._space, pointwise(self.problem.excess_risk), rng)
         if self.kind == "table":
             searches = torch.cat([self._minimisers(1, rng) for _ in range(3)])
             risks = self.excess_by_fold(searches, searches[0])[0]

@@ -20,7 +20,7 @@ from gibbsvi.problems.threshold import draw_from_steps
 from gibbsvi.target import Target
 
 
-def _direction(theta: Tensor) -> Tensor:
+def direction(theta: Tensor) -> Tensor:
     return theta / theta.norm(dim=-1, keepdim=True)
 
 
@@ -67,7 +67,7 @@ def _classifier(p: int, flip: float, noise: float) -> Problem:
     known = replace(
         loss.known(),
         posterior=_planar_posterior if p == 2 else None,
-        identify=_direction,
+        identify=direction,
         exponent=margin_exponent(2 if noise else 1) if p > 1 else None,
     )
     return with_known(problem, known)

@@ -82,7 +82,9 @@ def decoys(M: float = math.inf) -> Family:
             return mean
         return float(_simulated_excess(int(M), n, lam, gap, rng, 1)[0])
 
-    def exponent(method: str, metric: str, a: float) -> float:
+    def exponent(method: str, metric: str, a: float) -> float | None:
+        if a < 0.5 and 1 < M < math.inf:
+            return None  # a while n lam^2 < log M, and 1/2 beyond
         return max(0, min(1 - a, a if math.isinf(M) else 0.5))
 
     def bound(n: int, lam: float) -> float:

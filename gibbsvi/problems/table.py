@@ -10,6 +10,7 @@ import numpy as np
 from gibbsvi.problem import Problem, with_known
 from gibbsvi.problems import linear_losses
 from gibbsvi.problems.catalogue import LIMITS
+from gibbsvi.problems.classifier import direction
 from gibbsvi.problems.common import normal_prior
 from gibbsvi.runs import check_choice, check_number, digest
 from gibbsvi.tabular import Table, read_table
@@ -64,7 +65,9 @@ def linear_model(
     title = f"{name} loss on {table.target_name}"
     problem = Problem(form.loss, prior, loss_range=1.0, continuous=form.continuous, name=title)
     options = {"loss": name, "prior_sd": prior_sd} | ({} if form.classifies else {"h": h})
-    return table, with_known(problem, replace(form.known(), source=options, notices=table.notices))
+    identify = direction if form.classifies else None
+    known = replace(form.known(), source=options, notices=table.notices, identify=identify)
+    return table, with_known(problem, known)
 
 
 def table_problem(

@@ -14,7 +14,6 @@ from gibbsvi.oracle import has_oracle
 from gibbsvi.problem import Family, Problem
 from gibbsvi.runs import code_digest
 from gibbsvi.schedules import Schedule
-from gibbsvi.study.metric_names import NEED_THETA_STAR
 from gibbsvi.study.records import PLAN_FORMAT
 from gibbsvi.study.settings import Settings
 
@@ -33,11 +32,8 @@ def identity(settings: Settings) -> dict[str, Any]:
 
 
 def _truth_spec(settings: Settings) -> dict[str, Any] | None:
-    """The task that estimates theta*, where the study needs it and the problem does not give it."""
-    problem = settings.problem
-    if isinstance(problem, Family) or problem.theta_star is not None:
-        return None
-    if problem.excess_risk is not None and not set(NEED_THETA_STAR) & set(settings.computed):
+    """The task that finds theta*, where the problem does not give it."""
+    if isinstance(settings.problem, Family) or settings.problem.theta_star is not None:
         return None
     return {"task": "minimiser", **_reference(settings)}
 
@@ -123,6 +119,8 @@ def _notices(settings: Settings) -> list[str]:
             "The prior's support is constrained, so variational fits are Gaussian in a coordinate "
             "that maps the real line onto it."
         )
+    if "renyi" in settings.shown and any(lam(n) >= 1 for lam in settings.lam for n in settings.n):
+        notices.append("The Rényi divergence has order λ, so it is left out wherever λ ≥ 1.")
     if problem._known.population is not None:
         notices.append("The table is the population. Risks are relative to the best θ found on it.")
     elif problem.excess_risk is None:
@@ -139,6 +137,7 @@ def make_plan(settings: Settings) -> dict[str, Any]:
         "plotted": settings.plotted,
         "margin": settings.margin,
         "log_power": settings.log_power,
+        "loss_scale": settings.loss_scale,
         "notices": _notices(settings),
         "minimiser": _truth_spec(settings),
         "conjectures": _conjectures(settings),

@@ -27,8 +27,8 @@ READING = (
     "An exponent e means that the mean falls as n^−e; its interval is a 95% bootstrap interval "
     "over replicates. It matches a conjecture if all of that interval is within {margin:g} of it. "
     "“Pre-asymptotic” means that the slopes are still moving, or that λn is too small to tell. "
-    "A bound is “tight in rate” if its ratio to the mean grows no faster than log n, and “tight” "
-    "if that ratio is also at most 4."
+    "A bound is “tight in rate” if it has the mean's exponent, within the same margin, and “tight” "
+    "if it is also at most 4 times the mean. One that “falls too fast” will cross the mean."
 )
 
 
@@ -114,8 +114,8 @@ def _add_study(page: Page, store: Store, tables: Tables, prefix: str) -> None:
         )
     page.heading(f"{prefix}Means").text(
         "se is the standard error over data sets. numerical_se is the part of it that comes from "
-        "the method's own Monte-Carlo error. reference_error comes from estimating the risk, and "
-        "is not part of se."
+        "the method's own sampling and quadrature. reference_error comes from estimating the "
+        "risk, and is not part of se."
     )
     page.table(tables.summary.drop(columns=["lam_value", "bound_name"]))
     page.heading(f"{prefix}Convergence").table(tables.diagnostics)

@@ -114,7 +114,7 @@ def rate_study(
         margin: how far an exponent may be from a conjecture that it matches.
         log_power: fit exponents to mean / log(n)^log_power.
         epsilon, M: mass_outside is the mass with excess risk above M * epsilon. By default
-            epsilon is lam + 1 / (lam n).
+            epsilon is lam C^2 + 1 / (lam n).
         reference_size: rows on which the risk is estimated, where the problem does not give it.
         execution: workers, cluster and device.
     """

@@ -36,6 +36,7 @@ class Settings:
     bound: Callable[[int, float], float] | None  # the user's own
     margin: float
     log_power: float
+    loss_scale: float  # C, or 1 for an unbounded loss
     radius: Callable[[int, float], float]  # M * epsilon
     reference_size: int
 
@@ -73,6 +74,11 @@ def _examine(problem: Problem, largest: int, seed: int) -> tuple[bool, int]:
         )
     if problem.excess_risk is not None:
         check_pointwise("excess_risk(theta)", problem.excess_risk, problem)
+        at_star = (
+            0 if problem.theta_star is None else float(problem.excess_risk(problem.theta_star))
+        )
+        if not abs(at_star) <= 1e-6:
+            raise InputError(f"excess_risk(theta_star) must be 0, not {at_star:.4g}")
     if problem.renyi is not None:
         check_pointwise("renyi(theta, alpha)", problem.renyi, problem, 0.5)
     return probe(problem, data), data.shape[1]
@@ -101,13 +107,15 @@ def _metrics(
     problem: Problem | Family, asked: Any, methods: Iterable[str], lams: list[float]
 ) -> tuple[list[str], list[str]]:
     """The metrics to show, and those to compute: all that cost nothing more, so none is redone."""
-    free = ["excess_risk"]
+    free = usual = ["excess_risk"]
     if isinstance(problem, Problem):
-        if problem.theta_star is not None or problem.excess_risk is None:
-            free += NEED_THETA_STAR
-        free += [*(NEED_LIKELIHOOD if problem.renyi else ()), "variance"]
+        likelihood = NEED_LIKELIHOOD if problem.renyi else ()
+        free = [*usual, *NEED_THETA_STAR, *likelihood, "variance"]
+        # A theta* that was searched for may be one of many, and distances to it then mean nothing.
+        distances = () if problem.theta_star is None else ("squared_distance", "coverage")
+        usual = [*usual, *distances, *likelihood]
     if asked is None:
-        return [name for name in free if name not in ("variance", "objective")], sorted(free)
+        return usual, sorted(free)
 
     shown = _listed("metrics", asked, lambda name: check_choice("metric", name, METRICS))
     for name in shown:
@@ -178,9 +186,10 @@ def check_settings(problem: Any, given: Mapping[str, Any]) -> Settings:
     lams = [check_lam(schedule, size) for schedule in lam for size in n]
     shown, computed = _metrics(problem, given["metrics"], methods, lams)
     multiple = check_number("M", given["M"], low=0, low_open=True)
-    epsilon = (
-        given["epsilon"] if given["epsilon"] is not None else lambda n, lam: lam + 1 / (lam * n)
-    )
+    scale = getattr(problem, "loss_range", None) or 1.0
+    epsilon = given["epsilon"]
+    if epsilon is None:
+        epsilon = lambda n, lam: lam * scale**2 + 1 / (lam * n)  # noqa: E731
     rate = _of_n_and_lam("epsilon", epsilon)
     size = check_number(
         "reference_size", given["reference_size"], low=1000, high=10**8, integer=True
@@ -201,6 +210,7 @@ def check_settings(problem: Any, given: Mapping[str, Any]) -> Settings:
         bound=None if given["bound"] is None else _of_n_and_lam("bound", given["bound"]),
         margin=check_number("margin", given["margin"], low=0, high=1, low_open=True),
         log_power=check_number("log_power", given["log_power"], low=-10, high=10),
+        loss_scale=scale,
         radius=lambda n, lam: multiple * rate(n, lam),
         reference_size=size,
     )

@@ -57,7 +57,7 @@ class LogLog:
     ) -> None:
         self.x = np.log(np.array(n, float))
         means = np.array([sample.mean() if len(sample) else math.nan for sample in samples])
-        self.defined = len(n) > 1 and bool((means > 0).all())
+        self.defined = len(n) > 1 and bool(((means > 0) & (means < math.inf)).all())
         if self.defined:
             self.y = np.log(means) - log_power * np.log(self.x)
             self.variance = np.array([_log_mean_variance(sample) for sample in samples])

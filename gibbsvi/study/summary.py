@@ -59,18 +59,30 @@ def _bound(
 
 
 def _reference_error(results: CellResults, metric: str, minimiser: Record | None) -> float:
-    if metric not in ("excess_risk", "kl"):
-        return 0.0
+    """The error from estimating the risk and theta*. Distances take the risk's relative error."""
     error = minimiser.values.get("error", 0.0) if minimiser else 0.0
     folds = results.arrays.get("excess_risk.folds", np.empty((0, 1)))
     folds = folds[np.isfinite(folds).all(1)]
-    return error + (folds.mean(0).std(ddof=1) / math.sqrt(folds.shape[1]) if len(folds) else 0.0)
+    if len(folds) and metric in ("excess_risk", "kl", "mass_outside"):
+        error += folds.mean(0).std(ddof=1) / math.sqrt(folds.shape[1])
+    if metric in ("excess_risk", "kl", "objective"):
+        return error
+    values, risks = _values(results, metric), _values(results, "excess_risk")
+    kept = np.isfinite(values + risks)
+    if (
+        not error
+        or not kept.any()
+        or metric not in ("squared_distance", "coverage", "mass_outside")
+    ):
+        return 0.0
+    return float(values[kept].mean() * error / max(risks[kept].mean(), error))
 
 
 def _summary_row(cell: Mapping[str, Any], results: CellResults, metric: str) -> dict[str, Any]:
     values = _values(results, metric)
-    kept = np.isfinite(values)
+    kept = ~np.isnan(values)  # an infinite value makes the mean infinite
     count, errors = int(kept.sum()), _values(results, f"{metric}.error")[kept]
+    varies = count > 1 and np.isfinite(values[kept]).all()
     return {
         "method": cell["fit"]["method"],
         "lam": cell["lam"],
@@ -78,7 +90,7 @@ def _summary_row(cell: Mapping[str, Any], results: CellResults, metric: str) -> 
         "metric": metric,
         "mean": values[kept].mean() if count else math.nan,
         "se": (values[kept] - values[kept][0]).std(ddof=1) / math.sqrt(count)
-        if count > 1
+        if varies
         else math.nan,
         "replicates": results.attempted,
         "failed": int((~(kept & results.converged)).sum()),
@@ -93,7 +105,7 @@ def _rate_row(
     """The exponent and verdicts of one curve. Fills in the local exponents of its rows."""
     column = {name: np.array([row[name] for row in rows]) for name in rows[0]}
     key = {name: rows[0][name] for name in ("method", "lam", "metric")}
-    curve = LogLog(list(column["n"]), [s[np.isfinite(s)] for s in samples], plan["log_power"])
+    curve = LogLog(list(column["n"]), [s[~np.isnan(s)] for s in samples], plan["log_power"])
     for index, row in enumerate(rows):
         row["local_exponent"] = curve.local(index).value
     exponent, margin = curve.exponent(), plan["margin"]
@@ -105,7 +117,7 @@ def _rate_row(
     rate["exponent_verdict"] = "no conjecture"
     for claim in plan["conjectures"]:
         if claim.items() >= key.items():
-            beta = rows[-1]["lam_value"] * rows[-1]["n"]
+            beta = rows[-1]["lam_value"] * rows[-1]["n"] * plan["loss_scale"]
             verdict = verdicts.exponent_verdict(curve, claim["value"], margin, beta)
             rate["conjecture"] = claim["value"]
             rate["exponent_verdict"] = verdict if precise else verdicts.INCONCLUSIVE
@@ -162,11 +174,17 @@ def _warnings(
         )
     rough = summary[summary["reference_error"] > SMALL_ERROR * summary["mean"].clip(lower=0)]
     if len(rough):
+        row = rough.iloc[0]
         found.append(
-            f"The estimated risk's error, up to {rough['reference_error'].max():.2g}, is not small "
-            f"against excess risks of {rough['mean'].min():.2g}, from n = {rough['n'].min():,}. "
-            "Give excess_risk or theta_star, or raise reference_size."
+            f"The error in the risk or its minimum is not small against the {row['metric']}: "
+            f"{row['reference_error']:.2g} against {row['mean']:.2g} at n = {row['n']:,}. If the "
+            "risk is estimated, give excess_risk or theta_star, or raise reference_size. If you "
+            "gave excess_risk, its minimum must be 0."
         )
+    for metric in summary.loc[np.isinf(summary["mean"].astype(float)), "metric"].unique():
+        found.append(f"The {metric} is infinite on some data sets, and so is its mean.")
+    if summary.groupby("metric")["failed"].sum().gt(unconverged + lost).any():
+        found.append("A metric is NaN for some fits that converged. They count as failed.")
     if (summary.loc[summary["metric"] == "excess_risk", "mean"] < 0).any():
         found.append("An excess risk is negative, so the θ* in use is not the risk's minimiser.")
     return found

@@ -65,25 +65,26 @@ class ProblemWork:
         """Bounds by metric. All rest on the oracle inequality's infimum, or on a bound for it."""
         population, spec = self.population, context.spec
         problem, n, lam = population.problem, spec["n"], spec["lam"]
-        if problem.prior_mass is not None and spec["method"] == "exact":
-            name, infimum = (
-                "prior mass",
-                bounds.prior_mass_bound(n, lam, *problem.prior_mass) - lam / 8,
-            )
-        else:
-            estimated = population.kind != "exact"
-            name = "oracle (estimated)" if estimated else "oracle"
-            infimum = oracle_value(
-                problem._space,
-                lambda theta: population.excess_by_fold(theta, self.star, small=True)[0],
-                lam * n,
-                spec["method"],
-                spec["options"],
-                effort=512 if estimated else 4096,
-            )
+        estimated = population.kind != "exact"
+        name, excess = (
+            "oracle (estimated)" if estimated else "oracle",
+            population.cheap_excess(self.star),
+        )
+        effort = 512 if estimated else 4096
+        infimum = oracle_value(
+            problem._space, excess, lam * n, spec["method"], spec["options"], effort
+        )
         if not math.isfinite(infimum):
             return Output(error="the oracle inequality's infimum could not be computed")
-        found = {"objective": infimum}
+        if problem.prior_mass is not None and spec["method"] == "exact":
+            stated = bounds.prior_mass_bound(n, lam, *problem.prior_mass) - lam / 8
+            if stated < infimum / 1.1 and not estimated:
+                return Output(
+                    error="prior_mass is false: it gives a bound below the oracle's infimum"
+                )
+            name, infimum = "prior mass", stated
+        # The objective all but attains the infimum, so an estimate of that cannot judge it.
+        found = {} if estimated else {"objective": infimum}
         if problem.loss_range is not None:
             found["excess_risk"] = infimum + lam * problem.loss_range**2 / 8
         if problem.renyi is not None and lam < 1:

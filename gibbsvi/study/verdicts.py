@@ -55,12 +55,16 @@ def holds_verdict(
 def tight_verdict(
     x: np.ndarray, exponent: Interval, bound: np.ndarray, ratio: float, margin: float
 ) -> str:
-    """ "tight", "tight in rate", "loose" or "inconclusive". x is log n.
+    """How the bound's slope compares with the mean's. x is log n; ratio is at the largest n.
 
-    Tight in rate: bound / mean grows no faster than log n, the factor that the theory concedes.
-    Tight: besides, the bound is within a factor TIGHT_RATIO at the largest n.
+    Over a practical range a factor log n cannot be told from a small power of n, so a bound that
+    needs it is said to be within a log factor and no more.
     """
-    allowed = float(slope_weights(x) @ np.log(bound / x)) + margin
-    if exponent.high <= allowed:
+    own, less_log = (float(slope_weights(x) @ np.log(b)) for b in (bound, bound / x))
+    if exponent.high < own - margin:
+        return "falls too fast"
+    if own - margin <= exponent.low and exponent.high <= own + margin:
         return "tight" if ratio <= TIGHT_RATIO else "tight in rate"
-    return "loose" if exponent.low > allowed else INCONCLUSIVE
+    if own - margin <= exponent.low and exponent.high <= less_log + margin:
+        return "within a log factor"
+    return "loose" if exponent.low > less_log + margin else INCONCLUSIVE

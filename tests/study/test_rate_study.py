@@ -154,6 +154,59 @@ def test_too_small_a_reference_sample_gives_a_warning_and_no_verdict():
     assert result.rates["exponent_verdict"][0] == "inconclusive"
 
 
+def test_a_rough_theta_star_withholds_the_verdict_on_distances():
+    problem = own_problem(excess_risk=None, loss_range=None)
+    options = {"metrics": ["squared_distance"], "conjecture": 1, "reference_size": 1000}
+    with pytest.warns(UserWarning, match="not small against the squared_distance"):
+        result = study(problem, [2000, 8000], 5, "vi-full", 25, **options)
+    assert result.rates["exponent_verdict"][0] == "inconclusive"
+
+
+def test_an_estimated_bound_is_right_at_a_beta_far_above_its_rows():
+    exact = gibbsvi.builtin("gaussian-location")
+    estimated = dataclasses.replace(exact, excess_risk=None)
+    bounds = [
+        study(problem, [100_000], 0.5, "vi-full", 1, 7, metrics="renyi", reference_size=10_000)
+        for problem in (exact, estimated)
+    ]
+    assert bounds[1].summary["bound"][0] == pytest.approx(bounds[0].summary["bound"][0], rel=0.02)
+
+
+def test_a_risk_given_in_place_of_the_excess_risk_is_noticed():
+    problem = own_problem(excess_risk=lambda theta: 1 - torch.exp(-(theta[0] ** 2) / 4) / 2**0.5)
+    with pytest.warns(UserWarning, match="its minimum must be 0"):
+        study(problem, [100], 1, "vi-full", 2)
+    with pytest.raises(gibbsvi.InputError, match=r"excess_risk\(theta_star\) must be 0"):
+        study(dataclasses.replace(problem, theta_star=0), [100])
+
+
+def test_false_prior_mass_constants_give_no_bound():
+    with pytest.warns(UserWarning, match="prior_mass is false"):
+        result = study(own_problem(prior_mass=(1e-3, 0.1, 1e-3)), [100], 1, "smc", 2)
+    assert result.failed == 1
+    assert result.summary["bound"].isna().all()
+
+
+def test_an_excess_risk_in_numpy_gives_a_bound_for_vi():
+    problem = own_problem(
+        excess_risk=lambda theta: -np.expm1(-(theta.numpy()[0] ** 2) / 4) / 2**0.5
+    )
+    with pytest.warns(UserWarning, match="cannot be vectorised"):
+        bound = gibbsvi.theory.oracle_bound(problem, 1000, 0.1, "vi-full")
+    best = gibbsvi.theory.oracle_bound(own_problem(), 1000, 0.1, "vi-full")
+    assert bound == pytest.approx(best, rel=0.02)
+
+
+def test_an_infinite_metric_is_not_dropped():
+    def renyi(theta, alpha):
+        return torch.where(theta[0] > 1.2, torch.inf, alpha * (theta[0] - 1) ** 2 / 2)
+
+    problem = dataclasses.replace(gibbsvi.builtin("gaussian-location"), renyi=renyi)
+    with pytest.warns(UserWarning, match="renyi is infinite"):
+        result = study(problem, [400], 0.5, "vi-full", 25, metrics="renyi")
+    assert result.summary["mean"][0] == math.inf
+
+
 def test_theta_star_is_found_from_the_excess_risk():
     shifted = own_problem(excess_risk=lambda theta: (theta[0] - 3).abs(), loss_range=None)
     result = study(shifted, [2000], 1, "vi-full", 25, metrics=["squared_distance"])

@@ -63,7 +63,8 @@ def test_too_little_data_gives_no_verdict():
         ({"conjecture": 0.5}, ("differs", "holds", "loose")),
         ({"conjecture": lambda a: 1 - a}, ("matches", "holds", "loose")),
         ({"bound": "0.8 * n^-0.75"}, ("matches", "violated", "violated")),
-        ({"bound": "20 / n"}, ("matches", "holds", "tight")),
+        ({"bound": "20 / n"}, ("matches", "holds", "falls too fast")),
+        ({"bound": "log(n) * n^-0.75"}, ("matches", "holds", "within a log factor")),
         ({"bound": "8 / n"}, ("matches", "violated", "violated")),  # true at the smallest n only
         ({"bound": lambda n, lam: 2 / (lam * n)}, ("matches", "holds", "tight")),
         ({"bound": lambda n, lam: 50 / (lam * n)}, ("matches", "holds", "tight in rate")),
