@@ -25,7 +25,14 @@ def masses(axes: Axes, statements: Statements) -> dict[str, theory.PriorMass]:
     found = {}
     for style, (name, (problem, d)) in enumerate(CASES.items()):
         found[name] = mass = theory.prior_mass(problem, np.geomspace(1e-7, 0.03, 12))
-        curve(axes, mass.radii, np.exp(mass.log_mass), 0, f"{name}: $d$ = {mass.d:.2f}", style)
+        curve(
+            axes,
+            mass.radii,
+            np.exp(mass.log_mass),
+            0,
+            f"{name}: $c$ = {mass.c:.2f}, $d$ = {mass.d:.2f}",
+            style,
+        )
         statements.value("Prior mass: d is p/2, 1/κ or p − 1", name, d, mass.d, mass.d_se)
     axes.set(xscale="log", yscale="log", xlabel="radius $r$", ylabel="prior mass of {excess ≤ $r$}")
     return found

@@ -29,9 +29,9 @@ def where(table: pd.DataFrame, **values: Any) -> pd.DataFrame:
 
 
 def curve(axes: Axes, x: Any, y: Any, se: Any, label: str, style: int) -> None:
-    """Means with 95% intervals."""
+    """Means with 95% intervals. Markers are hollow, since curves often coincide."""
     colour, marker = COLOURS[style % len(COLOURS)], MARKERS[style % len(MARKERS)]
-    axes.errorbar(x, y, Z * se, color=colour, marker=marker, label=label)
+    axes.errorbar(x, y, Z * se, color=colour, marker=marker, mfc="none", ms=6, label=label)
 
 
 class Statements:
@@ -79,6 +79,8 @@ class Statements:
     def bounded(self, statement: str, case: str, summary: pd.DataFrame) -> None:
         """The means of a study against its own bounds."""
         self.below(statement, case, summary["mean"], summary["se"], summary["bound"])
+        if (summary["failed"] > 0.05 * summary["replicates"]).any():
+            self.rows[-1]["verdict"] = "inconclusive"
 
 
 def readable(statements: pd.DataFrame) -> pd.DataFrame:

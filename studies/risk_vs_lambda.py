@@ -34,7 +34,7 @@ def present(study: Study, figure: Figure, statements: Statements) -> None:
             rows = where(study.summary, part=part)
             curve(axes, rows["lam_value"], rows["mean"], rows["se"], label, style)
             if axes is left or part == "decoys":
-                name = "its bound" if axes is left else "the bound of all four"
+                name = f"bound, {label}" if axes is left else "the bound of all four"
                 axes.plot(
                     rows["lam_value"], rows["bound"], "--", color=COLOURS[style], lw=1, label=name
                 )
