@@ -1,9 +1,11 @@
-"""The record's claim to its whole delta rests on trials that never meet a bound image."""
+"""studies/vae_record.py."""
 
 import runpy
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import pytest
 
 from gibbsvi.runs import Execution
 from vae_certificates.cell import build_cells
@@ -13,8 +15,14 @@ from vae_certificates.split import fingerprints
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_trials_use_only_the_priors_images(data_dir, tmp_path):
-    script = runpy.run_path(str(ROOT / "studies" / "vae_record.py"))["trials"].__globals__
+@pytest.fixture
+def script():
+    """The script's global names, which a test may replace."""
+    return runpy.run_path(str(ROOT / "studies" / "vae_record.py"))["trials"].__globals__
+
+
+def test_the_trials_use_only_the_priors_images(script, data_dir, tmp_path):
+    """The record's claim to its whole delta rests on this."""
     used = {}
 
     def watch(name, function):
@@ -33,3 +41,15 @@ def test_the_trials_use_only_the_priors_images(data_dir, tmp_path):
     assert (len(used["train"]), len(used["score"])) == (45_000, 5_000)
     both = np.concatenate([used["train"], used["score"]])
     assert sorted(fingerprints(both)) == sorted(fingerprints(prior))
+
+
+def test_the_ablation_certifies_each_change(script, tmp_path, monkeypatch):
+    monkeypatch.setattr("vae_certificates.reporting.write_report", lambda results: None)  # slow
+    np.save(tmp_path / "images.npy", np.random.default_rng(0).random((120, 6, 6)) < 0.3)
+    settings = script["preset"]("mnist") | {"dataset": str(tmp_path / "images.npy")}
+    script["preset"] = lambda name: settings
+    script["ablation"](script["Study"](None, tmp_path, tmp_path, 1e-3, Execution(jobs=1)))
+    table = pd.read_csv(tmp_path / "ablation.csv")
+    assert table["bound"].tolist() == ["kl"] + ["product"] * 7
+    assert table["n"].tolist() == [60] * 3 + [20] * 5
+    assert table["folder"].is_unique
