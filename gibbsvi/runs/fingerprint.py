@@ -9,6 +9,7 @@ Bytecode differs between minor versions of Python, and so does the digest.
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import dis
 import functools
 import hashlib
@@ -17,9 +18,11 @@ import logging
 import os
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
+from gibbsvi.runs.checks import InputError
 from gibbsvi.runs.files import file_checksum
 from gibbsvi.runs.keys import digest
 from gibbsvi.runs.user_code import OUR_PACKAGES, is_user_file, is_user_module
@@ -34,14 +37,20 @@ _CLASS_BOOKKEEPING = {
 
 def code_digest(value: object) -> str:
     """The SHA-256 of `value` and of the user's code and data that it reaches."""
-    return _Walk().digest(value)
+    try:
+        return _Walk({}).digest(value)
+    except RecursionError:
+        raise InputError(
+            "Your code refers to objects that are nested too deeply to be recognised on a later "
+            "run. Let its functions refer to plain numbers and arrays."
+        ) from None
 
 
 class _Walk:
     """Each object's digest is made from those of its parts. Shared parts are visited once."""
 
-    def __init__(self) -> None:
-        self.known: dict[int, tuple[object, str]] = {}  # holds each object, so no id is reused
+    def __init__(self, known: MutableMapping[int, tuple[object, str]]) -> None:
+        self.known = known  # by id; it holds each object, so that no id is used again
 
     def digest(self, value: Any) -> str:
         if value is None or type(value) in (bool, int, float, complex, str, bytes):
@@ -56,7 +65,9 @@ class _Walk:
         if type(value) in (list, tuple):
             yield from (type(value).__name__, *value)
         elif type(value) in (set, frozenset):
-            yield from ("set", *sorted(code_digest(item) for item in value))
+            # A set has no order, so what one item visits must not be known to the next.
+            digests = (_Walk(ChainMap({}, self.known)).digest(item) for item in value)
+            yield from ("set", *sorted(digests))
         elif type(value) in (dict, types.MappingProxyType):
             yield from ("dict", *value.items())
         elif isinstance(value, types.CodeType):
@@ -180,13 +191,18 @@ def _object_parts(value: Any) -> Iterator[object]:
         return
     if isinstance(value, logging.Logger) or _is_global_generator(value):
         return
+    attributes = getattr(value, "__dict__", {})
+    if "__wrapped__" in attributes and not is_user_module(type(value).__module__):
+        yield attributes["__wrapped__"]  # the wrapper's own state is a cache or compiled code
+        return
     try:
-        reduced = value.__reduce_ex__(4)
-    except Exception:  # a lock, an open file, or a wrapper made in C
-        reduced = ""
+        reducer = copyreg.dispatch_table.get(type(value))
+        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+    except Exception:  # a lock or an open file; or TorchScript, which shows its code
+        yield from (getattr(value, "code", None), dict(attributes))
+        return
     if isinstance(reduced, str):
-        attributes = getattr(value, "__dict__", {})
-        yield from (reduced, attributes.get("__wrapped__") if reduced else dict(attributes))
+        yield from (getattr(value, "__module__", None), reduced)
         return
     maker, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
     if isinstance(state, dict):

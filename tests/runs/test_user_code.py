@@ -1,8 +1,15 @@
 """Users' files load, travel to workers, and are known again by their behaviour."""
 
+import cmath
+import functools
+import math
+import re
 import sys
 
+import numpy as np
 import pytest
+import torch
+from scipy import special
 
 from gibbsvi.runs import Execution, InputError, Output, Task, code_digest, load_object, run_tasks
 
@@ -116,6 +123,22 @@ def test_use_does_not_change_the_digest(load):
     assert prior.precision_matrix.shape == prior.scale_tril.shape == (2, 2)
     del sys.modules["late"]
     assert code_digest(problem) == before
+
+
+def test_functions_and_patterns_made_in_c_are_told_apart():
+    values = [math.sin, cmath.sin, np.sin, np.cos, special.erf, special.erfc, torch.sin, torch.cos]
+    values += [re.compile("a"), re.compile("b"), np.vectorize(abs), np.vectorize(round)]
+    assert len(set(map(code_digest, values))) == len(values)
+
+
+def test_cycles_end_and_endless_depth_is_refused():
+    class Node:
+        def __init__(self, weight):
+            self.weight, self.peers = weight, {self}
+
+    assert code_digest(Node(1)) == code_digest(Node(1)) != code_digest(Node(2))
+    with pytest.raises(InputError, match="nested too deeply"):
+        code_digest(functools.reduce(lambda inner, _: [inner], range(10_000), []))
 
 
 def test_another_process_finds_the_same_digest(load, launch):
