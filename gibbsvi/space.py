@@ -70,6 +70,19 @@ def _over_vectors(prior: dist.Distribution) -> dist.Distribution:
     return dist.Independent(prior.expand(prior.batch_shape or torch.Size([1])), 1)
 
 
+def _onto(support: Any) -> dist.Transform:
+    """Torch's bijection from free coordinates onto a support, also for mixtures."""
+    if isinstance(support, dist.constraints.independent):
+        inner = _onto(support.base_constraint)
+        return dist.IndependentTransform(inner, support.reinterpreted_batch_ndims)
+    if hasattr(support, "base_constraint"):
+        return _onto(support.base_constraint)
+    try:
+        return dist.biject_to(support)
+    except NotImplementedError:
+        raise InputError(f"torch has no transform onto the prior's support, {support}") from None
+
+
 class Space:
     """A prior and its free coordinates. `gaussian` is (mean, chol) where the prior on u is one."""
 
@@ -81,7 +94,7 @@ class Space:
             raise InputError("the prior must be continuous; see `gibbsvi list` for finite sets")
         base = self._prior.base_dist if isinstance(self._prior, dist.Independent) else self._prior
         self._box = (base.low, base.high) if isinstance(base, dist.Uniform) else None
-        self._transform = dist.biject_to(self._prior.support)
+        self._transform = _onto(self._prior.support)
         self.dimension: int = self._transform.inverse_shape(self._prior.event_shape)[0]
         if self.dimension > MAX_DIMENSION:
             raise InputError(f"the prior has {self.dimension} dimensions; the limit is 2000")
@@ -95,6 +108,8 @@ class Space:
             self.centre, self.scale = self.gaussian[0], self.gaussian[1].norm(dim=-1)
             identity, chol = torch.eye(self.dimension, dtype=torch.float64), self.gaussian[1]
             self._whitener = whiten(identity, 0 * self.centre, chol)
+            self._shifted = bool(self.centre.any())
+            self._round = torch.equal(chol, chol[0, 0] * identity)
             self._log_height = -float(log_det(chol)) - self.dimension * math.log(2 * math.pi) / 2
 
     def _gaussian_form(self, base: dist.Distribution) -> tuple[Tensor, Tensor] | None:
@@ -120,17 +135,22 @@ class Space:
             return torch.special.ndtri(((theta - low) / (high - low)).clamp(1e-300, 1 - 1e-16))
         return self._transform.inv(theta)
 
+    def _whiten(self, u: Tensor) -> Tensor:
+        """For a Gaussian prior. Most are centred and round, and need one product by a number."""
+        centred = u - self.centre if self._shifted else u
+        return centred * self._whitener[0, 0] if self._round else centred @ self._whitener
+
     def log_prior(self, u: Tensor) -> Tensor:
         """Normalised log density of the prior on u: (..., p) -> (...)."""
         if self.gaussian is None:
             theta = self._transform(u)
             return self._prior.log_prob(theta) + self._transform.log_abs_det_jacobian(u, theta)
-        return self._log_height - squared_length((u - self.gaussian[0]) @ self._whitener) / 2
+        return self._log_height - squared_length(self._whiten(u)) / 2
 
     def prior_score(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """`log_prior` and its gradient."""
         if self.gaussian is not None:
-            z = (u - self.gaussian[0]) @ self._whitener
+            z = self._whiten(u)
             return self._log_height - squared_length(z) / 2, -z @ self._whitener.T
         with torch.enable_grad():
             u = u.detach().requires_grad_()

@@ -6,6 +6,7 @@ import ctypes
 import math
 import struct
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 from gibbsvi.compiled.terms import Term, choose, in_order
 
 WIDTHS = (16, 4, 1)  # rows at a time; the narrower loops take what is left over
-CHUNK_BYTES = 2**17  # of rows, which stay in the cache while every point passes over them
+CHUNK_BYTES = 24 * 2**10  # of rows, which stay in the L1 cache while every point passes over them
 _LIBM = {"log": 1, "log1p": 1, "tanh": 1, "erf": 1, "sin": 1, "cos": 1, "pow": 2}
 _LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
 _ROUNDER = 1.5 * 2**52 + 1022  # adding it to n leaves the exponent field of 2^(n-1) in the low bits
@@ -139,8 +140,27 @@ def _function(results: Sequence[Term], p: int, lanes: int) -> str:
     return "\n".join(code.lines)
 
 
+@dataclass(frozen=True)
+class _Program:
+    """Formulas that compare by their structure, so that a study compiles its loss only once."""
+
+    results: Sequence[Term] = field(compare=False)
+    p: int
+    structure: tuple[Any, ...]
+
+    @staticmethod
+    def of(results: Sequence[Term], p: int) -> _Program:
+        place = {term: number for number, term in enumerate(in_order(results))}
+        steps = [(t.op, repr(t.detail), *(place[a] for a in t.arguments)) for t in place]
+        return _Program(results, p, (*steps, *(place[result] for result in results)))
+
+    def source(self) -> str:
+        library = [f"declare double @{f}({', '.join(['double'] * n)})" for f, n in _LIBM.items()]
+        return "\n".join([_function(self.results, self.p, lanes) for lanes in WIDTHS] + library)
+
+
 @lru_cache(maxsize=64)
-def _compile(source: str) -> tuple[Any, dict[int, Callable[..., None]]]:
+def _compile(program: _Program) -> tuple[Any, dict[int, Callable[..., None]]]:
     """The engine that owns the code, and its function for each width."""
     import llvmlite.binding as llvm
 
@@ -149,7 +169,7 @@ def _compile(source: str) -> tuple[Any, dict[int, Callable[..., None]]]:
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), jit=True
     )
-    module = llvm.parse_assembly(source)
+    module = llvm.parse_assembly(program.source())
     module.verify()
     engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
@@ -160,7 +180,7 @@ def _compile(source: str) -> tuple[Any, dict[int, Callable[..., None]]]:
 
 def _pieces(n: int, k: int) -> list[tuple[int, int, int]]:
     """(width, first row, rows) of the calls that cover a data set."""
-    pieces, start, most = [], 0, WIDTHS[0] * max(1, CHUNK_BYTES // (8 * k * WIDTHS[0]))
+    pieces, start, most = [], 0, WIDTHS[0] * max(8, CHUNK_BYTES // (8 * k * WIDTHS[0]))
     for width in WIDTHS:
         while length := min(most, (n - start) // width * width):
             pieces.append((width, start, length))
@@ -173,9 +193,7 @@ class Kernel:
 
     def __init__(self, results: Sequence[Term], p: int, k: int) -> None:
         self.p, self.k, self.size = p, k, len(results)
-        library = (f"declare double @{f}({', '.join(['double'] * n)})" for f, n in _LIBM.items())
-        parts = [_function(results, p, lanes) for lanes in WIDTHS] + list(library)
-        self._engine, self._loops = _compile("\n".join(parts))
+        self._engine, self._loops = _compile(_Program.of(results, p))
 
     def __call__(self, theta: np.ndarray, columns: np.ndarray, index: np.ndarray) -> np.ndarray:
         """theta (r, m, p), data sets (any, k, n) and each row's data set (r,) -> (r, m, size)."""

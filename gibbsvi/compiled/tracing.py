@@ -25,6 +25,10 @@ class Untraceable(Exception):
     """The loss does something that has no rule here."""
 
 
+def _times(factor: Term | float, a: Term) -> Term:
+    return a if factor == 1 else a * factor
+
+
 def _power(a: Term, b: Term) -> Term:
     square = a * a
     shortcuts = {1: a, 2: square, 3: square * a, 4: square * square, 0.5: Term("sqrt", a)}
@@ -55,9 +59,9 @@ _ELEMENTWISE: dict[str, Callable[..., Term]] = {
     **{name: partial(Term, name) for name in ("log", "log1p", "tanh", "erf", "sin", "cos")},
     **{name: _comparison(f"o{name}") for name in ("lt", "le", "gt", "ge", "eq")},
     "ne": _comparison("une"),
-    "add": lambda a, b, alpha=1.0: a + b * alpha,
-    "sub": lambda a, b, alpha=1.0: a - b * alpha,
-    "rsub": lambda a, b, alpha=1.0: b - a * alpha,
+    "add": lambda a, b, alpha=1: a + _times(alpha, b),
+    "sub": lambda a, b, alpha=1: a - _times(alpha, b),
+    "rsub": lambda a, b, alpha=1: b - _times(alpha, a),
     "pow": _power,
     "abs": partial(Term, "fabs"),
     "sign": sign,

@@ -44,6 +44,10 @@ class Candidates:
             self.mean[rows], self.chol[rows], frame, self.value[rows], self.slope[rows]
         )
 
+    def put(self, rows: np.ndarray, some: Candidates) -> None:
+        self.mean[rows], self.chol[rows] = some.mean, some.chol
+        self.value[rows], self.slope[rows] = some.value, some.slope
+
 
 def restrict(chol: Tensor, family: str) -> Tensor:
     """The member of a family that is closest, in KL(q || .), to N(0, chol chol^T)."""

@@ -23,6 +23,7 @@ from gibbsvi.runs import InputError, check_choice, check_keys, check_number
 from gibbsvi.target import Target
 
 MAX_FULL_COVARIANCE = 300
+PARTICLES_PER_DIMENSION = 8
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,13 @@ def check_pairing(
     if family_of(name, options) == "full" and p > MAX_FULL_COVARIANCE:
         raise InputError(
             f"a full covariance is limited to p <= {MAX_FULL_COVARIANCE}, and here p = {p}: "
-            "use the diagonal family"
+            + ("use vi-diagonal" if kind == "vi" else 'use family = "diagonal"')
+        )
+    uses_smc = name == "smc" or (name == "pymc" and not continuous)
+    if uses_smc and options["draws"] < PARTICLES_PER_DIMENSION * p:
+        raise InputError(
+            f"{name} fits a covariance to its particles, so for p = {p} "
+            f"use draws = {PARTICLES_PER_DIMENSION * p} or more"
         )
 
 

@@ -29,8 +29,8 @@ DRIFT = 7.0  # in sds of the risk over sqrt(particles); chance alone gives about
 MAX_ROUNDS = 4  # of moves at one temperature, while the particles remember their start
 MAX_WAITS = 30  # the same, while they drift
 MAX_STAGES = 1000
-EXTRA_SWEEPS = 4  # at the end, for posteriors whose ESS or R-hat falls short
-ESS_SHARE = 0.2
+EXTRA_SWEEPS = 6  # at the end, for posteriors whose ESS or R-hat falls short
+ESS_AIM, ESS_NEEDED = 0.5, 0.2  # as shares of the particles
 MIN_OVERLAP = 0.05  # below this, bridge sampling rests on too few draws; 0.5 is perfect
 MAX_LOG_Z_ERROR = 1.0
 
@@ -124,8 +124,8 @@ def _temper(
     return particles, log_z, {"stages": stages, "moves": moves, "drifting": drifting}
 
 
-def _mixed(report: dict[str, np.ndarray], draws: int) -> np.ndarray:
-    return well_mixed(report, ESS_SHARE * draws) & (report["drifting"] == 0)
+def _mixed(report: dict[str, np.ndarray], ess: float) -> np.ndarray:
+    return well_mixed(report, ess) & (report["drifting"] == 0)
 
 
 def run_smc(
@@ -136,7 +136,7 @@ def run_smc(
     arrived = along_path.isfinite().all(1)
     report.update(chain_diagnostics(particles.u.numpy()))
     for _ in range(EXTRA_SWEEPS):
-        rows = np.flatnonzero(arrived.numpy() & ~_mixed(report, 2 * draws))
+        rows = np.flatnonzero(arrived.numpy() & ~_mixed(report, ESS_AIM * draws))
         if not len(rows):
             break
         some, posteriors = particles.take(rows), target.take(rows)
@@ -158,5 +158,7 @@ def run_smc(
 
 def smc(target: Target, rng: np.random.Generator, *, draws: int) -> Posteriors:
     u, _, log_z, report = run_smc(target, rng, draws)
-    converged = _mixed(report, draws) & (report["log_normalizer_se"] <= MAX_LOG_Z_ERROR)
+    converged = _mixed(report, ESS_NEEDED * draws) & (
+        report["log_normalizer_se"] <= MAX_LOG_Z_ERROR
+    )
     return Posteriors(target.space.to_theta(u), converged, report, log_z)

@@ -20,7 +20,7 @@ from gibbsvi.inference.proposal import (
     student_log_kernel,
 )
 from gibbsvi.posteriors import CHAINS
-from gibbsvi.space import squared_length, standard_normal, whiten
+from gibbsvi.space import standard_normal, whiten
 from gibbsvi.target import Target
 
 ACCEPTANCE = 0.25
@@ -50,10 +50,16 @@ def fit_to_others(u: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     return centres, steady_cholesky((within + offsets.mT @ offsets) / (CHAINS - 1))
 
 
+def _correlation(first: Tensor, values: Tensor) -> Tensor:
+    """Of (r, CHAINS, d, m) with what `_standardised` made of them earlier, pooled over d."""
+    size = values.shape[1] * values.shape[3]
+    flat = values.flatten(1)
+    spread = torch.linalg.vecdot(flat, flat) - values.sum(3).sum(1).square().sum(1) / size
+    return (torch.linalg.vecdot(first, flat) / spread.sqrt()).nan_to_num(0, 0, 0)
+
+
 def _standardised(values: Tensor) -> Tensor:
-    """(r, CHAINS, m, ...) centred over the particles, and flattened to rows of length 1."""
-    values = values.flatten(1, 2)
-    centred = (values - values.mean(1, keepdim=True)).flatten(1)
+    centred = (values - values.mean((1, 3), keepdim=True)).flatten(1)
     return centred / centred.norm(dim=1, keepdim=True)
 
 
@@ -78,36 +84,37 @@ def move(
         return target.space.log_prior(u) - b[:, None, None] * risk - student_log_kernel(radius, p)
 
     (mean, chol), risk, size = fitted, particles.risk, particles.step
-    z = whiten(particles.u, mean, chol).contiguous()
-    radius = squared_length(z)
+    # Particles run along the last axis of z, (r, CHAINS, p, m), where torch vectorises.
+    z = whiten(particles.u, mean, chol).mT.contiguous()
+    radius = (z * z).sum(2)
     weight = log_weight(particles.u, radius, risk)
-    first_z, first_risk = _standardised(z), _standardised(risk)
+    first_z, first_risk = _standardised(z), _standardised(risk[:, :, None])
     for step in range(1, most + 1):
         shape = (len(rows), CHAINS, length)
         # Sizes vary tenfold between particles, so rough and multimodal posteriors get some of each.
         spread = torch.from_numpy(rng.uniform(-1.15, 1.15, shape)).exp_()
-        s = (size[:, None, None] * spread).clamp_(max=1)
-        stretch = ((nu + radius) / torch.from_numpy(rng.chisquare(nu + p, shape))).sqrt_()
-        new_z = standard_normal(rng, *shape, p).mul_((s * stretch)[..., None])
-        new_z.addcmul_((1 - s * s).sqrt_()[..., None], z)
-        new_u = (new_z @ chol.mT).add_(mean[:, :, None])
+        s = spread.mul_(size[:, None, None]).clamp_(max=1)
+        stretch = (nu + radius).div_(torch.from_numpy(rng.chisquare(nu + p, shape))).sqrt_()
+        new_z = standard_normal(rng, *z.shape).mul_(stretch.mul_(s)[:, :, None])
+        new_z.addcmul_((1 - s * s).sqrt_()[:, :, None], z)
+        new_u = (chol @ new_z).add_(mean[..., None]).mT.contiguous()
         new_risk = target.take(rows).risk(new_u.flatten(1, 2)).view(shape)
-        new_radius = squared_length(new_z)
+        new_radius = (new_z * new_z).sum(2)
         new_weight = log_weight(new_u, new_radius, new_risk)
-        moved = new_weight - weight > -torch.from_numpy(rng.standard_exponential(shape))
+        moved = weight - new_weight < torch.from_numpy(rng.standard_exponential(shape))
 
-        z, risk = torch.where(moved[..., None], new_z, z), torch.where(moved, new_risk, risk)
-        radius = torch.where(moved, new_radius, radius)
-        weight = torch.where(moved, new_weight, weight)
-        size = (size * (2 * (moved.double().mean((1, 2)) - ACCEPTANCE)).exp()).clamp(max=MAX_STEP)
-        memory = torch.maximum(
-            (first_z * _standardised(z)).sum(1).nan_to_num(),
-            (first_risk * _standardised(risk)).sum(1).nan_to_num(),
-        )
+        # A weight of 0 or 1 picks an end exactly, with no branch to mispredict as in `where`.
+        accepted = moved.double()
+        z.lerp_(new_z, accepted[:, :, None])
+        radius.lerp_(new_radius, accepted)
+        risk, weight = torch.where(moved, new_risk, risk), torch.where(moved, new_weight, weight)
+        size = (size * (2 * (accepted.mean((1, 2)) - ACCEPTANCE)).exp()).clamp(max=MAX_STEP)
+        centred = (risk - risk.mean((1, 2), keepdim=True))[:, :, None]
+        memory = torch.maximum(_correlation(first_z, z), _correlation(first_risk, centred))
         going = ((memory > goal) & (step < most)).numpy()
         if going.all():
             continue
-        ended, u = rows[~going], mean[~going, :, None] + z[~going] @ chol[~going].mT
+        ended, u = rows[~going], mean[~going, :, None] + (chol[~going] @ z[~going]).mT
         particles.put(ended, Particles(u, risk[~going], size[~going]))
         steps[ended], left[ended], rows = step, memory[~going], rows[going]
         if not len(rows):

@@ -3,7 +3,8 @@
 With D = KL this is ordinary VI, and the minimum exceeds -log Z by KL(q || posterior). Other
 penalties give generalised VI. The expectation is a closed form where the problem has one. Otherwise
 it is a mean over fixed quasi-Monte-Carlo points, so the objective is deterministic; the number of
-points doubles until a fresh set leaves the optimum where it is.
+points doubles until a fresh set leaves the optimum where it is. Each posterior has its own points,
+so that their error averages out over replicates and shows in a study's standard error.
 
 A continuous loss starts from each mode found. A 0-1 loss has no modes to find, so q follows the
 optimum as beta rises from 1, then restarts from good points nearby.
@@ -23,7 +24,7 @@ from gibbsvi.inference import penalties
 from gibbsvi.inference.gaussian_descent import Candidates, Energy, descend, restrict
 from gibbsvi.inference.modes import find_modes, spread_out
 from gibbsvi.posteriors import Posteriors, gaussian_draws, sobol_normal
-from gibbsvi.space import log_det, standard_normal, whiten
+from gibbsvi.space import log_det, squared_length, standard_normal, whiten
 from gibbsvi.target import Target
 
 Penalty = Callable[[penalties.Gaussian, penalties.Gaussian], Tensor]
@@ -32,19 +33,33 @@ CLOSED_TOLERANCE = 1e-4  # tolerances are whitened slopes, so shares of a standa
 NODE_TOLERANCE = 3e-3
 SETTLED, ACCEPTABLE = 0.01, 0.05
 MAX_DOUBLINGS = 6
+MAX_NODE_VALUES = 2**22  # for one posterior
+STRETCHES = 4
 COOLING = 6.0
 
 
-def cubature(rng: np.random.Generator, size: int, p: int) -> Tensor:
-    """Points in mirrored pairs with unit covariance, so exact for every cubic polynomial."""
-    half = sobol_normal(rng, size // 2, p)
-    chol = torch.linalg.cholesky(half.T @ half / len(half))
-    half = whiten(half, torch.zeros_like(half[0]), chol)
-    return torch.cat([half, -half])
+def cubature(rng: np.random.Generator, size: int, p: int, *sets: int) -> Tensor:
+    """Points (*sets, size, p) in mirrored pairs with unit covariance, so exact for every cubic.
+
+    Whitening a small set shortens its tails, which would bias every fit alike. So the radii are
+    stretched until their fourth moment is the normal's too.
+    """
+    half = sobol_normal(rng, *sets, size // 2, p)
+    origin = torch.zeros(p, dtype=torch.float64)
+    for stretches_left in range(STRETCHES, -1, -1):
+        half = whiten(half, origin, torch.linalg.cholesky(half.mT @ half / (size // 2)))
+        if stretches_left:
+            squares = squared_length(half)[..., None]
+            spread = squares.var(-2, correction=0, keepdim=True)
+            half = half * squares ** (((2 * p / spread).log() / 4).clamp(-0.3, 0.3))
+    return torch.cat([half, -half], -2)
 
 
 def energy_of(target: Target, penalty: Penalty, nodes: Tensor | None) -> Energy:
-    """The objective, by the closed form (nodes=None) or by a mean over standard normal nodes."""
+    """The objective, by the closed form (nodes=None) or by a mean over standard normal nodes.
+
+    Nodes are (m, p), or (r, m, p) with a set for each posterior.
+    """
     space = target.space
 
     def energy(mean: Tensor, chol: Tensor, rows: np.ndarray) -> Tensor:
@@ -52,7 +67,7 @@ def energy_of(target: Target, penalty: Penalty, nodes: Tensor | None) -> Energy:
         if nodes is None:
             value = some.beta * some.gaussian_risk(mean, chol)
         else:
-            points = mean[:, None] + nodes @ chol.mT
+            points = mean[:, None] + (nodes if nodes.ndim == 2 else nodes[rows]) @ chol.mT
             value = some.beta * some.risk_blocks(points, some.index).mean(1)
         if space.gaussian is not None:
             return value + penalty((mean, chol), space.gaussian)
@@ -129,13 +144,18 @@ def _settle(
 ) -> np.ndarray:
     """Double the nodes until the optimum stays put. Returns how far it last moved, in sds."""
     rows, moved = np.arange(len(target)), np.zeros(len(target))
-    rescale = penalty is not penalties.kl
+    p, rescale = target.space.dimension, penalty is not penalties.kl
     for doubling in range(1, MAX_DOUBLINGS + 1):
-        before = fits.take(rows)
-        energy = energy_of(target, penalty, cubature(rng, size << doubling, target.space.dimension))
-        descend(energy, fits, rows, family, SETTLED, rounds=4, rescale=rescale)
-        shift = whiten(fits.mean[rows, None], before.mean, before.chol)[:, 0]
-        stretch = (fits.chol[rows].norm(dim=-1) / before.chol.norm(dim=-1)).log()
+        if doubling > 1 and p * size << doubling > MAX_NODE_VALUES:
+            break
+        before, after = fits.take(rows), fits.take(rows)
+        nodes = cubature(rng, size << doubling, p, len(rows))
+        energy = energy_of(target.take(rows), penalty, nodes)
+        everyone = np.arange(len(rows))
+        descend(energy, after, everyone, family, NODE_TOLERANCE, rounds=4, rescale=rescale)
+        fits.put(rows, after)
+        shift = whiten(after.mean[:, None], before.mean, before.chol)[:, 0]
+        stretch = (after.chol.norm(dim=-1) / before.chol.norm(dim=-1)).log()
         moved[rows] = torch.cat([shift, stretch], 1).abs().amax(1).numpy()
         rows = rows[moved[rows] > SETTLED]
         if not len(rows):
@@ -148,12 +168,13 @@ def variational_energy(
 ) -> np.ndarray:
     """beta * E_q(empirical risk) + KL(q || prior) of given Gaussians."""
     p = target.space.dimension
-    nodes = None if target.gaussian_blocks else cubature(rng, 16 * _node_count(p), p)
+    nodes = None if target.gaussian_blocks else cubature(rng, 16 * _node_count(p), p, len(target))
     return energy_of(target, penalties.kl, nodes)(mean, chol, np.arange(len(target))).numpy()
 
 
 def _node_count(p: int) -> int:
-    return max(16, 1 << math.ceil(math.log2(3 * p)))
+    """In few dimensions small sets all look alike, so their error does not average out."""
+    return max(16, 256 >> p, 1 << math.ceil(math.log2(3 * p)))
 
 
 def vi(
@@ -167,12 +188,12 @@ def vi(
 ) -> Posteriors:
     """The best Gaussian of a family that several starts find, for each posterior."""
     count, p, rescale = len(target), target.space.dimension, penalty is not penalties.kl
-    nodes = None if target.gaussian_blocks else cubature(rng, _node_count(p), p)
+    nodes = None if target.gaussian_blocks else cubature(rng, _node_count(p), p, count)
     if target.continuous:
         fits, owner = _mode_starts(target, family, nodes, rng, starts)
     else:
         fits, owner = _cooled_starts(target, family, rng, starts)
-    energy = energy_of(target.take(owner), penalty, nodes)
+    energy = energy_of(target.take(owner), penalty, None if nodes is None else nodes[owner])
     if rescale:
         _make_feasible(energy, fits)
     descend(energy, fits, np.arange(len(owner)), family, NODE_TOLERANCE, rescale=rescale)
@@ -185,7 +206,7 @@ def vi(
         descend(energy, best, np.arange(count), family, CLOSED_TOLERANCE, rescale=rescale)
         error = best.slope
     else:
-        report["quadrature_error"] = _settle(target, best, family, penalty, len(nodes), rng)
+        report["quadrature_error"] = _settle(target, best, family, penalty, nodes.shape[1], rng)
         error = np.maximum(best.slope, report["quadrature_error"])
     report.update(gradient=best.slope, objective=best.value)
     return Posteriors(
