@@ -38,7 +38,7 @@ _RANGES: dict[str, dict[str, Any]] = recipe.RANGES | {
     "sigma_encoder": _SIGMA,
     "sigma_decoder": _SIGMA,
 }
-_OPTIONAL = ("size", "sigma_encoder", "sigma_decoder")
+_OPTIONAL = ("size", "posterior_learning_rate", "sigma_encoder", "sigma_decoder")
 _BETA_VAE = ("beta", "dropout", "learning_rate", "shift", "weight_noise", "clamp")
 _POSTERIOR = ("posterior_learning_rate", "posterior_dropout", "attenuation")
 _ANY_TRAINING = ("batch_size", "decay", "engine", "precision")
@@ -73,7 +73,7 @@ class Settings:
     # Step 2: the posterior
     objective: str = "two-roots"
     posterior_steps: int = 250_000
-    posterior_learning_rate: float = 1e-3
+    posterior_learning_rate: float | None = None
     posterior_dropout: float = 0.0
     attenuation: float = 1.0
     # Step 3: the certificate
@@ -93,6 +93,11 @@ class Settings:
     def __post_init__(self) -> None:
         for name in KEYS:
             object.__setattr__(self, name, check_setting(name, getattr(self, name)))
+        if self.posterior_learning_rate is None:
+            # The paper's objectives keep its step size. The product bound pulls towards the prior
+            # less than they do, and at that step size Adam's jitter alone would cost several nats.
+            step_size = 1e-4 if self.objective == "product" else 1e-3
+            object.__setattr__(self, "posterior_learning_rate", step_size)
         self._check_sigmas()
         if self.model is not None and self.seen is None:
             raise InputError(

@@ -66,6 +66,11 @@ def test_bad_settings_exit_2_before_any_work(tmp_path, capsys, text, message):
     assert not (tmp_path / "out").exists()
 
 
+def test_the_papers_objectives_keep_the_papers_step_size():
+    cells = read_grid({"objective": ["two-roots", "mcallester", "quadratic", "product"]}).cells
+    assert [cell.posterior_learning_rate for cell in cells] == [1e-3, 1e-3, 1e-3, 1e-4]
+
+
 def test_a_misspelt_preset_gets_a_suggestion():
     with pytest.raises(InputError, match="Did you mean 'paper-mnist'"):
         read_grid("paper-mnsit")

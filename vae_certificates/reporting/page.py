@@ -50,7 +50,8 @@ def write_report(results: Results) -> None:
         page.text(tables.headline(row))
     for notice in results.notices:
         page.notice(notice)
-    page.heading("Certificates").table(tables.bound_table(results.table)).text(_HOW_TO_READ)
+    certificates, title = tables.titled_table(results.table)
+    page.heading(title).table(certificates).text(_HOW_TO_READ)
     for heading, table in (
         ("Failures", tables.failure_table(results)),
         ("Terms", tables.terms_table(results.table)),

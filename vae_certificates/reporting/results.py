@@ -136,7 +136,7 @@ def _best_rows(store: Store, models: list[Model], tried: int) -> list[dict[str, 
         for bound in content["settings"]["bound"]:
             row = _row(model, claim(bound, evidence, content, share))
             candidates.setdefault(risk, []).append(row)
-    scope = {"row": "best", "delta_in_all": delta, "valid_for": f"the choice among {tried:,} tried"}
+    scope = {"row": "best", "delta_in_all": delta, "valid_for": f"any of {tried:,} tried"}
     return [min(rows, key=lambda r: r["certificate_nats"]) | scope for rows in candidates.values()]
 
 

@@ -76,6 +76,14 @@ def bound_table(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def titled_table(table: pd.DataFrame) -> tuple[pd.DataFrame, str]:
+    """`bound_table` and a title, which takes over the data column if all rows share their data."""
+    text = bound_table(table)
+    if text["data"].nunique() > 1:
+        return text, "Nats per image"
+    return text.drop(columns="data"), f"Nats per image on {text['data'][0]}"
+
+
 def terms_table(table: pd.DataFrame) -> pd.DataFrame:
     """Each certificate as the sum of its terms."""
     return pd.DataFrame(
@@ -134,11 +142,7 @@ def _itemised(row: Row) -> str:
 
 def print_results(results: Results) -> None:
     """The terminal's view: the table, the headline certificates term by term, and the notices."""
-    table = bound_table(results.table)
-    title = "Nats per image"
-    if table["data"].nunique() == 1:
-        title, table = f"{title} on {table['data'][0]}", table.drop(columns="data")
-    print_table(table, title)
+    print_table(*titled_table(results.table))
     lines = [_itemised(row) for row in headline_rows(results)[:_ITEMISED_IN_TERMINAL]]
     lines += ["", *results.notices]
     lines += [f"Failed: {name}: {cause}" for name, cause in failure_table(results).to_numpy()]
