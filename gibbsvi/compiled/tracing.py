@@ -134,8 +134,11 @@ class _Shadows(TorchDispatchMode):
         return tensor.untyped_storage().data_ptr() in self.storages
 
     def _places(self, tensor: Tensor) -> np.ndarray:
-        steps = np.tensordot(tensor.stride(), np.indices(tuple(tensor.shape)), 1)
-        return np.asarray(steps + int(tensor.storage_offset()), int)
+        """Where in its storage each element lies."""
+        places = np.array(tensor.storage_offset())
+        for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+            places = places[..., None] + stride * np.arange(size)
+        return places
 
     def write(self, tensor: Tensor, terms: Any) -> None:
         storage = tensor.untyped_storage()

@@ -13,20 +13,34 @@ from scipy import fft, special
 MAX_R_HAT = 1.03
 
 
-def _normal_scores(chains: np.ndarray) -> np.ndarray:
-    """Replace values by normal quantiles of their pooled ranks; ties share their mean rank."""
-    flat = chains.reshape(-1, chains.shape[-2] * chains.shape[-1])
-    size = flat.shape[1]
-    order = (np.argsort(flat, axis=1) + size * np.arange(len(flat))[:, None]).ravel()
-    ordered = flat.ravel()[order]
-    starts_run = np.concatenate([[True], ordered[1:] != ordered[:-1]])
-    starts_run[::size] = True
+def _normal_scores(ordered: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Normal quantiles of sorted rows' ranks, put back at flat `places`. Ties share a rank."""
+    size = ordered.shape[1]
+    starts_run = np.ones(ordered.shape, bool)
+    np.not_equal(ordered[:, 1:], ordered[:, :-1], out=starts_run[:, 1:])
     first = np.flatnonzero(starts_run)
-    lengths = np.diff(first, append=len(ordered))
+    lengths = np.diff(first, append=ordered.size)
+    twice_rank = 2 * np.tile(np.arange(size), len(ordered))[first] + lengths - 1
     quantiles = special.ndtri((np.arange(2, 2 * size + 1) / 2 - 3 / 8) / (size + 1 / 4))
-    scores = np.empty(len(ordered))
-    scores[order] = np.repeat(quantiles[2 * (first % size) + lengths - 1], lengths)
-    return scores.reshape(chains.shape)
+    scores = np.empty(ordered.size)
+    scores[places.ravel()] = np.repeat(quantiles[twice_rank], lengths)
+    return scores
+
+
+def _bulk_and_tail(chains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Normal scores of the pooled draws, and of their distances from the median."""
+    flat = chains.reshape(-1, chains.shape[-2] * chains.shape[-1])
+    offsets, half = flat.shape[1] * np.arange(len(flat))[:, None], flat.shape[1] // 2
+    places = np.argsort(flat, axis=1) + offsets
+    ordered = flat.ravel()[places]
+    bulk = _normal_scores(ordered, places)
+    # From the median outward the distances make two sorted runs, which a stable sort just merges.
+    median = (ordered[:, half - 1, None] + ordered[:, half, None]) / 2
+    distances = np.abs(np.hstack([ordered[:, half - 1 :: -1], ordered[:, half:]]) - median)
+    places = np.hstack([places[:, half - 1 :: -1], places[:, half:]])
+    merged = np.argsort(distances, axis=1, kind="stable") + offsets
+    tail = _normal_scores(distances.ravel()[merged], places.ravel()[merged])
+    return bulk.reshape(chains.shape), tail.reshape(chains.shape)
 
 
 def _variances(chains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -65,9 +79,8 @@ def chain_diagnostics(draws: np.ndarray) -> dict[str, np.ndarray]:
     chains = np.moveaxis(draws, -1, 1)
     half = chains.shape[-1] // 2
     split = np.concatenate([chains[..., :half], chains[..., -half:]], axis=-2)
-    bulk = _normal_scores(split)
-    tail = _normal_scores(np.abs(split - np.median(split, axis=(-2, -1), keepdims=True)))
     with np.errstate(divide="ignore", invalid="ignore"):
+        bulk, tail = _bulk_and_tail(split)
         (within, marginal), (tail_within, tail_marginal) = _variances(bulk), _variances(tail)
         r_hat = np.sqrt(np.fmax(marginal / within, tail_marginal / tail_within))
         ess = np.where(within > 1e-12, _ess(bulk, within, marginal), 0.0)

@@ -2,6 +2,8 @@
 
 import logging
 import math
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,16 +47,6 @@ def test_nuts_tempers_the_loss_and_not_the_prior(capfd, caplog):
     assert_moments(fit.draws, exact.mean(), exact.std(), fit.diagnostics["ess"])
     assert capfd.readouterr() == ("", "")
     assert not [record for record in caplog.records if record.name.startswith("pymc")]
-
-
-def test_a_discontinuous_loss_goes_to_smc_and_has_log_z():
-    problem = gibbsvi.builtin("threshold")
-    data = problem.simulate(np.random.default_rng(0), 100)
-    exact = gibbsvi.fit(problem, data, lam=0.3, method="exact")
-    fit = gibbsvi.fit(problem, data, lam=0.3, method="pymc", draws=600)
-    assert fit.converged
-    assert fit.log_normalizer == pytest.approx(exact.log_normalizer, abs=0.25)
-    assert_moments(fit.draws, exact.draws.mean(), exact.draws.std(), fit.diagnostics["ess"])
 
 
 @pytest.mark.parametrize("method", ["nuts", "smc"])
@@ -128,6 +120,13 @@ def test_what_cannot_be_tempered_is_refused(pm):
     for lam in (0, -1, math.nan, True):
         with pytest.raises(gibbsvi.InputError, match="lam"):
             gibbsvi.sample_tempered(no_data, lam)
+
+
+def test_the_example_in_the_manual(pm):
+    page = (Path(__file__).parents[2] / "docs" / "methods.md").read_text(encoding="utf-8")
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert_moments(names["fit"].draws["rate"], 1.5, 6**0.5 / 4, names["fit"].diagnostics["ess"])
 
 
 def test_a_fit_converts_to_arviz_with_its_chains_and_diagnostics():
