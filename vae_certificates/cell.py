@@ -128,13 +128,14 @@ class _Builder:
         )
         own = None
         if s.model is not None:
-            own = self.once(lambda: self.own(s, images), "own", s.model, s.seen, s.seed, images)
+            key = "own", s.model, s.seen, s.seed, s.copies, images
+            own = self.once(lambda: self.own(s, images), *key)
         prints = self.once(lambda: fingerprints(images.dataset.train), "prints", images.digest)
         seen = own.seen if own else NO_INDICES
         fraction = s.prior_fraction if s.learns_prior else None
         split = self.once(
-            lambda: make_split(prints, seen, fraction, s.split_seed),
-            *("split", images.digest, seen, fraction, s.split_seed),
+            lambda: make_split(prints, seen, fraction, s.split_seed, s.copies),
+            *("split", images.digest, seen, fraction, s.split_seed, s.copies),
         )
         cell = Cell(s, images, split, own)
         _check_network(cell)
@@ -156,7 +157,7 @@ class _Builder:
                 "logits: leave out its final sigmoid."
             )
         weights = {name: tensor.numpy() for name, tensor in vae.state_dict().items()}
-        seen = own_model.seen_indices(s.seen, images, self.base, self.data_dir)
+        seen = own_model.seen_indices(s.seen, images, self.base, self.data_dir, s.copies)
         return OwnModel(vae, digest([code_digest((vae.encoder, vae.decoder)), weights]), seen)
 
 

@@ -20,8 +20,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gibbsvi.runs import atomic_write, derive_seed, digest, file_checksum
-from vae_certificates.claims import Losses, claim
+from gibbsvi.runs import InputError, atomic_write, derive_seed, digest, file_checksum
+from vae_certificates.claims import Losses, claim, losses_key
 from vae_certificates.data.dataset import Pixels
 from vae_certificates.images import Images, constant_decoder_loss
 from vae_certificates.model import VAE, loss_range
@@ -37,6 +37,7 @@ NETWORKS = ("prior", "posterior", "certified")
 # Stored losses are raised by this fraction, which is far more than float32 arithmetic differs
 # between machines. So a verifier elsewhere can insist that the claim covers its own losses in full.
 ALLOWANCE = 1e-5
+COPIES_TOLERANCE = 1e-3  # relative: leaving out a few stray copies may lower a bound by this much
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ def measure(
     centre = scored(networks.posterior, sets) if any(sigmas) else drawn
     prior = scored(networks.prior, {"bound": sets["bound"]}) if charges.distance else centre
     losses = {"losses": drawn["bound"].losses, "prior_losses": prior["bound"].losses}
+    by_key = {"losses": drawn}
     facts = {
         **_summary(drawn),
         "loss_range": loss_range(train.shape[1], p_min),
@@ -115,7 +117,37 @@ def measure(
         }
         losses["averaged_losses"] = stochastic["bound"].losses
         facts["stochastic"] = _summary(stochastic)
-    return Measurement(facts, losses)
+        by_key["averaged_losses"] = stochastic
+    measured = Measurement(facts, losses)
+    if split.copies:
+        copied = ~np.isin(np.delete(np.arange(len(train)), split.bound), split.prior)
+        left_out = {key: scores["other"].losses[copied] for key, scores in by_key.items()}
+        _check_copies(settings, measured, left_out)
+    return measured
+
+
+def _check_copies(
+    settings: Mapping[str, Any], measured: Measurement, left_out: Mapping[str, Losses]
+) -> None:
+    """Refuse a bound that is low only because the copies, with losses `left_out`, do not count.
+
+    If images repeat by chance, the valid bound is the one that counts every draw.
+    """
+    every_draw = measured.losses | {
+        key: np.concatenate([measured.losses[key], more]) for key, more in left_out.items()
+    }
+    for bound in settings["bound"]:
+        without, with_copies = (
+            claim(bound, losses, measured.facts, settings["delta"])["certificate_nats"]
+            for losses in (measured.losses, every_draw)
+        )
+        if with_copies > without * (1 + COPIES_TOLERANCE):
+            raise InputError(
+                f"Leaving out {len(left_out[losses_key(bound)]):,} repeated images lowers the "
+                f"{bound} bound from {with_copies:.2f} to {without:.2f} nats, which is too low if "
+                'they repeat by chance. If they do, set copies = "keep". If they were copied, '
+                "remove them from the data."
+            )
 
 
 def _summary(scores: Mapping[str, Scores]) -> dict[str, float | None]:

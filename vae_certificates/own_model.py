@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from gibbsvi.runs import InputError, derive_seed, load_object
-from vae_certificates.data import load_dataset
+from vae_certificates.data import Dataset, load_dataset
+from vae_certificates.data.dataset import is_binary
 from vae_certificates.devices import own_random_state
 from vae_certificates.images import Images, Location, resolve
 from vae_certificates.model import VAE, latent_size
@@ -20,6 +21,7 @@ from vae_certificates.split import NO_INDICES, Indices, fingerprints
 
 CPU = torch.device("cpu")
 _PROBES = 8
+_SAME_DRAWINGS = {"omniglot", "omniglot-rebuilt"}
 
 
 def load_model(model: Any, base: Path, seed: int = 0) -> VAE:
@@ -43,13 +45,17 @@ def load_model(model: Any, base: Path, seed: int = 0) -> VAE:
             f"two attributes, not a {type(found).__name__}."
         )
     vae = VAE(*found)
+    if any(map(nn.parameter.is_lazy, (*vae.parameters(), *vae.buffers()))):
+        raise InputError("The model has lazy layers with no weights yet. Call it once on zeros.")
     try:
         return copy.deepcopy(vae).cpu().eval()
     except (RuntimeError, TypeError) as error:
         raise InputError(f"The model cannot be copied: {error}") from error
 
 
-def seen_indices(seen: Any, images: Images, base: Path, data_dir: Location | None) -> Indices:
+def seen_indices(
+    seen: Any, images: Images, base: Path, data_dir: Location | None, copies: str
+) -> Indices:
     """Which training images a model saw, from "none", their indices, a mask or the images."""
     train = images.dataset.train
     if isinstance(seen, str) and seen.strip().lower() in ("none", "all"):
@@ -57,18 +63,37 @@ def seen_indices(seen: Any, images: Images, base: Path, data_dir: Location | Non
     if isinstance(seen, bool | int | float):
         raise InputError(f'seen must be "none", a list of indices or images, not {seen!r}.')
     if not isinstance(seen, str | os.PathLike):
+        seen = list(seen) if isinstance(seen, set | frozenset) else seen
         seen = np.asarray(seen.detach().cpu() if isinstance(seen, Tensor) else seen)
         if seen.ndim == 1:
             return _checked_indices(seen, len(train))
-    shown = load_dataset(resolve(seen, base), data_dir)
-    if shown.train.shape[1] != train.shape[1]:
+    if copies == "keep":
         raise InputError(
-            f"The images in `seen` have {shown.train.shape[1]} pixels and those to certify "
-            f"{train.shape[1]}, so they cannot be matched. Give indices instead."
+            'With copies = "keep", equal pixels do not say which draws the model saw. Give `seen` '
+            "as indices."
         )
+    shown = load_dataset(resolve(seen, base), data_dir)
+    _check_matchable(shown, images.dataset)
     parts = [part for part in (shown.train, shown.test) if part is not None]
     known = {fingerprint for part in parts for fingerprint in fingerprints(part)}
     return np.flatnonzero([each in known for each in fingerprints(train)]).astype(np.int64)
+
+
+def _check_matchable(shown: Dataset, certified: Dataset) -> None:
+    """Refuse seen images in another form. None would match, and all would count as unseen."""
+    pixels = shown.train.shape[1], certified.train.shape[1]
+    kinds = ["binary" if is_binary(each.train) else "grey" for each in (shown, certified)]
+    if pixels[0] != pixels[1]:
+        difference = f"have {pixels[0]} pixels and those to certify {pixels[1]}"
+    elif kinds[0] != kinds[1]:
+        difference = f"are {kinds[0]} and those to certify {kinds[1]}"
+    elif {shown.name, certified.name} == _SAME_DRAWINGS:
+        difference = f"are the drawings of {certified.name} with other pixels"
+    else:
+        return
+    raise InputError(
+        f"The images in `seen` {difference}, so they cannot be matched. Give indices instead."
+    )
 
 
 def _checked_indices(values: np.ndarray, count: int) -> Indices:

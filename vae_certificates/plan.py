@@ -78,6 +78,11 @@ def notices_of(cell: Cell) -> list[str]:
             "other, and are left out of the bound. It is about images new to the prior, each "
             "distinct image counted once."
         )
+    if cell.settings.copies == "keep":
+        notices.append(
+            f"{name}: repeated images all count in the bound. The certificate rests on your "
+            "statement that they are independent draws, and not copies of one another."
+        )
     if cell.own:
         notices.append(
             f"The certificate rests on your statement that the model saw {len(cell.own.seen):,} of "

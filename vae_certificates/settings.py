@@ -16,6 +16,7 @@ SOURCES = ("dataset", "test_images", "size", "model", "seen")
 
 _CHOICES = recipe.CHOICES | {
     "binarisation": ("dynamic", "static", "none"),
+    "copies": ("drop", "keep"),
     "architecture": ("mlp", "conv"),
     "prior": ("beta-vae", "zero", "random"),
 }
@@ -52,6 +53,7 @@ class Settings:
     test_images: Any = None
     size: int | None = None
     binarisation: str = "dynamic"
+    copies: str = "drop"
     # The network
     architecture: str = "mlp"
     hidden: int = 400
@@ -149,6 +151,8 @@ class Settings:
     def in_effect(self) -> dict[str, Any]:
         """The settings that bear on this model, as JSON. Cells that agree on them are one cell."""
         names = {"p_min", "bound", "delta", "seed", "prior_steps", "posterior_steps"}
+        if self.copies == "keep":
+            names.add("copies")
         if self.model is None:
             names |= {"architecture", "hidden", "latents"}
         if not self.is_baseline:

@@ -1,7 +1,8 @@
 """Which images may teach the prior, and which are kept for the bound.
 
 The bound counts only images that the prior never saw. A copy of an image is that image, so the
-bound leaves out copies of the prior's images, and counts its own repeated images once.
+bound leaves out copies of the prior's images, and counts its own repeated images once. That is
+wrong for independent draws that coincide by chance, so the setting `copies` can keep them.
 """
 
 from __future__ import annotations
@@ -60,7 +61,11 @@ def fingerprints(images: NDArray[np.float32]) -> list[bytes]:
 
 
 def make_split(
-    prints: list[bytes], seen: Indices, prior_fraction: float | None, split_seed: int
+    prints: list[bytes],
+    seen: Indices,
+    prior_fraction: float | None,
+    split_seed: int,
+    copies: str = "drop",
 ) -> Split:
     """Give the prior the `seen` images, or else a random fraction (None: it needs no images)."""
     prior = seen
@@ -71,11 +76,12 @@ def make_split(
                 f"prior_fraction = {prior_fraction:g} of {len(prints):,} images leaves none for "
                 "the prior."
             )
-    known = {prints[index] for index in prior}
+    keys = range(len(prints)) if copies == "keep" else prints
+    known = {keys[index] for index in prior}
     bound = []
-    for index, fingerprint in enumerate(prints):
-        if fingerprint not in known:
-            known.add(fingerprint)
+    for index, key in enumerate(keys):
+        if key not in known:
+            known.add(key)
             bound.append(index)
     if not bound:
         raise InputError(

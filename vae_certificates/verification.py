@@ -36,6 +36,7 @@ from vae_certificates.weights import draw_weights, load_weights
 IMAGE_TOLERANCE = 1e-3  # relative, on one image's loss
 MEAN_TOLERANCE = 1e-4  # relative, on means that no bound uses, such as the test loss
 EXACT = 1e-9  # relative, on what is computed in float64 from the stored files
+NOISE_DEVIATIONS = 6  # an honest draw's log-ratio lies further below its mean once in 10^9 times
 _MEANS = ("train_nats", "test_nats", "test_se_nats", "rate_nats")
 _IDENTITY = ("settings", "data", "split", "own_model")
 
@@ -159,6 +160,7 @@ def _check_split(
         evidence["prior_indices"] if own and own["seen_images"] else NO_INDICES,
         settings["prior_fraction"] if settings["prior_steps"] else None,
         settings.get("split_seed", 0),
+        settings.get("copies", "drop"),
     )
     found = digest([evidence["prior_indices"], evidence["bound_indices"]])
     if content["split"] != split.identity() or found != content["split"]["digest"]:
@@ -213,6 +215,7 @@ def _compare(
         measured = stored.measure(identity, networks, images, split, device)
     except InputError as error:
         raise _Mismatch(str(error)) from error
+    _check_noise(measured.facts["log_ratio"], measured.facts["distance"])
     for name, losses in measured.losses.items():
         kept = evidence[name]
         if kept.shape != losses.shape or not np.allclose(kept, losses, IMAGE_TOLERANCE, 1e-9):
@@ -228,6 +231,16 @@ def _compare(
                     f"The {ours['bound']} bound's {field} is {claimed[field]!r}, below the "
                     f"{ours[field]!r} computed here."
                 )
+
+
+def _check_noise(log_ratio: float, distance: float) -> None:
+    """The seed is known before training, so a posterior could be set against its noise, which
+    would lower r at will. For noise drawn independently of the posterior, r ~ N(K, 2K)."""
+    if log_ratio < distance - NOISE_DEVIATIONS * math.sqrt(2 * distance):
+        raise _Mismatch(
+            f"The log_ratio is {log_ratio:.6g} at a distance of {distance:.6g}, which chance "
+            "cannot explain: the posterior depends on the certificate's noise."
+        )
 
 
 def _differences(found: Any, expected: Any, name: str) -> Iterator[str]:

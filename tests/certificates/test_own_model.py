@@ -110,6 +110,43 @@ def test_copies_of_seen_images_are_seen_images(certify_here):
     assert "60 images are copies" in " ".join(certificate["notices"])
 
 
+def test_chance_repeats_are_never_dropped_to_the_bound_s_advantage(certify_here):
+    """Half of all draws are the full image, which this decoder reconstructs worst."""
+    rng = np.random.default_rng(1)
+    images = (rng.random((2000, 48)) < np.where(rng.random((2000, 1)) < 0.5, 1, 0.25)).astype("f4")
+    encoder, decoder = modules()
+    nn.init.zeros_(decoder.weight)
+    nn.init.constant_(decoder.bias, -np.log(3))  # every pixel's probability is 1/4
+    ink = (1 + 0.25) / 2
+    risk = 48 * (ink * np.log(4) + (1 - ink) * np.log(4 / 3))
+    options = {"seen": set(range(500)), "images": images, "bound": ["product", "averaged"]}
+    with pytest.raises(RuntimeError, match='lowers the product bound .* copies = "keep"'):
+        certify_here((encoder, decoder), **options)
+    kept = certify_here((encoder, decoder), copies="keep", **options)
+    assert kept["n"] == 1500
+    assert risk < kept["certificate_nats"] < 1.1 * risk
+    assert verify(kept["folder"], images=images, model=(encoder, decoder))
+    with pytest.raises(InputError, match="as indices"):
+        certify_here((encoder, decoder), images[:500], images, copies="keep")
+
+
+def test_a_table_says_when_copies_were_left_out(certify_here, tmp_path):
+    certify_here(modules(), images=np.concatenate([IMAGES, IMAGES]))
+    assert "array (binary, distinct images)" in (tmp_path / "out" / "bounds.md").read_text("utf-8")
+
+
+def test_seen_images_in_another_binarisation_are_refused(certify_here):
+    grey = 0.1 + 0.8 * IMAGES
+    for seen, images in ((IMAGES[:20], grey), (grey[:20], IMAGES)):
+        with pytest.raises(InputError, match="cannot be matched"):
+            certify_here(modules(), seen, images)
+
+
+def test_lazy_layers_are_refused(certify_here):
+    with pytest.raises(InputError, match="lazy layers"):
+        certify_here(modules(nn.LazyLinear(6)))
+
+
 def test_a_random_split_leaves_out_copies_too(run_tiny, read_folder):
     results = run_tiny(dataset=np.concatenate([IMAGES, IMAGES]), size=None)
     _, evidence, *_ = read_folder(results.store.folder / results.table["folder"][0])

@@ -8,11 +8,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file, save_file
 
 from gibbsvi.runs import InputError, file_checksum, run_cli
 from vae_certificates import certificate, verify
+from vae_certificates.cell import build_cells
 from vae_certificates.cli import app
+from vae_certificates.grid import read_grid
+from vae_certificates.weights import draw_weights, weights_of
 
 
 def edit(folder, change):
@@ -82,6 +86,21 @@ def test_altered_weights_fail(copy, name):
     assert f"{name}.safetensors has been altered" in problems(copy)
     repair_checksums(copy)
     assert ("log_ratio" if name == "prior" else "seed's noise") in problems(copy)
+
+
+def test_a_posterior_set_against_the_noise_fails(tiny, tmp_path):
+    """With mu = w0 - noise, r is minus half the number of weights, and the claim is 0 nats."""
+    (cell,) = build_cells(read_grid(tiny | {"bound": "product"}), None)
+    vae, sigmas = cell.network(), cell.settings.sigmas
+    prior, seed = weights_of(vae), certificate.seeds_for(cell.identity)["weights"]
+    centre = {k: 2 * prior[k] - w for k, w in draw_weights(vae, prior, sigmas, seed).items()}
+    drawn = draw_weights(vae, centre, sigmas, seed)
+    networks = certificate.Networks(vae, prior, centre, drawn, sigmas)
+    content = certificate.write_certificate(
+        tmp_path, cell.identity, networks, cell.images, cell.split, torch.device("cpu"), {}
+    )
+    assert content["certificate_nats"] == 0
+    assert "depends on the certificate's noise" in problems(tmp_path)
 
 
 def test_dropping_the_noise_fails(copy):

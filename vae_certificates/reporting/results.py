@@ -25,7 +25,7 @@ COLUMNS = (
     *("row", "model", "dataset", "binarisation", "beta", "bound", "certificate_nats"),
     *("empirical_nats", "sampling_nats", "complexity_nats", "complexity", *_SUMMARY, *_FACTS),
     *("prior_holdout_nats", "n", "sigma", "delta", "delta_in_all", "valid_for", "certifies"),
-    "steps",
+    *("steps", "copies_left_out"),
     *(f"unperturbed_{name}" for name in _SUMMARY),
     *("status", "error", "folder", "baseline", "data_digest", "split_digest"),
 )
@@ -98,6 +98,7 @@ def _description(model: Model) -> dict[str, Any]:
         "dataset": model.entry["dataset"],
         "binarisation": spec["data"]["binarisation"],
         "n": spec["split"]["bound_images"],
+        "copies_left_out": spec["split"]["copies_left_out"],
         "sigma": sigmas.pop() if len(sigmas) == 1 else None,
         "steps": settings["prior_steps"] + settings["posterior_steps"],
         "folder": model.entry["folder"],

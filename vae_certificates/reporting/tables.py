@@ -40,7 +40,8 @@ def _name(row: Row) -> str:
 
 def _data(row: Row) -> str:
     kind = {"as given": "binary", "none": "grey"}.get(row["binarisation"], row["binarisation"])
-    return f"{row['dataset']} ({kind})"
+    distinct = ", distinct images" if row["copies_left_out"] else ""
+    return f"{row['dataset']} ({kind}{distinct})"
 
 
 def _bound_row(row: Row) -> dict[str, str]:
