@@ -17,6 +17,7 @@ from gibbsvi.inference import hmc
 from gibbsvi.inference.diagnostics import chain_diagnostics, well_mixed
 from gibbsvi.inference.modes import find_modes
 from gibbsvi.inference.proposal import Mixture
+from gibbsvi.inference.widening import widened
 from gibbsvi.posteriors import CHAINS, Posteriors
 from gibbsvi.target import Target
 
@@ -24,6 +25,7 @@ BURN_IN = 6
 ESS_SHARE = 0.5  # the bulk ESS asked for, as a share of the draws
 MAX_WEIGHT = 8.0  # an importance weight this far above the mean marks a tail that is under-proposed
 MORE_STARTS = 4  # times as many, in the second search
+FEW_DIMENSIONS = 10  # in which draws lie near enough to a mode for its curvature to serve
 HMC_THINNING = (1, 3, 8)
 
 
@@ -67,9 +69,13 @@ class _Attempts:
         self.report["ess"][rows], self.report["r_hat"][rows] = found["ess"], found["r_hat"]
         self.report["thinning"][rows] = thin
 
-    def independent(self, rows: np.ndarray, starts: int) -> tuple[np.ndarray, Mixture]:
+    def independent(
+        self, rows: np.ndarray, starts: int, widen: bool = False
+    ) -> tuple[np.ndarray, Mixture]:
         """Find modes and propose from them. Returns the rows still undone, and their mixture."""
         modes = find_modes(self.target.take(rows), self.rng, starts)
+        if widen:
+            modes = widened(self.target.take(rows), modes, self.rng)
         mixture = Mixture.around(self.target.space, modes.mean, modes.chol, modes.log_mass)
         hopeful = np.ones(len(rows), bool)
         for thin in (1, 3):
@@ -108,7 +114,8 @@ def mcmc(target: Target, rng: np.random.Generator, *, draws: int, starts: int) -
     attempts = _Attempts(target, rng, draws)
     rows, mixture = attempts.independent(np.arange(len(target)), starts)
     if len(rows):
-        rows, mixture = attempts.independent(rows, MORE_STARTS * starts)
+        widen = target.space.dimension > FEW_DIMENSIONS
+        rows, mixture = attempts.independent(rows, MORE_STARTS * starts, widen)
     if len(rows):
         attempts.hamiltonian(rows, mixture)
     return Posteriors(target.space.to_theta(attempts.u), attempts.done, attempts.report)

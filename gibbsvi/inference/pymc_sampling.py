@@ -75,12 +75,23 @@ def _common(rng: np.random.Generator, draws: int) -> dict[str, Any]:
     }
 
 
-def sample_nuts(model: Any, rng: np.random.Generator, draws: int, tune: int) -> Sample:
+def sample_nuts(
+    model: Any,
+    rng: np.random.Generator,
+    draws: int,
+    tune: int,
+    start: Sequence[dict[str, np.ndarray]] | None = None,
+) -> Sample:
     """NUTS, with PyMC's own choice of Metropolis steps for any discrete variables."""
     with quiet_pymc() as pm:
         steps = {"target_accept": TARGET_ACCEPT} if model.continuous_value_vars else {}
         result = pm.sample(
-            model=model, tune=tune, nuts_sampler="pymc", **steps, **_common(rng, draws)
+            model=model,
+            tune=tune,
+            initvals=start,
+            nuts_sampler="pymc",
+            **steps,
+            **_common(rng, draws),
         )
     diverged = getattr(result, "sample_stats", {}).get("diverging", 0)
     return _judge(result, model, {"divergences": float(np.sum(diverged))}, None)

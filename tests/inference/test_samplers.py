@@ -13,6 +13,8 @@ from torch import distributions as dist
 import gibbsvi
 from gibbsvi.inference import mcmc
 from gibbsvi.inference.methods import method_options, run_method
+from gibbsvi.inference.modes import find_modes
+from gibbsvi.inference.widening import widened
 from gibbsvi.target import make_target
 
 N = 40
@@ -111,7 +113,7 @@ SLOW_SAMPLERS = [  # `hmc` is mcmc with its first, cheaper sampler always turned
     ("hmc", "regression-12", 1e6),
     ("hmc", "skewed", 1),
     ("hmc", "bimodal", 1e3),
-    pytest.param("pymc", "regression", 1e6, marks=pytest.mark.pymc),
+    pytest.param("pymc", "skewed", 1e6, marks=pytest.mark.pymc),
     pytest.param("pymc", "steps", 30, marks=pytest.mark.pymc),
 ]
 RUNS = [
@@ -200,6 +202,19 @@ def test_smc_log_z_survives_the_drop_from_a_plateau_into_a_narrow_well():
     data = problem.simulate(np.random.default_rng(0), 1024)
     elbo = gibbsvi.fit(problem, data, 1, "vi-full").elbo
     assert -0.1 < gibbsvi.fit(problem, data, 1, "smc", draws=800).log_normalizer - elbo < 0.25
+
+
+def test_widening_finds_the_spread_that_kinks_hide_from_the_mode():
+    problem, rng = gibbsvi.builtin("clipped-regression", p=20), np.random.default_rng(0)
+    data = problem.simulate(rng, 1024)
+    reference = np.linalg.cholesky(gibbsvi.fit(problem, data, 1, "vi-full").covariance)
+    target = make_target(problem, data[None], 1.0, continuous=True)
+    modes = find_modes(target, rng, 1)
+    before, after = (
+        np.abs(np.log(np.linalg.svdvals(np.linalg.solve(reference, each.chol[0, 0])))).max()
+        for each in (modes, widened(target, modes, rng))
+    )
+    assert after < 0.1 < before
 
 
 @pytest.mark.parametrize("method", ["exact", "smc", "mcmc", "vi-full", "dvi-kl"])
