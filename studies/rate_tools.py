@@ -2,9 +2,6 @@
 
 import argparse
 import math
-import os
-import platform
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -101,7 +98,7 @@ def main(preset: str, present: Callable[[gibbsvi.Study, Figure, Statements], Non
     parser.add_argument("--out", type=Path, default=Path("out", preset), help="stored fits")
     parser.add_argument("--results", type=Path, default=RESULTS / preset, help="tables and figure")
     parser.add_argument("--jobs", type=int, help="workers; by default one for each core")
-    arguments, started = parser.parse_args(), time.monotonic()
+    arguments = parser.parse_args()
     study = gibbsvi.run_study(
         preset, arguments.out, execution=gibbsvi.Execution(jobs=arguments.jobs)
     )
@@ -119,9 +116,7 @@ def main(preset: str, present: Callable[[gibbsvi.Study, Figure, Statements], Non
         write_table(frame, folder / name, formats=("csv",))
     run = {"study": preset, "fits": study.diagnostics["replicates"].sum()}
     run |= {"unconverged": study.diagnostics["unconverged"].sum()}
-    run |= {"seconds": round(time.monotonic() - started), "cores": os.cpu_count()}
-    write_table(
-        pd.DataFrame([run | {"machine": platform.machine()}]), folder / "run", formats=("csv",)
-    )
+    run |= {"task_seconds": round(study.seconds)}
+    write_table(pd.DataFrame([run]), folder / "run", formats=("csv",))
     print_table(readable(table), "Statements")
     print(f"\nFigure: {folder / 'figure.png'}\nReport: {arguments.out / 'report.html'}")

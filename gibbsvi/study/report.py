@@ -42,6 +42,7 @@ class Study:
         diagnostics: convergence in each cell, as in diagnostics.csv.
         warnings: whatever casts doubt on the numbers.
         failed: how many fits or bounds failed outright. Unconverged fits are not among them.
+        seconds: the running time of its stored tasks, summed.
         folder: where the study is stored, if it is.
 
     In a study of several parts, each table begins with a column `part`.
@@ -52,6 +53,7 @@ class Study:
     diagnostics: pd.DataFrame = field(repr=False)
     warnings: tuple[str, ...]
     failed: int
+    seconds: float
     folder: Path | None
 
 
@@ -156,6 +158,7 @@ def collect(store: Store, write: bool) -> Study:
         _joined(parts, "diagnostics", DIAGNOSTIC_COLUMNS),
         (*waiting, *doubts),
         sum(tables.errors for tables in parts.values()),
+        sum(tables.seconds for tables in parts.values()),
         store.folder,
     )
     if write:
