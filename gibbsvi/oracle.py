@@ -17,12 +17,16 @@ from torch import Tensor
 from gibbsvi.inference import penalties
 from gibbsvi.inference.exact import exact
 from gibbsvi.inference.gaussian_descent import Candidates, descend, restrict
-from gibbsvi.inference.methods import METHODS, dominating_penalty, family_of
+from gibbsvi.inference.methods import MAX_FULL_COVARIANCE, METHODS, dominating_penalty, family_of
+from gibbsvi.inference.modes import find_modes
+from gibbsvi.inference.penalties import Gaussian
 from gibbsvi.inference.proposal import moments, steady_cholesky
 from gibbsvi.inference.smc import run_smc
 from gibbsvi.inference.vi import Penalty, cubature, energy_of
 from gibbsvi.space import Space
 from gibbsvi.target import Target, risk_target
+
+MAX_SMC_DIMENSION = 20  # above it SMC is slow, and the best Gaussian stands in for the best q
 
 
 def has_oracle(method: str, options: Mapping[str, Any]) -> bool:
@@ -48,13 +52,26 @@ def _over_all(target: Target, rng: np.random.Generator, effort: int) -> float:
     return float(2 * report["log_normalizer_se"][0] - log_z[0])
 
 
+def _start(target: Target, from_mode: bool, rng: np.random.Generator, effort: int) -> Gaussian:
+    if from_mode:
+        modes = find_modes(target, rng, 4)
+        best = int(modes.log_mass.argmax())
+        return modes.mean[:, best], modes.chol[:, best]
+    u = run_smc(target, rng, effort // 4 + 8 * target.space.dimension)[0].flatten(1, 2)
+    mean, covariance = moments(u, torch.full_like(u[..., 0], 1 / u.shape[1]))
+    return mean, steady_cholesky(covariance)
+
+
 def _over_gaussians(
-    target: Target, family: str, penalty: Penalty, rng: np.random.Generator, effort: int
+    target: Target,
+    start: Gaussian,
+    family: str,
+    penalty: Penalty,
+    rng: np.random.Generator,
+    effort: int,
 ) -> float:
     p, only = target.space.dimension, np.arange(1)
-    u = run_smc(target, rng, effort // 4 + 4 * p)[0].flatten(1, 2)
-    mean, covariance = moments(u, torch.full_like(u[..., 0], 1 / u.shape[1]))
-    best = Candidates.at(mean, restrict(steady_cholesky(covariance), family))
+    best = Candidates.at(start[0], restrict(start[1], family))
     rescale = penalty is not penalties.kl
     if rescale:  # narrower than the prior, so that the penalty is finite
         best.chol /= 2
@@ -71,14 +88,20 @@ def oracle_value(
     beta: float,
     method: str,
     options: Mapping[str, Any],
+    smooth: bool,
     effort: int = 4096,
 ) -> float:
-    """The infimum over the distributions that a method searches, erring upward."""
+    """The infimum over the distributions that a method searches, erring upward.
+
+    `smooth` says that the loss is continuous, so that its risk has a mode to start from.
+    """
     betas = torch.tensor([beta], dtype=torch.float64)
     target = risk_target(space, excess, betas, continuous=has_gradient(space, excess))
     rng, family = np.random.default_rng(0), family_of(method, options)
-    if family is None:
+    from_mode = smooth and target.continuous and space.dimension > MAX_SMC_DIMENSION
+    if family is None and not from_mode:
         return _over_all(target, rng, effort) / beta
-    penalty = dominating_penalty(method, options)
+    family = family or ("full" if space.dimension <= MAX_FULL_COVARIANCE else "diagonal")
+    penalty, start = dominating_penalty(method, options), _start(target, from_mode, rng, effort)
     assert penalty is not None
-    return _over_gaussians(target, family, penalty, rng, effort) / beta
+    return _over_gaussians(target, start, family, penalty, rng, effort) / beta

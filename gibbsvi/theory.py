@@ -51,7 +51,9 @@ def oracle_bound(
         raise InputError(f"{method} minimises no PAC-Bayes bound here: use vi-full or gvi-chi2")
     if METHODS[method].kind != "gibbs":
         check_pairing(method, options, problem, continuous=True)
-    complexity = oracle_value(problem._space, excess, value * n, method, options)
+    complexity = oracle_value(
+        problem._space, excess, value * n, method, options, bool(problem.continuous)
+    )
     return complexity + value * problem.loss_range**2 / 8
 
 

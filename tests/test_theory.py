@@ -17,7 +17,7 @@ def quadratic(p):
 
 
 @pytest.mark.parametrize(
-    ("p", "method"), [(1, "exact"), (3, "smc"), (3, "vi-isotropic"), (3, "vi-full")]
+    ("p", "method"), [(1, "exact"), (3, "smc"), (3, "vi-isotropic"), (3, "vi-full"), (40, "mcmc")]
 )
 def test_oracle_bound_on_a_quadratic_risk(p, method):
     n, lam = 1000, 0.01

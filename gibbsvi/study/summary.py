@@ -193,7 +193,7 @@ def _warnings(
 def summarise(store: Store) -> Tables:
     plan = store.plan
     minimiser = store.get(plan["minimiser"]) if plan["minimiser"] else None
-    summary, rates, diagnostics = [], [], []
+    summary, rates, diagnostics, bounds_pending = [], [], [], 0
     records = {str(minimiser.spec): minimiser} if minimiser else {}
     for _, group in itertools.groupby(
         plan["cells"], lambda cell: (cell["fit"]["method"], cell["lam"])
@@ -203,6 +203,7 @@ def summarise(store: Store) -> Tables:
         ]
         for cell, results, bound in cells:
             diagnostics.append(_diagnostic_row(cell, results))
+            bounds_pending += cell["bound"] is not None and bound is None
             records |= {str(r.spec): r for r in [*results.records, bound] if r is not None}
         for metric in plan["metrics"]:
             rows, samples = [], []
@@ -221,12 +222,15 @@ def summarise(store: Store) -> Tables:
     means = pd.DataFrame(summary, columns=SUMMARY_COLUMNS)
     checks = pd.DataFrame(diagnostics, columns=DIAGNOSTIC_COLUMNS + extra)
     failures = [record for record in records.values() if record.status == "failed"]
+    doubts = _warnings(plan, means, checks) + [line.strip() for line in describe_failures(failures)]
+    if bounds_pending:
+        doubts.append(f"The bounds of {bounds_pending:,} cells have not been computed yet.")
     environments = {str(record.environment): record.environment for record in records.values()}
     return Tables(
         means,
         pd.DataFrame(rates, columns=RATE_COLUMNS),
         checks,
-        _warnings(plan, means, checks) + [line.strip() for line in describe_failures(failures)],
+        doubts,
         int(checks["lost"].sum()) + sum(record.spec["task"] != "fit" for record in failures),
         list(environments.values()),
         sum(record.seconds for record in records.values()),

@@ -72,7 +72,13 @@ class ProblemWork:
         )
         effort = 512 if estimated else 4096
         infimum = oracle_value(
-            problem._space, excess, lam * n, spec["method"], spec["options"], effort
+            problem._space,
+            excess,
+            lam * n,
+            spec["method"],
+            spec["options"],
+            population.continuous,
+            effort,
         )
         if not math.isfinite(infimum):
             return Output(error="the oracle inequality's infimum could not be computed")
