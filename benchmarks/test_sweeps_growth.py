@@ -15,8 +15,8 @@ REPLICATES, ROUNDS = 256, 2
 
 
 def assert_on_the_theory(mean, se, theory):
-    """The theory's value is asymptotic, and about 2% too low at n = 1,000."""
-    assert mean == pytest.approx(theory, abs=4 * se + 0.04 * theory)
+    """The theory's value is asymptotic, and about 1% too low at n = 1,000."""
+    assert mean == pytest.approx(theory, abs=4 * se + 0.02 * theory)
 
 
 @pytest.mark.parametrize(("n", "replicates"), [(10 * N, REPLICATES), (N, 10 * REPLICATES)])
