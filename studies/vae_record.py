@@ -30,7 +30,7 @@ from gibbsvi.runs import Execution, RunError, digest, read_toml, say
 from vae_certificates.data import load_dataset
 from vae_certificates.devices import choose_device
 from vae_certificates.grid import PRESET_FOLDER
-from vae_certificates.model import build_vae
+from vae_certificates.model import build_vae, clamped_normal_weights
 from vae_certificates.reporting.tables import bound_table, write_tables
 from vae_certificates.scoring import score
 from vae_certificates.split import split_indices
@@ -39,12 +39,13 @@ from vae_certificates.training import Recipe, train
 SHORT_STEPS = 10_000
 FITTED_SHARE = 0.9  # of the prior's images; the trials are scored on the rest
 FIRST_TRIAL: dict[str, Any] = {"beta": 0.1, "decay": "cosine", "shift": 1}
-TRIALS: list[dict[str, Any]] = [
-    {"clamp": "none"},
-    {"clamp": "leaky"},
-    {"clamp": "hard"},
-    {"clamp": "leaky", "shift_probability": 0.5},
-    {"clamp": "leaky", "learning_rate": 0.002},
+TRIALS: list[tuple[str, dict[str, Any]]] = [  # the initial weights, and changes to the recipe
+    ("uniform", {"clamp": "none"}),
+    ("uniform", {"clamp": "leaky"}),
+    ("uniform", {"clamp": "hard"}),
+    ("uniform", {"clamp": "leaky", "shift_probability": 0.5}),
+    ("uniform", {"clamp": "leaky", "learning_rate": 0.002}),
+    ("clamped-normal", {"clamp": "none"}),
 ]
 
 
@@ -84,16 +85,22 @@ def trials(study: Study) -> None:
     prior, _ = split_indices(len(data.train), settings["prior_fraction"])
     fitted, held_out = (data.train[prior[p]] for p in split_indices(len(prior), FITTED_SHARE))
     rows = []
-    for change in TRIALS:
-        say(f"Trial: {change}")
+    for start, change in TRIALS:
+        say(f"Trial: {start} start, {change}")
         recipe = Recipe(steps=max(1, round(SHORT_STEPS * study.budget)), **FIRST_TRIAL | change)
-        vae, folder = build_vae(data.shape), study.out / "trials" / digest(vars(recipe))[:12]
+        vae, folder = (
+            build_vae(data.shape),
+            study.out / "trials" / digest([start, vars(recipe)])[:12],
+        )
+        if start == "clamped-normal":
+            vae.load_state_dict(clamped_normal_weights(vae, seed=0))
         trained = train(vae, fitted, recipe, shape=data.shape, device=device, checkpoint=folder)
         vae.load_state_dict(trained.weights)
         scores = score(vae, held_out, recipe.p_min, seed=0, device=device)
         names = ("clamp", "shift_probability", "learning_rate", "steps")
         rows.append(
-            {name: getattr(recipe, name) for name in names}
+            {"start": start}
+            | {name: getattr(recipe, name) for name in names}
             | {
                 "held_out_nats": scores.losses.mean(),
                 "standard_error": scores.losses.std(ddof=1) / len(held_out) ** 0.5,
@@ -135,6 +142,7 @@ def ablation(study: Study) -> None:
         "prior: smaller sigma": {"sigma": best["sigma"]},
         "prior: no dropout, the record's optimiser": {"dropout": 0}
         | {key: best[key] for key in optimiser},
+        "prior: clamped-normal start": {"start": best["start"]},
         "prior: shifts": {key: best[key] for key in shifts},
         "prior: convolutional": {"architecture": "conv"},
     }

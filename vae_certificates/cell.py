@@ -67,6 +67,8 @@ class Cell:
         else:
             shape = self.images.shape
             vae = build_vae(shape, s.architecture, hidden=s.hidden, latents=s.latents, seed=s.seed)
+        if s.starts_clamped:
+            vae.load_state_dict(clamped_normal_weights(vae, s.seed))
         if not s.is_baseline and s.prior != "beta-vae":
             zero = s.prior == "zero"
             vae.load_state_dict(zero_weights(vae) if zero else clamped_normal_weights(vae, s.seed))

@@ -27,6 +27,8 @@ def training_spec(cell: Cell, stage: str) -> Spec | None:
     settings = cell.settings
     prior = "beta-vae" if settings.is_baseline else settings.prior
     start = {**cell.network_identity, "prior": prior, "seed": settings.seed}
+    if settings.starts_clamped:
+        start["weights"] = settings.start
     spec = {"stage": stage, "data": cell.images.identity(), "recipe": asdict(recipe)}
     if stage == "prior":
         return spec | {"start": start, "images": digest(cell.split.prior)}

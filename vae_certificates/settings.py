@@ -18,6 +18,7 @@ _CHOICES = recipe.CHOICES | {
     "binarisation": ("dynamic", "static", "none"),
     "copies": ("drop", "keep"),
     "architecture": ("mlp", "conv"),
+    "start": ("uniform", "clamped-normal"),
     "prior": ("beta-vae", "zero", "random"),
 }
 _SEED = {"low": 0, "high": 2**63 - 1, "integer": True}
@@ -58,6 +59,7 @@ class Settings:
     architecture: str = "mlp"
     hidden: int = 400
     latents: int = 50
+    start: str = "uniform"
     model: Any = None
     seen: Any = None
     p_min: float = 0.005
@@ -107,6 +109,8 @@ class Settings:
                 '`seen`: "none" if it is untrained or never saw any of these images (for early '
                 "stopping or tuning either), else the indices of those it saw, or those images."
             )
+        if self.model is not None and self.start != "uniform":
+            raise InputError("`start` is for the built-in networks. Yours starts at its weights.")
         if self.model is None and self.seen is not None:
             raise InputError("`seen` describes your own `model`, and none is given.")
 
@@ -134,6 +138,11 @@ class Settings:
         return self.objective in recipe.PRIOR_OBJECTIVES
 
     @property
+    def starts_clamped(self) -> bool:
+        """Whether `start` replaces the initial weights. A data-free prior sets its own."""
+        return self.start == "clamped-normal" and (self.is_baseline or self.prior == "beta-vae")
+
+    @property
     def learns_prior(self) -> bool:
         """Whether step 1 trains a network."""
         return self.prior == "beta-vae" and not self.is_baseline and self.prior_steps > 0
@@ -155,6 +164,8 @@ class Settings:
             names.add("copies")
         if self.model is None:
             names |= {"architecture", "hidden", "latents"}
+        if self.starts_clamped:
+            names.add("start")
         if not self.is_baseline:
             names.add("prior")
         if self.learns_prior:

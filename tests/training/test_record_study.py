@@ -50,6 +50,7 @@ def test_the_ablation_certifies_each_change(script, tmp_path, monkeypatch):
     script["preset"] = lambda name: settings
     script["ablation"](script["Study"](None, tmp_path, tmp_path, 1e-3, Execution(jobs=1)))
     table = pd.read_csv(tmp_path / "ablation.csv")
-    assert table["bound"].tolist() == ["kl"] + ["product"] * 7
-    assert table["n"].tolist() == [60] * 3 + [20] * 5
+    assert table["bound"].tolist() == ["kl"] + ["product"] * 8
+    assert table["n"].tolist() == [60] * 3 + [20] * 6
+    assert table["rate_nats"][6] > 2 * table["rate_nats"][5]  # the larger start is used
     assert table["folder"].is_unique
