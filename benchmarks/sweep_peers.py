@@ -16,9 +16,8 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 
-from benchmarks.sweep_workload import LAM, P
+from benchmarks.sweep_workload import ESS, LAM, P
 
-ESS = 400
 TUNE, DRAWS, PARTICLES = 100, 400, 600
 
 

@@ -17,6 +17,8 @@ import torch
 import gibbsvi
 from gibbsvi.runs import derive_seed
 
+ESS = 400
+OPTIONS = {"mcmc": {"draws": 680, "ess": ESS}, "smc": {"draws": 560, "ess": ESS}, "vi-full": {}}
 P, N, LAM, SEED, FLIP = 5, 1000, 0.3, 0, 0.1
 STAR = np.full(P, P**-0.5)
 PRIOR = torch.distributions.MultivariateNormal(torch.zeros(P), torch.eye(P))
@@ -63,8 +65,8 @@ def data_set(problem, number):
 
 def study(problem, method, replicates, n=N):
     with contextlib.redirect_stderr(io.StringIO()):
-        execution = gibbsvi.Execution(jobs=1)
-        return gibbsvi.rate_study(problem, [n], LAM, method, replicates, SEED, execution=execution)
+        how = {"execution": gibbsvi.Execution(jobs=1), "method_options": {method: OPTIONS[method]}}
+        return gibbsvi.rate_study(problem, [n], LAM, method, replicates, SEED, **how)
 
 
 def scaled_excess(result, n):

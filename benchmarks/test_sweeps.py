@@ -14,9 +14,11 @@ from threadpoolctl import threadpool_limits
 
 import gibbsvi
 from benchmarks import sweep_peers as peers
-from benchmarks.sweep_peers import ESS, clocks
+from benchmarks.sweep_peers import clocks
 from benchmarks.sweep_workload import (
+    ESS,
     LAM,
+    OPTIONS,
     P,
     classification,
     data_set,
@@ -115,8 +117,8 @@ def test_smc(benchmark, capsys):
     errors = []
     for number, fit in enumerate(fits):
         long, short = (
-            gibbsvi.fit(problem, data_set(problem, number), LAM, "smc", seed, draws=draws)
-            for seed, draws in enumerate((12_000, 800))
+            gibbsvi.fit(problem, data_set(problem, number), LAM, "smc", seed, **options)
+            for seed, options in enumerate(({"draws": 12_000}, OPTIONS["smc"]))
         )
         errors.append(np.array([short.log_normalizer, fit.log_normalizer]) - long.log_normalizer)
     mine, theirs = np.sqrt(np.mean(np.square(errors), 0))

@@ -95,7 +95,10 @@ def list_all() -> None:
             if options:
                 print(
                     f"  {'':22}   "
-                    + ", ".join(f"{key} = {value}" for key, value in options.items())
+                    + ", ".join(
+                        key if value is None else f"{key} = {value}"
+                        for key, value in options.items()
+                    )
                 )
         print()
 

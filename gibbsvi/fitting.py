@@ -109,7 +109,7 @@ def fit(
         lam: a number, or a schedule in n such as "n^-0.5".
         method: one of those that `gibbsvi list` shows.
         device: where the losses are evaluated.
-        options: `draws` (4000), and the method's own `starts`, `family` or `order`.
+        options: `draws` (4000), and the method's own `starts`, `ess`, `family` or `order`.
 
     A fit that has not converged is returned as it is, with a warning.
     """

@@ -22,7 +22,7 @@ from gibbsvi.posteriors import CHAINS, Posteriors
 from gibbsvi.target import Target
 
 BURN_IN = 6
-ESS_SHARE = 0.5  # the bulk ESS asked for, as a share of the draws
+ESS_SHARE = 0.5  # the bulk ESS asked for by default, as a share of the draws
 MAX_WEIGHT = 8.0  # an importance weight this far above the mean marks a tail that is under-proposed
 MORE_STARTS = 4  # times as many, in the second search
 FEW_DIMENSIONS = 10  # in which draws lie near enough to a mode for its curvature to serve
@@ -54,9 +54,9 @@ def _independence(
 class _Attempts:
     """The latest chains of each posterior, and whether they will do."""
 
-    def __init__(self, target: Target, rng: np.random.Generator, draws: int) -> None:
+    def __init__(self, target: Target, rng: np.random.Generator, draws: int, ess: float) -> None:
         self.target, self.rng = target, rng
-        count, self.length, self.wanted = len(target), draws // CHAINS, ESS_SHARE * draws
+        count, self.length, self.wanted = len(target), draws // CHAINS, ess
         self.u = torch.empty(
             count, CHAINS, self.length, target.space.dimension, dtype=torch.float64
         )
@@ -109,9 +109,11 @@ class _Attempts:
                 break
 
 
-def mcmc(target: Target, rng: np.random.Generator, *, draws: int, starts: int) -> Posteriors:
-    """Sample until the bulk ESS is half the number of draws, or the effort allowed is spent."""
-    attempts = _Attempts(target, rng, draws)
+def mcmc(
+    target: Target, rng: np.random.Generator, *, draws: int, starts: int, ess: float | None = None
+) -> Posteriors:
+    """Sample until the bulk ESS reaches `ess`, or the effort allowed is spent."""
+    attempts = _Attempts(target, rng, draws, ESS_SHARE * draws if ess is None else ess)
     rows, mixture = attempts.independent(np.arange(len(target)), starts)
     if len(rows):
         widen = target.space.dimension > FEW_DIMENSIONS

@@ -22,6 +22,7 @@ from gibbsvi.problem import Problem
 from gibbsvi.runs import InputError, check_choice, check_keys, check_number
 from gibbsvi.target import Target
 
+MAX_ESS_SHARE = 0.75  # even independent draws often show an ESS well below their number
 MAX_FULL_COVARIANCE = 300
 PARTICLES_PER_DIMENSION = 8
 
@@ -52,8 +53,12 @@ def _generalised(penalty: Callable[..., Any], name: str, **extra: float) -> Meth
 
 METHODS: dict[str, Method] = {
     "exact": Method(exact, "closed form, else quadrature for p <= 2", "gibbs"),
-    "smc": Method(smc, "adaptive tempered SMC; needs no gradients; gives log Z", "gibbs"),
-    "mcmc": Method(mcmc, "Metropolis moves from the modes, then HMC", "gibbs", {"starts": 4}),
+    "smc": Method(
+        smc, "adaptive tempered SMC; needs no gradients; gives log Z", "gibbs", {"ess": None}
+    ),
+    "mcmc": Method(
+        mcmc, "Metropolis moves from the modes, then HMC", "gibbs", {"starts": 4, "ess": None}
+    ),
     "pymc": Method(pymc, "PyMC's NUTS, or its SMC on a discontinuous loss", "gibbs"),
     "vi-isotropic": _ordinary("isotropic", "isotropic"),
     "vi-diagonal": _ordinary("diagonal", "diagonal (mean-field)"),
@@ -79,6 +84,9 @@ def method_options(name: str, given: Mapping[str, Any], draws: int) -> dict[str,
     options = defaults | check_keys(f"the options of method {name}", given, list(defaults))
     wanted = check_number("draws", options["draws"], low=100, high=MAX_DRAWS, integer=True)
     options["draws"] = -(-int(wanted) // CHAINS) * CHAINS
+    if options.get("ess") is not None:
+        most = MAX_ESS_SHARE * options["draws"]
+        check_number(f"ess, with {options['draws']} draws,", options["ess"], low=20, high=most)
     if "starts" in options:
         options["starts"] = check_number("starts", options["starts"], low=1, high=256, integer=True)
     if "family" in options:

@@ -129,14 +129,14 @@ def _mixed(report: dict[str, np.ndarray], ess: float) -> np.ndarray:
 
 
 def run_smc(
-    target: Target, rng: np.random.Generator, draws: int
+    target: Target, rng: np.random.Generator, draws: int, ess: float = 0
 ) -> tuple[Tensor, Tensor, np.ndarray, dict[str, np.ndarray]]:
     """Particles in free coordinates, their risks, log Z and diagnostics."""
     particles, along_path, report = _temper(target, rng, draws)
     arrived = along_path.isfinite().all(1)
     report.update(chain_diagnostics(particles.u.numpy()))
     for _ in range(EXTRA_SWEEPS):
-        rows = np.flatnonzero(arrived.numpy() & ~_mixed(report, ESS_AIM * draws))
+        rows = np.flatnonzero(arrived.numpy() & ~_mixed(report, max(ess, ESS_AIM * draws)))
         if not len(rows):
             break
         some, posteriors = particles.take(rows), target.take(rows)
@@ -156,9 +156,11 @@ def run_smc(
     return particles.u, particles.risk, log_z.numpy(), report
 
 
-def smc(target: Target, rng: np.random.Generator, *, draws: int) -> Posteriors:
-    u, _, log_z, report = run_smc(target, rng, draws)
-    converged = _mixed(report, ESS_NEEDED * draws) & (
-        report["log_normalizer_se"] <= MAX_LOG_Z_ERROR
-    )
+def smc(
+    target: Target, rng: np.random.Generator, *, draws: int, ess: float | None = None
+) -> Posteriors:
+    """`ess` is the bulk ESS that a converged fit must have."""
+    needed = ESS_NEEDED * draws if ess is None else ess
+    u, _, log_z, report = run_smc(target, rng, draws, needed)
+    converged = _mixed(report, needed) & (report["log_normalizer_se"] <= MAX_LOG_Z_ERROR)
     return Posteriors(target.space.to_theta(u), converged, report, log_z)
