@@ -46,13 +46,13 @@ def _reference(settings: Settings) -> dict[str, int]:
 
 
 def _block(settings: Settings, method: str, n: int) -> int:
-    """Replicates in one task. Blocks are always fitted whole, so more replicates change none."""
+    """The most replicates that one task may fit."""
     if isinstance(settings.problem, Family):
-        return 25
+        return 100
     p, options = settings.problem._space.dimension, settings.methods[method]
     values = max(n * settings.columns, 4 * p * max(options["draws"], p))
-    most = 5 if method == "pymc" else 25
-    return next((size for size in (25, 5) if size <= min(most, BLOCK_VALUES / values)), 1)
+    most = 5 if method == "pymc" else 100
+    return next((size for size in (100, 25, 5) if size <= min(most, BLOCK_VALUES / values)), 1)
 
 
 def _bound_spec(settings: Settings, method: str, n: int, lam: float) -> dict[str, Any] | None:

@@ -13,6 +13,7 @@ from gibbsvi.runs import InputError, Record, Store, digest
 
 KIND = "rate-study"
 PLAN_FORMAT = 1
+USUAL_COUNTS = (25, 50, 128, 256, 512, 1024)  # of replicates, beside the multiples of 100
 Spec = dict[str, Any]
 
 
@@ -35,7 +36,18 @@ def parts_of(store: Store) -> dict[str, Store | None]:
 
 
 def fit_specs(cell: Mapping[str, Any], replicates: int) -> Iterator[Spec]:
-    return (cell["fit"] | {"start": start} for start in range(0, replicates, cell["fit"]["size"]))
+    """The blocks that cover a cell's replicates, each of at most the cell's `size`.
+
+    A block is always fitted whole, so that more replicates change no earlier one. Large blocks
+    share more overhead, so they also end at the counts that people ask for, to waste little.
+    """
+    most, start = cell["fit"]["size"], 0
+    while start < replicates:
+        end = start - start % most + most
+        if most > 25:
+            end = min(end, next((count for count in USUAL_COUNTS if count > start), end))
+        yield cell["fit"] | {"start": start, "size": end - start}
+        start = end
 
 
 def all_specs(plan: Mapping[str, Any]) -> list[Spec]:

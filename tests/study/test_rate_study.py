@@ -10,7 +10,7 @@ import torch
 
 import gibbsvi
 from gibbsvi.runs import Store
-from gibbsvi.study.records import KIND
+from gibbsvi.study.records import KIND, fit_specs
 
 SERIAL = {"execution": gibbsvi.Execution(jobs=1)}
 
@@ -93,6 +93,23 @@ def test_a_cell_does_not_depend_on_its_place_in_the_grid():
     same = among.query("method == 'smc' and n == 200 and lam == '1/sqrt(n)'")
     assert list(same["mean"]) == list(alone["mean"])
     assert study("threshold", [200], "n^-0.5", "smc", 10, 1).summary["mean"][0] != alone["mean"][0]
+
+
+def test_blocks_cover_each_replicate_once_and_do_not_move_as_more_are_added():
+    for most in (1, 5, 25, 100):
+        specs = list(fit_specs({"fit": {"size": most}}, 1500))
+        covered = [spec["start"] + i for spec in specs for i in range(spec["size"])]
+        assert covered == list(range(1500))
+        assert max(spec["size"] for spec in specs) == most
+        fewer = list(fit_specs({"fit": {"size": most}}, 130))
+        assert fewer == specs[: len(fewer)]
+
+
+@pytest.mark.parametrize("method", ["smc", "mcmc"])
+def test_every_fit_reaches_the_ess_asked_for(method):
+    options = {method: {"draws": 400, "ess": 290}}
+    checks = study("welsch", [100], 0.3, method, 25, method_options=options).diagnostics
+    assert checks["worst_ess"][0] >= 290
 
 
 def test_every_method_and_lam_sees_the_same_data_sets():
