@@ -1,4 +1,4 @@
-"""The sweeps' workload, written as a user would write it, and the way figures are printed.
+"""The sweeps' workload, written as a user would write it.
 
 Run as `python -m benchmarks.sweep_workload METHOD N REPLICATES`, it prints one study's peak memory.
 """
@@ -8,7 +8,6 @@ import io
 import json
 import math
 import resource
-import statistics
 import sys
 
 import numpy as np
@@ -76,18 +75,6 @@ def scaled_excess(result, n):
     """
     row = result.summary.set_index("metric").loc["excess_risk"]
     return n * row["mean"], n * row["se"], P / (2 * LAM) + P / 2 * (2 / 3) ** 1.5
-
-
-def spread(values, unit):
-    return f"{statistics.median(values):.1f}{unit} ({min(values):.1f} to {max(values):.1f})"
-
-
-def show(benchmark, capsys, title, rounds, figures):
-    benchmark.extra_info.update(figures)
-    with capsys.disabled():
-        print(f"\n{title}" + (f"; median (range) of {rounds} rounds" if rounds > 1 else ""))
-        for name, figure in figures.items():
-            print(f"  {name:<36}{figure}")
 
 
 def peak_bytes():

@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 
 import gibbsvi
 from benchmarks import sweep_peers as peers
+from benchmarks.printing import show, spread
 from benchmarks.sweep_peers import clocks
 from benchmarks.sweep_workload import (
     ESS,
@@ -23,8 +24,6 @@ from benchmarks.sweep_workload import (
     classification,
     data_set,
     regression,
-    show,
-    spread,
     study,
 )
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.sweep_workload import N, regression, scaled_excess, show, spread, study
+from benchmarks.printing import show, spread
+from benchmarks.sweep_workload import N, regression, scaled_excess, study
 
 REPLICATES, ROUNDS = 256, 2
 

@@ -5,7 +5,6 @@ them. Ours runs as in `train`: batches, noise, Adam and the curves' measures are
 images are binarised strokes. On a machine with a CUDA GPU the tests marked `gpu` run as well.
 """
 
-import statistics
 import time
 from itertools import count, pairwise
 
@@ -15,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.printing import show, spread
 from vae_certificates.data import binarise, strokes
 from vae_certificates.devices import choose_device, own_random_state
 from vae_certificates.model import build_vae
@@ -148,18 +148,6 @@ def race(benchmark, stack, peers):
     return np.array(benchmark.stats.stats.data), peer_seconds
 
 
-def spread(values, unit):
-    return f"{statistics.median(values):.2f}{unit} ({min(values):.2f} to {max(values):.2f})"
-
-
-def show(benchmark, capsys, title, figures):
-    benchmark.extra_info.update(figures)
-    with capsys.disabled():
-        print(f"\n{title}; median (range) of {ROUNDS} rounds of {BLOCK} steps")
-        for name, figure in figures.items():
-            print(f"  {name:<34}{figure}")
-
-
 def final_loss(vae, images):
     noise = torch.randn(len(images), 50, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
@@ -194,7 +182,7 @@ def test_step(benchmark, capsys, images, objective, device):
         "our time over the products'": spread(ours / theirs["products"], "x"),
         "final loss, ours and plain": f"{losses[0]:.1f} and {losses[1]:.1f} nats",
     }
-    show(benchmark, capsys, f"{objective} step: {stack.describe()}", figures)
+    show(benchmark, capsys, f"{objective} step: {stack.describe()}", ROUNDS, figures)
     # The two draw other batches and noise, which alone moves the loss by a few percent.
     assert losses[0] == pytest.approx(losses[1], rel=0.1)
     assert losses[0] < final_loss(vae, images) / 3
@@ -214,6 +202,6 @@ def test_stack_of_sixteen(benchmark, capsys, images):
         "our step, for each model": spread(ours * 1000 / BLOCK / models, " ms"),
         "speed-up over plain, one by one": spread(models * theirs["plain"] / ours, "x"),
     }
-    show(benchmark, capsys, f"quadratic step: {stack.describe()}", figures)
+    show(benchmark, capsys, f"quadratic step: {stack.describe()}", ROUNDS, figures)
     losses = [final_loss(trained_network(stack, index), images) for index in range(models)]
     assert np.mean(losses) == pytest.approx(final_loss(plain.as_vae(), images), rel=0.1)
