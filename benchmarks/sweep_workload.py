@@ -17,7 +17,7 @@ import gibbsvi
 from gibbsvi.runs import derive_seed
 
 ESS = 400
-OPTIONS = {"mcmc": {"draws": 680, "ess": ESS}, "smc": {"draws": 560, "ess": ESS}, "vi-full": {}}
+OPTIONS = {"mcmc": {"draws": 680, "ess": ESS}, "smc": {"draws": 600, "ess": ESS}, "vi-full": {}}
 P, N, LAM, SEED, FLIP = 5, 1000, 0.3, 0, 0.1
 STAR = np.full(P, P**-0.5)
 PRIOR = torch.distributions.MultivariateNormal(torch.zeros(P), torch.eye(P))

@@ -54,7 +54,9 @@ def moments(points: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
 def steady_cholesky(covariance: Tensor) -> Tensor:
     """A Cholesky factor that exists even when the points span fewer than p dimensions."""
     variances = covariance.diagonal(dim1=-2, dim2=-1)
-    return torch.linalg.cholesky_ex(covariance + torch.diag_embed(1e-10 * variances + 1e-200)).L
+    # Just above rounding: more would blur a posterior that is a very thin ridge or cone.
+    jitter = 1e-14 * variances.shape[-1] * variances + 1e-200
+    return torch.linalg.cholesky_ex(covariance + torch.diag_embed(jitter)).L
 
 
 @dataclass(frozen=True)
