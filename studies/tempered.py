@@ -53,7 +53,9 @@ def present(study: Study, figure: Figure, statements: Statements) -> None:
     for style, method in enumerate(("exact", "vi-diagonal")):
         rows = where(study.summary, part="regression", method=method, lam_value=0.5)
         curve(tempered, rows["n"], rows["mean"], rows["se"], method, style)
-        tempered.plot(rows["n"], rows["bound"], "--", color=f"C{style}", lw=1, label="its bound")
+        tempered.plot(
+            rows["n"], rows["bound"], "--", color=f"C{style}", lw=1, label=f"bound, {method}"
+        )
         for part in ("location", "regression"):
             statements.bounded(
                 "The Rényi bound",
