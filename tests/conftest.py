@@ -1,6 +1,7 @@
 """Fixtures and rules for the whole suite."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,11 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+# A shell starts a background job with SIGINT ignored, and its children would inherit that. With a
+# handler here they start with the default, so the tests' Ctrl-C reaches them however we were run.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # These need hardware or a server that `make gpu` and `make test-slurm` are there for.
 MAY_SKIP = ("gpu", "slurm")
