@@ -11,7 +11,6 @@ from vae_certificates.training import recipe
 BOUNDS = ("kl", "renyi", "averaged", "product", "betting")
 SMALLEST_SIGMA = 1e-6  # below it, float32 weights would round much of the noise away
 
-# These name images or code. A certificate identifies them by digests of their content.
 
 _CHOICES = recipe.CHOICES | {
     "binarisation": ("dynamic", "static", "none"),
