@@ -37,6 +37,11 @@ def data_dir() -> Path:
     return Path(folder).resolve()
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Keep bytes out of tests' names. Archives hold the time, and workers must agree on names."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
