@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from gibbsvi.compiled.terms import Term, choose, in_order
+from gibbsvi.runs.machine_code import assemble
 
 WIDTHS = (16, 4, 1)  # rows at a time; the narrower loops take what is left over
 CHUNK_BYTES = 24 * 2**10  # of rows, which stay in the L1 cache while every point passes over them
@@ -162,17 +163,7 @@ class _Program:
 @lru_cache(maxsize=64)
 def _compile(program: _Program) -> tuple[Any, dict[int, Callable[..., None]]]:
     """The engine that owns the code, and its function for each width."""
-    import llvmlite.binding as llvm
-
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), jit=True
-    )
-    module = llvm.parse_assembly(program.source())
-    module.verify()
-    engine = llvm.create_mcjit_compiler(module, machine)
-    engine.finalize_object()
+    engine = assemble(program.source())
     pointer, integer = ctypes.c_void_p, ctypes.c_int64
     signature = ctypes.CFUNCTYPE(None, pointer, integer, pointer, integer, integer, pointer)
     return engine, {w: signature(engine.get_function_address(f"sum{w}")) for w in WIDTHS}

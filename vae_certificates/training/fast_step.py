@@ -69,6 +69,7 @@ class FastStep:
         logits = self.decoder.forward(z.to(self.dtype), decoder_dropout).float()
 
         error, losses = self._errors(logits, x, with_losses=bound or measure)
+        distance = marginal = None
         if bound:
             distance = torch.stack([_dot(part, part) for part in self.positions], dim=1)
             kl = weight_kl(state.attenuation * distance, state.rho, state.sigma, state.sizes)
@@ -90,15 +91,7 @@ class FastStep:
             self._add_weight_terms(draws, noise, self.scale * d_kl)
 
         if measure:
-            loss, rates = losses.mean(-1), rate(mean, log_sd).mean(-1)
-            if bound:
-                value = bound_objective(self.recipe.objective, scaled, kl, state.n, state.delta)
-                objective = self.scale * value
-                whole_kl = weight_kl(distance, state.rho, state.sigma, state.sizes).sum(-1)
-            else:
-                objective = loss + state.beta * (rates if marginal is None else marginal)
-                whole_kl = torch.zeros_like(loss)
-            values = [objective, loss, rates, whole_kl, *noise.unbind(1)]
+            values = measure_step(state, losses, rate(mean, log_sd), distance, marginal, self.scale)
             torch.stack(values, dim=1, out=self.measures)
 
     def _pair(self, flat: Tensor) -> tuple[Tensor, ...]:
@@ -176,6 +169,27 @@ class FastStep:
             gradient.addcmul_(self.positions[part], pull[:, part, None])
         d_rho = d_kl * state.sizes * torch.expm1(2 * (state.rho - self.log_sigma))
         torch.addcmul(d_rho, noise, torch.stack(along, dim=1), out=state.gradients[1])
+
+
+def measure_step(
+    state: State,
+    losses: Tensor,
+    rates: Tensor,
+    distance: Tensor | None,
+    marginal: Tensor | None,
+    scale: float,
+) -> list[Tensor]:
+    """The MEASURES, each (G,). Only a bound has a `distance`, and a marginal KL its value."""
+    loss, mean_rate = losses.mean(-1), rates.mean(-1)
+    if distance is None:
+        objective = loss + state.beta * (mean_rate if marginal is None else marginal)
+        whole_kl = torch.zeros_like(loss)
+    else:
+        kl = weight_kl(state.attenuation * distance, state.rho, state.sigma, state.sizes)
+        name = state.recipe.objective
+        objective = scale * bound_objective(name, losses / scale, kl, state.n, state.delta)
+        whole_kl = weight_kl(distance, state.rho, state.sigma, state.sizes).sum(-1)
+    return [objective, loss, mean_rate, whole_kl, *state.noise().unbind(1)]
 
 
 def bound_slopes(

@@ -41,6 +41,7 @@ class Feed:
         self.count, self.pixels = images.shape
         self.device = images.device
         self.batch = recipes[0].batch_size
+        self.sample = images[:: max(1, self.count // 100)]
         shift = recipes[0].shift
         self.images = _all_shifts(images, shape, shift) if shift else images
         # The current step: images, their row shifts, their column shifts, then the pools' offsets.
@@ -77,6 +78,19 @@ class Feed:
         if self.recipes[0].binarise:
             x.gt_(self.draw(PIXELS, self.batch, self.pixels))
         return x
+
+    def fill(self, x: np.ndarray) -> None:
+        """`x()` for a lone model on the CPU, into an array (B, D)."""
+        if self.recipes[0].shift:
+            x[:] = self.x().numpy()[0]
+            return
+        self.images.numpy().take(self.row.numpy()[0, : self.batch], axis=0, out=x, mode="clip")
+        if self.recipes[0].binarise:
+            torch.from_numpy(x).gt_(self.draw(PIXELS, self.batch, self.pixels)[0])
+
+    def ink(self) -> float:
+        """Roughly the share of a batch's pixels that are not zero."""
+        return float((self.sample if self.recipes[0].binarise else self.sample.ceil()).mean())
 
     def draw(self, use: int, *shape: int) -> Tensor:
         """(G, *shape), read-only: normals for WEIGHTS and LATENTS, else uniforms on [0, 1)."""

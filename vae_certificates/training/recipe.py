@@ -14,7 +14,7 @@ CHOICES = {
     "objective": PRIOR_OBJECTIVES + BOUND_OBJECTIVES,
     "decay": ("constant", "cosine", "linear"),
     "clamp": ("auto", "none", "hard", "leaky"),
-    "engine": ("auto", "fast", "autograd"),
+    "engine": ("auto", "compiled", "fast", "autograd"),
     "precision": ("auto", "float32", "bfloat16"),
 }
 RANGES: dict[str, dict[str, Any]] = {

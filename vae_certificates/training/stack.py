@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gibbsvi.runs import InputError, derive_seed
-from vae_certificates.devices import describe_device, has_bfloat16, own_random_state
+from gibbsvi.runs import derive_seed
+from vae_certificates.devices import describe_device, own_random_state
 from vae_certificates.model import VAE
 from vae_certificates.training.autograd_step import AutogradStep
+from vae_certificates.training.compiled.step import CompiledStep
 from vae_certificates.training.cuda_graph import capture
+from vae_certificates.training.engines import choose_method
 from vae_certificates.training.fast_step import FastStep
 from vae_certificates.training.feed import BLOCK, Feed
 from vae_certificates.training.perceptron import perceptron_sizes
@@ -20,30 +21,6 @@ from vae_certificates.training.recipe import Recipe
 from vae_certificates.training.state import Layout, State
 
 MEASURE_EVERY = 5  # steps; it divides BLOCK
-
-
-class Method(NamedTuple):
-    """A recipe's engine and precision, with "auto" decided."""
-
-    engine: str
-    precision: str
-
-
-def choose_method(vae: VAE, recipe: Recipe, device: torch.device) -> Method:
-    """The fastest method that fits the network and the device, unless the recipe names one."""
-    fits = perceptron_sizes(vae) is not None
-    if recipe.engine == "fast" and not fits:
-        raise InputError(
-            "The fast engine trains only the built-in 'mlp' network, unmodified. "
-            "Set engine to 'auto' or 'autograd'."
-        )
-    if recipe.engine == "autograd" or not fits:
-        if recipe.precision == "bfloat16":
-            raise InputError("Only the fast engine, on the built-in 'mlp' network, has bfloat16.")
-        return Method("autograd", "float32")
-    if recipe.precision == "auto":
-        return Method("fast", "bfloat16" if has_bfloat16(device) else "float32")
-    return Method("fast", recipe.precision)
 
 
 class Stack:
@@ -61,8 +38,10 @@ class Stack:
         sizes = perceptron_sizes(vaes[0])
         self.feed = Feed(images, shape, recipes)
         self.state = State(vaes, recipes, Layout(vaes[0], sizes is not None), self.device)
-        self.differentiate: FastStep | AutogradStep
-        if self.method.engine == "fast" and sizes is not None:
+        self.differentiate: CompiledStep | FastStep | AutogradStep
+        if self.method.engine == "compiled" and sizes is not None:
+            self.differentiate = CompiledStep(sizes, self.state, self.feed)
+        elif self.method.engine == "fast" and sizes is not None:
             dtype = getattr(torch, self.method.precision)
             self.differentiate = FastStep(sizes, self.state, self.feed, dtype)
         else:
@@ -89,7 +68,8 @@ class Stack:
     def step(self, measure: bool) -> None:
         """One update, on the batch that the feed is at."""
         self.differentiate(measure)
-        self.state.update()
+        if self.method.engine != "compiled":  # which never stores its gradient
+            self.state.update()
 
     def run_block(self, block: int) -> Tensor:
         """Take a block's steps and give their mean measures (G, len(MEASURES)), on the device.

@@ -16,6 +16,7 @@ from vae_certificates.model import VAE, clamped_normal_weights
 from vae_certificates.training.recipe import Recipe
 
 NEGLIGIBLE = 1e-30
+ADAM_DECAYS, ADAM_EPSILON = (0.9, 0.999), 1e-8
 
 
 class Layout:
@@ -113,9 +114,9 @@ class State:
             fused=True,
             capturable=self.position.is_cuda,
             lr=self.step_size,
-            beta1=0.9,
-            beta2=0.999,
-            eps=1e-8,
+            beta1=ADAM_DECAYS[0],
+            beta2=ADAM_DECAYS[1],
+            eps=ADAM_EPSILON,
             weight_decay=0.0,
             amsgrad=False,
             maximize=False,

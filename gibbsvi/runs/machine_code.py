@@ -1,0 +1,21 @@
+"""LLVM source, turned into machine code for this processor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def assemble(source: str) -> Any:
+    """The engine that holds the source's functions. Their addresses last as long as it does."""
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), jit=True
+    )
+    module = llvm.parse_assembly(source)
+    module.verify()
+    engine = llvm.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return engine
