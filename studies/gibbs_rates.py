@@ -15,7 +15,8 @@ PARTS = {
     "tsybakov": ("Threshold, κ = 2", 2 / 3),
     "welsch": ("Welsch location", 1),
 }
-# From a separate simulation of the same design, so with the same Monte-Carlo error as ours.
+# From a separate simulation of the same design, which has its own Monte-Carlo error.
+REFERENCE_REPLICATES = 400
 REFERENCE = {"massart": (0.99, 0.68, 0.50, 0.12), "tsybakov": (0.67, 0.66, 0.50, 0.13)}
 
 
@@ -60,7 +61,8 @@ def present(study: Study, figure: Figure, statements: Statements) -> None:
         for lam, value in zip(("1", "n^(-1/3)", "n^-0.5", "n^-0.75"), values, strict=True):
             rate = where(study.rates, part=part, lam=lam).iloc[0]
             se = (rate["high"] - rate["exponent"]) / Z
-            case, slack = f"{part}, λ = {lam}", 3 * (math.sqrt(2) - 1) * se + 0.005
+            ratio = where(study.summary, part=part)["replicates"].max() / REFERENCE_REPLICATES
+            case, slack = f"{part}, λ = {lam}", 3 * (math.sqrt(1 + ratio) - 1) * se + 0.005
             statements.value("Reference exponent", case, value, rate["exponent"], se, slack)
 
 
