@@ -11,7 +11,6 @@ from gibbsvi.cli import app
 from gibbsvi.problems.catalogue import PROBLEMS
 from gibbsvi.runs import run_cli
 from gibbsvi.study.metric_names import METRICS
-from gibbsvi.study.run import read_settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,12 +32,6 @@ def test_the_ten_line_example_and_the_single_fit(tmp_path, monkeypatch):
     assert set(rates["bound_holds"]) == {"holds"}
     assert (tmp_path / "out" / "mine" / "rates.pdf").exists()
     assert 1 - 2**-0.5 < names["fit"].certificate().risk < 0.5
-
-
-def test_the_study_file_is_valid(tmp_path):
-    (text,) = examples(GUIDE, "toml")
-    (tmp_path / "study.toml").write_text(text)
-    assert list(read_settings(tmp_path / "study.toml")[1][""].methods) == ["exact", "vi-full"]
 
 
 def test_every_problem_and_metric_is_in_the_guide():

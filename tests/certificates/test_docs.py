@@ -39,8 +39,13 @@ def test_the_own_vae_example(tmp_path, monkeypatch, no_figures):
     assert result["empirical_nats"] < result["certificate_nats"] < result["constant_decoder_nats"]
 
 
-def test_the_toml_example_is_a_grid_of_two():
-    assert [cell.beta for cell in read_grid(tomllib.loads(example("toml"))).cells] == [0.1, 1]
+def test_the_toml_example_certifies_two_models(data_dir, tmp_path, no_figures):
+    (tmp_path / "mine.toml").write_text(example("toml"))
+    table = vae_certificates.run(
+        tmp_path / "mine.toml", tmp_path / "out", data_dir=data_dir, budget=0.02
+    ).query("row == 'model'")
+    assert list(table["beta"]) == [0.1, 0.1, 1, 1]
+    assert (table["empirical_nats"] < table["certificate_nats"]).all()
 
 
 def test_the_stated_size_of_the_papers_grid():
