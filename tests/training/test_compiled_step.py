@@ -107,11 +107,25 @@ def test_the_papers_network_on_mostly_blank_images(objective):
     assert_same_step(*stacks)
 
 
-def test_sizes_below_one_vector(bars):
-    vae = build_vae(7, hidden=13, latents=1)
-    assert_same_step(
-        *both(vae, bars[:, :7].copy(), replace(BASE, objective="product", batch_size=3))
-    )
+@pytest.mark.parametrize(
+    ("pixels", "hidden", "latents", "settings"),
+    [
+        (7, 13, 1, {"batch_size": 3, "objective": "product"}),
+        (163, 209, 9, {"batch_size": 6, "weight_noise": 0.01}),
+    ],
+)
+def test_sizes_that_fill_no_whole_vector(pixels, hidden, latents, settings):
+    images = (np.random.default_rng(0).random((50, pixels)) < 0.15).astype(np.float32)
+    vae = build_vae(pixels, hidden=hidden, latents=latents)
+    assert_same_step(*both(vae, images, replace(BASE, **settings)))
+
+
+def test_adams_epsilon_where_the_gradient_vanishes(vae, bars):
+    stacks = both(vae, 0 * bars, BASE)  # so the first matrix has no gradient
+    for stack in stacks:
+        stack.state.first_moments[0].fill_(1e-9)
+        stack.state.second_moments[0].fill_(1e-18)
+    assert_same_step(*stacks)
 
 
 @pytest.mark.parametrize("rule", ["none", "hard", "leaky"])
