@@ -1,8 +1,9 @@
 """The findings of "On PAC-Bayesian reconstruction guarantees for VAEs", each with a fixed rule.
 
-The paper states them in words, so the thresholds below are ours. They were set before any run at
-a budget that can test them. As in the paper, test losses and gaps are those of the unperturbed
-networks, certificates are by the `kl` bound, and "McAllester" is Theorem 3.1 ("two-roots").
+The paper states them in words, so the thresholds below are ours. They were set before any model
+was certified at a budget that can test them. As in the paper, test losses and gaps are those of the
+unperturbed networks, certificates are by the `kl` bound, and "McAllester" is Theorem 3.1
+("two-roots").
 """
 
 from collections.abc import Callable
@@ -13,37 +14,44 @@ import pandas as pd
 from gibbsvi.bounds import format_up
 
 COMPARABLE = 1.05  # a loss at most this many times another "matches" it
+GAP_MARGIN = 1.0  # nats by which a "competitive" gap may exceed another
 USUALLY = 0.8  # a comparison holds if it holds in this share of the matched pairs
 VACUOUS = 0.99  # a certificate above this share of the loss's range says nothing
 FEWEST_STEPS = 20_000  # below this, nothing is judged
-PAPER_STEPS = 500_000  # a claim about over-fitting needs the paper's length of training
+PAPER_STEPS = 500_000  # a claim that rests on over-fitting needs the paper's length of training
 PAPER_SIGMA = 0.01
 _MATCH = ["prior", "beta", "dropout", "posterior_dropout", "objective", "attenuation"]
+
+# Queries that choose the models of a finding.
+BETA_VAE = "objective == 'beta-vae'"
+PAC_BAYES = f"not baseline and sigma == {PAPER_SIGMA}"
+LEARNT = f"{PAC_BAYES} and prior == 'beta-vae'"
+CERTIFIED = f"{LEARNT} and attenuation == 1"
 
 Outcome = tuple[bool, str]
 
 
 @dataclass(frozen=True)
 class Finding:
+    """`judge` gets the rows that `models` selects. With `one_pair`, the long runs are enough."""
+
     statement: str
     rule: str
+    models: str
     judge: Callable[[pd.DataFrame], Outcome]
     needs_steps: int = FEWEST_STEPS
-
-
-def _at_paper_sigma(models: pd.DataFrame) -> pd.DataFrame:
-    return models[~models["baseline"] & (models["sigma"] == PAPER_SIGMA)]
-
-
-def _learnt(models: pd.DataFrame) -> pd.DataFrame:
-    return _at_paper_sigma(models).query("prior == 'beta-vae'")
+    one_pair: bool = False
 
 
 def _pairs(models: pd.DataFrame, setting: str, a: object, b: object) -> pd.DataFrame:
     """Models that differ only in `setting`, side by side: columns test_a, test_b and so on."""
     keys = [name for name in _MATCH if name != setting]
     left, right = (models[models[setting] == value] for value in (a, b))
-    return left.merge(right, on=keys, suffixes=("_a", "_b"))
+    return _differences(left.merge(right, on=keys, suffixes=("_a", "_b")))
+
+
+def _differences(pairs: pd.DataFrame) -> pd.DataFrame:
+    return pairs.assign(test=pairs["test_a"] - pairs["test_b"], gap=pairs["gap_a"] - pairs["gap_b"])
 
 
 def _usually(holds: pd.Series) -> bool:
@@ -54,18 +62,21 @@ def _count(holds: pd.Series) -> str:
     return f"{holds.sum()} of {len(holds)}"
 
 
+def _span(certificates: pd.Series) -> str:
+    return f"{format_up(certificates.min())} to {format_up(certificates.max())}"
+
+
 def _vacuity(models: pd.DataFrame) -> Outcome:
-    baselines = models.query("objective == 'beta-vae'")["vacuous"]
-    ours = _learnt(models).query("attenuation == 1")
+    baselines, ours = models.query(BETA_VAE)["vacuous"], models.query(CERTIFIED)
+    useful = ours["certificate_nats"] < ours["constant_decoder_nats"]
     return baselines.all() and not ours["vacuous"].any(), (
         f"vacuous: {_count(baselines)} β-VAEs, {_count(ours['vacuous'])} PAC-Bayes models "
-        f"(the highest is {format_up(ours['certificate_nats'].max())})"
+        f"({_span(ours['certificate_nats'])}; {useful.sum()} beat the constant decoder)"
     )
 
 
 def _gaps(models: pd.DataFrame) -> Outcome:
-    baselines = models.query("objective == 'beta-vae'")
-    pairs = _learnt(models).merge(baselines, on="beta", suffixes=("_a", "_b"))
+    pairs = models.query(LEARNT).merge(models.query(BETA_VAE), on="beta", suffixes=("_a", "_b"))
     smaller = pairs["gap_a"] < pairs["gap_b"]
     return _usually(smaller), (
         f"smaller in {_count(smaller)}; mean gap {pairs['gap_a'].mean():.2f} against "
@@ -74,118 +85,155 @@ def _gaps(models: pd.DataFrame) -> Outcome:
 
 
 def _matches(models: pd.DataFrame) -> Outcome:
-    ours = _learnt(models).query("attenuation == 1")["test"].min()
-    theirs = models.query("objective == 'beta-vae'")["test"].min()
-    return ours <= COMPARABLE * theirs, f"{ours:.2f} against {theirs:.2f}"
+    ours, theirs = models.query(CERTIFIED), models.query(BETA_VAE)["test"].min()
+    dropping, plain = (ours.query(which)["test"] for which in ("dropout > 0", "dropout == 0"))
+    aside = f" ({plain.min():.2f} with a prior without dropout)" if len(plain) else ""
+    return (
+        dropping.min() <= COMPARABLE * theirs,
+        f"{dropping.min():.2f}{aside} against {theirs:.2f}",
+    )
 
 
 def _attenuation(models: pd.DataFrame) -> Outcome:
-    pairs = _pairs(_at_paper_sigma(models), "attenuation", 1e-4, 1)
-    better, vacuous = pairs["test_a"] < pairs["test_b"], pairs["vacuous_a"]
-    numbers = f"lower loss in {_count(better)}; vacuous in {_count(vacuous)}"
-    return _usually(better) and _usually(vacuous), numbers
+    pairs = _pairs(models, "attenuation", 1e-4, 1)
+    better, vacuous = pairs["test"] < 0, pairs["vacuous_a"]
+    return _usually(better) and _usually(vacuous), (
+        f"lower loss in {_count(better)} (median change {pairs['test'].median():+.2f}); "
+        f"vacuous in {_count(vacuous)} ({_span(pairs['certificate_nats_a'])})"
+    )
 
 
 def _quadratic(models: pd.DataFrame) -> Outcome:
-    pairs = _pairs(_learnt(models).query("attenuation < 1"), "objective", "quadratic", "two-roots")
-    better, wider = pairs["test_a"] < pairs["test_b"], pairs["gap_a"] > pairs["gap_b"]
-    numbers = f"lower loss in {_count(better)}; larger gap in {_count(wider)}"
-    return _usually(better) and _usually(wider), numbers
+    pairs = _pairs(models, "objective", "quadratic", "two-roots")
+    change = pairs.groupby("beta")[["test", "gap"]].mean()
+    better, wider = change["test"] < 0, change["gap"] > 0
+    return better.all() and _usually(wider), (
+        f"lower loss at {_count(better)} values of β (mean change {change['test'].mean():+.2f}); "
+        f"larger gap at {_count(wider)} ({change['gap'].mean():+.2f})"
+    )
 
 
 def _data_free(models: pd.DataFrame) -> Outcome:
-    best = _at_paper_sigma(models).groupby("prior")["test"].min()
-    numbers = f"zero {best['zero']:.2f}, random {best['random']:.2f}, learnt {best['beta-vae']:.2f}"
-    return max(best["zero"], best["random"]) <= COMPARABLE * best["beta-vae"], numbers
+    best = models.sort_values("test").drop_duplicates("prior").set_index("prior")
+    free, learnt = best.loc[["zero", "random"]], best.loc[["beta-vae"]].iloc[0]
+    close = (free["test"] <= COMPARABLE * learnt["test"]) & (
+        free["gap"] <= learnt["gap"] + GAP_MARGIN
+    )
+    shown = dict(free.iterrows()) | {"learnt": learnt}
+    shown["zero with dropout"] = models.query("prior == 'zero' and posterior_dropout > 0").iloc[0]
+    numbers = (f"{name} {row['test']:.2f} ({row['gap']:.2f})" for name, row in shown.items())
+    return bool(close.all()), f"test loss (gap): {', '.join(numbers)}"
 
 
 def _large_beta(models: pd.DataFrame) -> Outcome:
-    pairs = _pairs(_learnt(models), "beta", models["beta"].max(), 0.1)
-    under = (pairs["test_a"] > pairs["test_b"]) & (pairs["gap_a"] < pairs["gap_b"])
-    return _usually(under), f"both in {_count(under)}"
+    pairs = _pairs(models, "beta", models["beta"].max(), 0.1)
+    under = (pairs["test"] > 0) & (pairs["gap"] < 0)
+    return _usually(under), (
+        f"both in {_count(under)}; mean change {pairs['test'].mean():+.2f} in the loss and "
+        f"{pairs['gap'].mean():+.2f} in the gap"
+    )
 
 
 def _dropout(models: pd.DataFrame) -> Outcome:
-    pairs = _pairs(_learnt(models), "dropout", 0, models["dropout"].max())
-    gains = (pairs["test_a"] - pairs["test_b"]).groupby(pairs["beta"]).mean()
-    small, large = gains.iloc[0], gains.iloc[-1]
-    return small > max(large, 0), f"gain {small:.2f} at the smallest β, {large:.2f} at the largest"
+    changes = _pairs(models, "dropout", models["dropout"].max(), 0).groupby("beta")["test"].mean()
+    small, large = changes.iloc[0], changes.iloc[-1]
+    numbers = f"it changes the loss by {small:+.2f} at the smallest β, {large:+.2f} at the largest"
+    return small < min(large, 0), numbers
 
 
 def _sigma(models: pd.DataFrame) -> Outcome:
-    swept = models[~models["baseline"] & (models["sigma"] != PAPER_SIGMA)]
-    sweep = models.merge(swept[_MATCH].drop_duplicates(), on=_MATCH)
-    table = sweep.pivot_table("certificate_nats", "sigma_encoder", "sigma_decoder")
-    wins = pd.concat([table.idxmin(axis=0), table.idxmin(axis=1)]) == PAPER_SIGMA
-    return wins.mean() > 0.5, f"lowest in {_count(wins)}"
+    def wins(measure: str) -> pd.Series:
+        table = models.pivot_table(measure, "sigma_encoder", "sigma_decoder")
+        return pd.concat([table.idxmin(axis=0), table.idxmin(axis=1)]) == PAPER_SIGMA
+
+    best = models.nsmallest(1, "certificate_nats").iloc[0]
+    return wins("certificate_nats").mean() > 0.5, (
+        f"lowest certificate in {_count(wins('certificate_nats'))}, lowest test loss in "
+        f"{_count(wins('test'))}; the best pair is ({best['sigma_encoder']:g}, "
+        f"{best['sigma_decoder']:g}), with {format_up(best['certificate_nats'])}"
+    )
 
 
 FINDINGS = [
     Finding(
         "β-VAE bounds are vacuous and PAC-Bayes ones are not",
         "every β-VAE's certificate is vacuous, and none with a learnt prior and no attenuation is",
+        f"{BETA_VAE} or {CERTIFIED}",
         _vacuity,
     ),
     Finding(
         "PAC-Bayes models have smaller generalisation gaps",
-        "usually smaller than the β-VAE's at the same β",
+        "with a learnt prior, usually smaller than the β-VAE's at the same β",
+        f"{BETA_VAE} or {LEARNT}",
         _gaps,
         PAPER_STEPS,
+        one_pair=True,
     ),
     Finding(
         "PAC-Bayes models match the best β-VAE's test loss",
-        "the best with a learnt prior and no attenuation is within 5%",
+        "the best of Figure 1 (a prior with dropout, no attenuation) is within 5%",
+        f"{BETA_VAE} or {CERTIFIED}",
         _matches,
+        PAPER_STEPS,
+        one_pair=True,
     ),
     Finding(
         "Attenuation improves reconstruction and makes certificates vacuous",
         "usually a lower test loss, and usually vacuous",
+        PAC_BAYES,
         _attenuation,
     ),
     Finding(
         "With attenuation, quadratic reconstructs better and generalises worse than McAllester",
-        "with learnt priors, usually a lower test loss and usually a larger gap",
+        "with learnt priors, a lower test loss at every β and usually a larger gap",
+        f"{LEARNT} and attenuation < 1",
         _quadratic,
     ),
     Finding(
         "Zero and random priors are competitive",
-        "the best of each is within 5% of the best with a learnt prior",
+        "the best of each is within 5% of the best with a learnt prior, and its gap within 1 nat",
+        PAC_BAYES,
         _data_free,
     ),
     Finding(
         "Large β under-fits",
         "the largest β usually has a higher test loss and a smaller gap than β = 0.1",
+        LEARNT,
         _large_beta,
     ),
     Finding(
         "Dropout matters most at small β",
         "it lowers the mean test loss at the smallest β, and by more than at the largest",
+        LEARNT,
         _dropout,
+        PAPER_STEPS,
     ),
     Finding(
         "σ = 0.01 is usually best",
         "it gives the lowest certificate in most rows and columns of the sweep",
+        "objective == 'two-roots' and beta == 0.1 and dropout > 0 and attenuation == 1",
         _sigma,
     ),
 ]
 
 
-def judge(table: pd.DataFrame) -> pd.DataFrame:
-    """A verdict on each finding, from the bounds.csv of the paper's grid on one data set.
-
-    Models trained for longer than the rest judge only the findings that need their length.
-    """
-    models = table.query("row == 'model' and bound == 'kl'").assign(
+def certified_models(table: pd.DataFrame) -> pd.DataFrame:
+    """A bound table's row for each model, with its `test` loss, its `gap` and `vacuous`."""
+    return table.query("row == 'model' and bound == 'kl'").assign(
         test=lambda t: t["unperturbed_test_nats"],
         gap=lambda t: t["unperturbed_test_nats"] - t["unperturbed_train_nats"],
         vacuous=lambda t: t["certificate_nats"] > VACUOUS * t["loss_range"],
     )
-    lengths = sorted(models["steps"].unique())
+
+
+def judge(grid: pd.DataFrame, long_runs: pd.DataFrame | None = None) -> pd.DataFrame:
+    """A verdict on each finding, from the grid's bound table and the long runs' on one data set."""
     rows = []
     for finding in FINDINGS:
-        long_run = finding.needs_steps == PAPER_STEPS
-        steps = lengths[-1] if long_run else lengths[0]
-        chosen = models[models["steps"] == steps]
+        use_long = finding.one_pair and grid["steps"].min() < finding.needs_steps
+        table = long_runs if use_long and long_runs is not None else grid
+        chosen = certified_models(table).query(finding.models)
+        steps = chosen["steps"].min()
         if missing := int((chosen["status"] != "done").sum()):
             verdict, numbers = "not testable", f"{missing} of {len(chosen)} models have no result"
         else:
