@@ -2,6 +2,8 @@
 
 import statistics
 
+SHOWN = []  # (benchmark, figure, value)
+
 
 def spread(values, unit):
     digits = 2 if statistics.median(values) < 10 else 1
@@ -11,6 +13,7 @@ def spread(values, unit):
 
 def show(benchmark, capsys, title, rounds, figures):
     benchmark.extra_info.update(figures)
+    SHOWN.extend((title, *pair) for pair in figures.items())
     with capsys.disabled():
         print(f"\n{title}" + (f"; median (range) of {rounds} rounds" if rounds > 1 else ""))
         for name, figure in figures.items():

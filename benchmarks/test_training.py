@@ -26,7 +26,11 @@ ROUNDS = 9
 BATCH, BETA, SIGMA, N_BOUND, DELTA, P_MIN, ATTENUATION = 100, 0.1, 0.01, 30_000, 0.05, 0.005, 1e-4
 WIDTHS = ((784, 400, 400, 100), (50, 400, 400, 784))
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, NEEDS_GPU])]
+PLACES = [
+    ("cpu", "one"),
+    ("cpu", "all"),
+    pytest.param("cuda", "all", marks=[pytest.mark.gpu, NEEDS_GPU]),
+]
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +113,7 @@ def bare_products(device):
 def make_recipe(objective, seed=0):
     return Recipe(
         objective,
-        steps=(ROUNDS + 1) * BLOCK,
+        steps=500_000,  # so that the engine is the one that a real run gets; few of them are taken
         seed=seed,
         beta=BETA,
         sigma=SIGMA,
@@ -161,9 +165,18 @@ def trained_network(stack, index):
     return vae
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.fixture
+def threads(request):
+    """A grid gives each model one core, and a lone model gets them all."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1 if request.param == "one" else before)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("device", "threads"), PLACES, indirect=["threads"])
 @pytest.mark.parametrize("objective", ["quadratic", "beta-vae"])
-def test_step(benchmark, capsys, images, objective, device):
+def test_step(benchmark, capsys, images, objective, device, threads):
     device, vae, recipe = choose_device(device), build_vae(784), make_recipe(objective)
     with own_random_state(device, 0):
         plain = Plain(vae, images.to(device), recipe.trains_bound)
