@@ -171,7 +171,8 @@ def _array_parts(value: Any) -> list[object]:
     if torch is not None and isinstance(value, torch.Tensor):
         if torch.nn.parameter.is_lazy(value) or value.is_meta:
             return ["tensor without values"]
-        dense = value.detach().cpu().to_dense().resolve_conj().reshape(-1).clone()
+        flat = value.detach().cpu().to_dense().resolve_conj().reshape(-1)
+        dense = flat.new_empty(len(flat)).copy_(flat)  # a clone of one element keeps its stride
         content = digest(dense.view(torch.uint8).numpy()) if dense.numel() else None
         return [str(value.dtype), tuple(value.shape), content]
     if numpy is not None and type(value) in (numpy.ndarray, numpy.memmap):

@@ -131,6 +131,14 @@ def test_functions_and_patterns_made_in_c_are_told_apart():
     assert len(set(map(code_digest, values))) == len(values)
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_tensor_counts_by_its_values_whatever_its_strides(size):
+    """Normal(torch.zeros(1), 1.0) broadcasts its scale."""
+    views = [torch.tensor(2.0).expand(size), torch.full((size, 5), 2.0)[:, 1]]
+    assert set(map(code_digest, views)) == {code_digest(torch.full((size,), 2.0))}
+    assert code_digest(views[0]) != code_digest(torch.tensor(3.0).expand(size))
+
+
 def test_cycles_end_and_endless_depth_is_refused():
     class Node:
         def __init__(self, weight):
