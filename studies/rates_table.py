@@ -1,5 +1,7 @@
 """Join the statements of the eight rate studies into one table. Run those scripts first."""
 
+import argparse
+
 import pandas as pd
 from rate_tools import RESULTS, readable
 
@@ -11,6 +13,7 @@ STUDIES = (
 )
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     tables = {
         name: pd.read_csv(RESULTS / name / "statements.csv", dtype={"predicted": str})
         for name in STUDIES

@@ -75,10 +75,11 @@ def _draw_certificates(axes: Axes, part: pd.DataFrame) -> None:
     axes.set(xlim=(0, edge), ylim=(len(shown) - 0.4, -0.6), title=_title(part) + cut)
     axes.set_xlabel("Reconstruction loss (nats per image)")
     values = axes.secondary_yaxis("right")
-    values.set_ticks(places, [f"≤ {format_up(value, 1)}" for value in top])
+    claims = zip(shown["bound"], top, strict=True)
+    values.set_ticks(places, [f"{format_up(value, 1)} ({bound})" for bound, value in claims])
     values.tick_params(length=0)
     values.spines["right"].set_visible(False)
-    axes.legend(loc="upper left", bbox_to_anchor=(1.16, 1), borderaxespad=0)
+    axes.legend(loc="upper left", bbox_to_anchor=(1.24, 1), borderaxespad=0)
 
 
 def gap_figure(table: pd.DataFrame, series: Mapping[str, str], stem: Path) -> Path | None:
@@ -122,6 +123,6 @@ def _draw_gaps(axes: Axes, models: pd.DataFrame, series: Mapping[str, str]) -> N
                 axes.annotate(f"β={beta:g}", tuple(point), size=8, color=colour, **where)  # type: ignore[arg-type]
     axes.margins(0.1)
     axes.grid()
-    axes.set(title=_title(models) + cut, ylabel="Test loss (nats per image)")
+    axes.set(title=_title(models) + cut, ylabel="Test loss without weight noise (nats per image)")
     axes.set_xlabel("Generalisation gap: test loss minus training loss (nats per image)")
     axes.legend(loc="upper left", bbox_to_anchor=(1.02, 1), borderaxespad=0)
