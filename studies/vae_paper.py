@@ -1,106 +1,110 @@
-"""The experiment of "On PAC-Bayesian reconstruction guarantees for VAEs", at a chosen budget.
+"""The experiment of "On PAC-Bayesian reconstruction guarantees for VAEs", on one data set.
 
-It runs the paper's grid on one data set, and writes Figures 1 and 2, the bound tables and a
-verdict on each of the paper's findings (see vae_findings.py). Running it again resumes it.
+    python studies/vae_paper.py grid beta-vae pac-bayes --dataset binarized-mnist
 
-    python studies/vae_paper.py --dataset binarized-mnist --budget 0.04 --long
+Each part writes its own bound table, so the parts can run at different times. Then Figures 1 and 2
+and a verdict on each of the paper's findings (see vae_findings.py) are made from the tables that
+exist. With no part, only that is done. Running a part again resumes it.
 """
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pandas as pd
 from cyclopts import App, Parameter
-from vae_findings import PAPER_SIGMA, PAPER_STEPS, judge
+from vae_findings import FEWEST_STEPS, PAPER_STEPS, judge
+from vae_paper_figures import draw_figures
 
 import vae_certificates
 from gibbsvi.report import print_table, write_table
-from gibbsvi.runs import Execution, check_number, read_toml, run_cli
+from gibbsvi.runs import Execution, InputError, check_number, read_toml, run_cli
 from vae_certificates.grid import PRESET_FOLDER
-from vae_certificates.reporting.figures import certificate_figure, gap_figure
 from vae_certificates.reporting.tables import write_tables
 
 app = App(help=__doc__)
+LONG_RUNS: dict[str, dict[str, Any]] = {
+    "beta-vae": {"beta": 0.1, "objective": "beta-vae"},
+    "pac-bayes": {"beta": 0.1, "objective": "two-roots", "dropout": 0.3},  # as in Figure 1
+}
+PUBLISHED_BUDGET = FEWEST_STEPS / PAPER_STEPS
 
 
-def paper_grid(dataset: str, budget: float, long: bool) -> dict[str, Any]:
-    """The preset's grid, with an even number of steps so that all its models get the same."""
-    half = max(1, round(check_number("budget", budget, low=0, low_open=True) * PAPER_STEPS / 2))
+def paper_grid(dataset: str, budget: float) -> dict[str, Any]:
+    """The preset's models that are in the paper, each with the same number of steps."""
+    tenth = max(1, round(check_number("budget", budget, low=0, low_open=True) * PAPER_STEPS / 10))
     config = read_toml(PRESET_FOLDER / "paper-mnist.toml")
-    config |= {"dataset": dataset, "prior_steps": half, "posterior_steps": half}
+    config |= {"dataset": dataset, "prior_steps": 9 * tenth, "posterior_steps": tenth}
     for part in config["grid"]:
         if "posterior_steps" in part:
-            part["posterior_steps"] = 2 * half
-    if long:
-        full = {"beta": 0.1, "prior_steps": PAPER_STEPS // 2, "posterior_steps": PAPER_STEPS // 2}
-        config["grid"] += [full | {"objective": "beta-vae"}, full | {"dropout": 0.3}]
+            part["posterior_steps"] = 10 * tenth
+        if isinstance(part["objective"], list) and "mcallester" in part["objective"]:
+            part["objective"].remove("mcallester")  # the paper's McAllester is the two-root form
+        if "posterior_dropout" in part:
+            part |= {"prior": "zero", "objective": "two-roots"}  # the one that the paper names
     return config
 
 
-def line_name(row: pd.Series) -> str:
-    """The paper's kind of legend entry in Figure 2."""
-    if row["baseline"]:
-        return "β-VAE" if row["objective"] == "beta-vae" else "marginal-KL β-VAE"
-    words = [
-        row["objective"],
-        "β-VAE prior" if row["prior"] == "beta-vae" else f"{row['prior']} prior",
-    ]
-    words += ["dropout"] if row["dropout"] > 0 or row["posterior_dropout"] > 0 else []
-    return ", ".join(words + (["attenuated"] if row["attenuation"] < 1 else []))
+def settings_of(part: str, dataset: str, budget: float) -> dict[str, Any]:
+    if part == "grid":
+        return paper_grid(dataset, budget)
+    return paper_grid(dataset, 1) | {"grid": [LONG_RUNS[part]]}
 
 
-def write_results(table: pd.DataFrame, results: Path) -> pd.DataFrame:
-    write_tables(table, results / "bounds")
-    grid = table[(table["steps"] == table["steps"].min()) & (table["sigma"] == PAPER_SIGMA)]
-    grid = grid[grid["objective"] != "mcallester"]  # the paper's McAllester is the two-root form
-    tight = (grid["dropout"] > 0) & (grid["attenuation"] == 1)
-    certificate_figure(grid[tight | (grid["objective"] == "beta-vae")], results / "figure1")
-    # As in the paper, priors that need no data are shown with attenuation only.
-    grid = grid[(grid["prior"] == "beta-vae") | (grid["attenuation"] != 1)]
-    series = {row["folder"]: line_name(row) for _, row in grid.iterrows()}
-    gap_figure(grid, series, results / "figure2")
-    findings = judge(table)
+def summarise(results: Path) -> pd.DataFrame:
+    """Write the figures and the findings from the bound tables in `results`, with the grid's."""
+    grid = pd.read_csv(results / "grid.csv")
+    long_runs = [pd.read_csv(file) for p in LONG_RUNS if (file := results / f"{p}.csv").exists()]
+    draw_figures(grid, results)
+    findings = judge(grid, pd.concat(long_runs) if len(long_runs) == len(LONG_RUNS) else None)
     write_table(findings, results / "findings")
     return findings
 
 
 @app.default
 def paper(
-    *,
-    budget: float,
+    *parts: Literal["grid", "beta-vae", "pac-bayes"],
     dataset: str = "binarized-mnist",
-    long: bool = False,
+    budget: float = PUBLISHED_BUDGET,
     out: Path | None = None,
     results: Path | None = None,
     data_dir: Path | None = None,
     execution: Annotated[Execution | None, Parameter(name="*")] = None,
 ) -> int:
-    """Run the paper's grid.
+    """Run the paper's experiment.
 
     Parameters
     ----------
-    budget
-        The share of the paper's 500,000 steps that each model gets. Findings need at least 0.04.
+    parts
+        grid is every model, at the budget. The others are one model each, at the paper's 500,000
+        steps: the β = 0.1 β-VAE, and the PAC-Bayes VAE of Figure 1 with the same β.
     dataset
         The paper uses binarized-mnist and omniglot; omniglot-rebuilt stands in for the second.
-    long
-        Add the β = 0.1 β-VAE and one PAC-Bayes VAE at the full 500,000 steps.
+    budget
+        The share of 500,000 steps that each model of the grid gets. Findings need at least 0.04.
     out
-        The run's folder. Default: out/vae_paper/DATASET.
+        Where the runs' folders go. Default: out/vae_paper/DATASET.
     results
-        Where the tables and figures go. Default: studies/results/vae_paper/DATASET.
+        Where the tables and figures go. Default: studies/results/vae_paper/DATASET at the default
+        budget, and OUT/tables at any other.
     data_dir
         Where the data sets are.
     """
     name = Path("vae_paper", Path(dataset).name)
-    config = paper_grid(dataset, budget, long)
-    table = vae_certificates.run(
-        config, out or "out" / name, data_dir=data_dir, execution=execution
-    )
-    findings = write_results(table, results or Path(__file__).parent / "results" / name)
-    print_table(findings.drop(columns="rule"), "The paper's findings")
-    return int((table["status"] != "done").any())
+    out = out or "out" / name
+    published = Path(__file__).parent / "results" / name
+    results = results or (published if budget == PUBLISHED_BUDGET else out / "tables")
+    failed = False
+    for part in parts:
+        settings = settings_of(part, dataset, budget)
+        table = vae_certificates.run(settings, out / part, data_dir=data_dir, execution=execution)
+        write_tables(table, results / part)
+        failed |= bool((table["status"] != "done").any())
+    if (results / "grid.csv").exists():
+        print_table(summarise(results).drop(columns="rule"), "The paper's findings")
+    elif not parts:
+        raise InputError(f"{results} has no grid.csv to summarise. Run the part `grid` first.")
+    return int(failed)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The audit's counting, and the rules that judge the paper's findings, each tested both ways."""
 
 import importlib
+import io
 from pathlib import Path
 
 import pandas as pd
@@ -38,10 +39,10 @@ def test_the_audit_tells_a_bound_that_fails_too_often(study, failures, verdict):
     assert (row["failures"], row["verdict"]) == (failures, verdict)
 
 
-def imagined(study, budget, as_the_paper_says, long=False):
+def imagined(study, budget, as_the_paper_says, part="grid"):
     """The grid's table with invented results, which follow every finding or reverse each one."""
     sign, rows = 1 if as_the_paper_says else -1, []
-    for cell in read_grid(study("vae_paper").paper_grid("strokes", budget, long)).cells:
+    for cell in read_grid(study("vae_paper").settings_of(part, "strokes", budget)).cells:
         s = cell.in_effect()
         beta, attenuated = s.get("beta", 0.1), s.get("attenuation", 1) < 1
         quadratic = attenuated and s["objective"] == "quadratic"
@@ -55,23 +56,40 @@ def imagined(study, budget, as_the_paper_says, long=False):
             s
             | {"row": "model", "bound": "kl", "status": "done", "baseline": cell.is_baseline}
             | {"steps": cell.first_steps + cell.second_steps, "loss_range": 4000}
+            | {"constant_decoder_nats": 200}
             | {"sigma": cell.sigmas[0] if len(set(cell.sigmas)) == 1 else None}
             | {"unperturbed_test_nats": test, "unperturbed_train_nats": test - gap}
             | {"certificate_nats": (3990 if vacuous else 150) + sign * detuned}
         )
-    return pd.DataFrame(rows)
+    return pd.read_csv(io.StringIO(pd.DataFrame(rows).to_csv(index=False)))
 
 
 @pytest.mark.parametrize(("holds", "verdict"), [(True, "reproduced"), (False, "not reproduced")])
 def test_each_finding_can_be_reproduced_and_refuted(study, holds, verdict):
-    verdicts = study("vae_findings").judge(imagined(study, 0.04, holds, long=True))["verdict"]
-    assert list(verdicts) == [verdict] * 9
+    judge, short = study("vae_findings").judge, "not testable at this budget"
+    assert list(judge(imagined(study, 1, holds))["verdict"]) == [verdict] * 9
+
+    grid = imagined(study, 0.04, holds)
+    assert list(judge(grid)["verdict"]) == [verdict, short, short, *[verdict] * 4, short, verdict]
+    long_runs = pd.concat(imagined(study, 0.04, holds, p) for p in ("beta-vae", "pac-bayes"))
+    assert list(judge(grid, long_runs)["verdict"]) == [*[verdict] * 7, short, verdict]
 
 
-def test_a_short_or_incomplete_run_judges_nothing(study):
-    judge = study("vae_findings").judge
-    assert set(judge(imagined(study, 0.01, True))["verdict"]) == {"not testable at this budget"}
-    table = imagined(study, 0.04, True)
-    assert list(judge(table)["verdict"][:2]) == ["reproduced", "not testable at this budget"]
-    table.loc[5, "status"] = "failed"
-    assert set(judge(table)["verdict"]) == {"not testable"}
+def test_a_short_run_judges_nothing(study):
+    verdicts = study("vae_findings").judge(imagined(study, 0.01, True))["verdict"]
+    assert set(verdicts) == {"not testable at this budget"}
+
+
+def test_a_failed_model_voids_the_findings_that_use_it(study):
+    table = imagined(study, 1, True)
+    table.loc[table.query("prior == 'random'").index[0], "status"] = "failed"
+    findings = study("vae_findings").judge(table)
+    assert list(findings.query("verdict == 'not testable'").index) == [3, 5]
+    assert set(findings.drop([3, 5])["verdict"]) == {"reproduced"}
+
+
+def test_the_quadratic_objective_must_win_at_every_beta(study):
+    table = imagined(study, 1, True)
+    losers = table.query("objective == 'quadratic' and beta == 3").index
+    table.loc[losers, ["unperturbed_test_nats", "unperturbed_train_nats"]] += 5
+    assert study("vae_findings").judge(table)["verdict"][4] == "not reproduced"

@@ -1,0 +1,70 @@
+"""Figures 1 and 2 of "On PAC-Bayesian reconstruction guarantees for VAEs", from a bound table."""
+
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from vae_findings import BETA_VAE, CERTIFIED, LEARNT, PAC_BAYES, certified_models
+
+from gibbsvi.report import COLOURS, paper_style, save_figure
+from vae_certificates.reporting.figures import certificate_figure
+
+BASELINES = {"beta-vae": ("β-VAE", "black"), "marginal-kl": ("marginal-KL β-VAE", "0.6")}
+OBJECTIVES = {"two-roots": ("McAllester", COLOURS[0]), "quadratic": ("quadratic", COLOURS[1])}
+DATA_FREE = {"zero": "*", "random": "D"}
+
+
+def _bar_name(row: pd.Series) -> str:
+    if row["baseline"]:
+        return f"β-VAE, β = {row['beta']:g}"
+    dropout = "dropout" if row["dropout"] else "no dropout"
+    return f"{dropout}, β = {row['beta']:g}, {OBJECTIVES[row['objective']][0]}"
+
+
+def _certificates(table: pd.DataFrame, stem: Path) -> None:
+    rows = table.query(f"row == 'model' and ({BETA_VAE} or {CERTIFIED})")
+    rows = rows.sort_values(["dropout", "beta"], ascending=[False, True], kind="stable")
+    certificate_figure(rows.assign(model=rows.apply(_bar_name, axis=1)).reset_index(), stem)
+
+
+def _gaps(axes: Axes, models: pd.DataFrame, dropout: bool) -> None:
+    """Lines join the values of β. Filled markers are for attenuation."""
+    for objective, (name, colour) in BASELINES.items():
+        rows = models[models["objective"] == objective].sort_values("beta")
+        axes.plot(rows["gap"], rows["test"], "--s", color=colour, ms=4, label=name)
+    for row in models.query(BETA_VAE).to_dict("records"):
+        where = {"xytext": (7, 1), "textcoords": "offset points"}
+        axes.annotate(f"β = {row['beta']:g}", (row["gap"], row["test"]), size=8, **where)  # type: ignore[arg-type]
+    learnt = models.query(f"{LEARNT} and (dropout > 0) == {dropout}")
+    free = models.query(f"{PAC_BAYES} and attenuation < 1 and (posterior_dropout > 0) == {dropout}")
+    for objective, (name, colour) in OBJECTIVES.items():
+        for attenuated, suffix in ((False, ""), (True, ", attenuated")):
+            rows = learnt[learnt["objective"] == objective]
+            rows = rows[(rows["attenuation"] < 1) == attenuated].sort_values("beta")
+            look = {"color": colour, "mfc": colour if attenuated else "none"}
+            axes.plot(rows["gap"], rows["test"], "-o", label=name + suffix, **look)  # type: ignore[arg-type]
+        for prior, marker in DATA_FREE.items():
+            rows = free[(free["objective"] == objective) & (free["prior"] == prior)]
+            look = {"color": colour, "mec": "black", "mew": 0.5, "ms": 12 if marker == "*" else 6}
+            label = f"{prior} prior, {name}, attenuated"
+            axes.plot(rows["gap"], rows["test"], marker, label=label, zorder=3, **look)  # type: ignore[arg-type]
+    axes.set_title("With dropout" if dropout else "Without dropout")
+    axes.margins(0.1, 0.05)
+    axes.grid()
+
+
+def draw_figures(table: pd.DataFrame, folder: Path) -> None:
+    _certificates(table, folder / "figure1")
+    models = certified_models(table).query("status == 'done'")
+    with paper_style():
+        figure = Figure(figsize=(10, 5.2))
+        left, right = figure.subplots(1, 2, sharex=True, sharey=True)
+        _gaps(left, models, dropout=True)
+        _gaps(right, models, dropout=False)
+        left.set_ylabel("Test loss without weight noise (nats per image)")
+        for axes in (left, right):
+            axes.set_xlabel("Test loss minus training loss")
+        figure.suptitle(f"{models['dataset'].iloc[0]}, {models['steps'].min():,} steps")
+        figure.legend(*right.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+        save_figure(figure, folder / "figure2")
