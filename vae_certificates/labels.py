@@ -61,7 +61,8 @@ def _traits(model: dict[str, Any]) -> dict[str, str]:
         "sigma": "/".join(f"{sigma:g}" for sigma in sigmas),
     }
     traits.setdefault("copies", "drop")
-    traits.setdefault("start", "uniform")
+    if traits.get("prior") not in ("zero", "random"):  # these set their own start
+        traits.setdefault("start", "uniform")
     if spec["data"]["binarisation"] != "as given":
         traits["binarisation"] = spec["data"]["binarisation"].replace("none", "no")
     return {k: f"{v:g}" if isinstance(v, float) else str(v) for k, v in traits.items()}

@@ -17,6 +17,8 @@ from vae_certificates.cell import build_cells
 from vae_certificates.cli import app
 from vae_certificates.devices import own_random_state
 from vae_certificates.grid import read_grid
+from vae_certificates.labels import label_models
+from vae_certificates.plan import make_plan
 from vae_certificates.settings import Settings, check_setting
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -48,11 +50,14 @@ def test_the_toml_example_certifies_two_models(data_dir, tmp_path, no_figures):
     assert (table["empirical_nats"] < table["certificate_nats"]).all()
 
 
-def test_the_stated_size_of_the_papers_grid():
+def test_the_size_and_the_labels_of_the_papers_grid():
     small = {"dataset": "strokes", "size": 10, "hidden": 2, "latents": 2}
     preset = Path(vae_certificates.__file__).parent / "presets" / "paper-mnist.toml"
     cells = build_cells(read_grid(tomllib.loads(preset.read_text()) | small), None)
     assert f"{len(cells)} models" in GUIDE
+    labels = label_models(make_plan("paper", cells)["models"]).values()
+    assert len(set(labels)) == len(cells)
+    assert not [label for label in labels if "start" in label]  # all start alike
 
 
 @pytest.mark.parametrize("field", fields(Settings), ids=lambda field: field.name)

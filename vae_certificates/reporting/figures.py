@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import ScaledTranslation
 
 from gibbsvi.bounds import format_up
 from gibbsvi.report import COLOURS, MARKERS, paper_style, plain_text, save_figure
@@ -79,7 +80,8 @@ def _draw_certificates(axes: Axes, part: pd.DataFrame) -> None:
     values.set_ticks(places, [f"{format_up(value, 1)} ({bound})" for bound, value in claims])
     values.tick_params(length=0)
     values.spines["right"].set_visible(False)
-    axes.legend(loc="upper left", bbox_to_anchor=(1.24, 1), borderaxespad=0)
+    beside = axes.transAxes + ScaledTranslation(1.1, 0, axes.figure.dpi_scale_trans)  # in inches
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), bbox_transform=beside, borderaxespad=0)
 
 
 def gap_figure(table: pd.DataFrame, series: Mapping[str, str], stem: Path) -> Path | None:
