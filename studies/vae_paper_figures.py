@@ -33,8 +33,9 @@ def _gaps(axes: Axes, models: pd.DataFrame, dropout: bool) -> None:
     for objective, (name, colour) in BASELINES.items():
         rows = models[models["objective"] == objective].sort_values("beta")
         axes.plot(rows["gap"], rows["test"], "--s", color=colour, ms=4, label=name)
-    for row in models.query(BETA_VAE).to_dict("records"):
-        where = {"xytext": (7, 1), "textcoords": "offset points"}
+    labelled = models.query(BETA_VAE).sort_values("test").to_dict("records") if dropout else []
+    for number, row in enumerate(labelled):  # the lowest two nearly coincide
+        where = {"xytext": (8, 3 if number else -8), "textcoords": "offset points"}
         axes.annotate(f"β = {row['beta']:g}", (row["gap"], row["test"]), size=8, **where)  # type: ignore[arg-type]
     learnt = models.query(f"{LEARNT} and (dropout > 0) == {dropout}")
     free = models.query(f"{PAC_BAYES} and attenuation < 1 and (posterior_dropout > 0) == {dropout}")
