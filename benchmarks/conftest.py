@@ -16,7 +16,7 @@ def pytest_sessionfinish(session, exitstatus):
     stem = session.config.getoption("--table")
     if stem and exitstatus == pytest.ExitCode.OK:  # a wrong answer's speed is not published
         where = environment("cpu", 1)
-        machine = {name: where[name] for name in ("cpu", "cores", "system")} | where["versions"]
+        machine = {name: where[name] for name in ("cpu", "system")} | where["versions"]
         rows = [*SHOWN, *(("machine", name, str(value)) for name, value in machine.items())]
         table = pd.DataFrame(rows, columns=["benchmark", "figure", "value"])
         write_table(table, stem, formats=("csv", "md"))
