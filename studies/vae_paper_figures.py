@@ -43,8 +43,8 @@ def _gaps(axes: Axes, models: pd.DataFrame, dropout: bool) -> None:
         for attenuated, suffix in ((False, ""), (True, ", attenuated")):
             rows = learnt[learnt["objective"] == objective]
             rows = rows[(rows["attenuation"] < 1) == attenuated].sort_values("beta")
-            look = {"color": colour, "mfc": colour if attenuated else "none"}
-            axes.plot(rows["gap"], rows["test"], "-o", label=name + suffix, **look)  # type: ignore[arg-type]
+            fill = colour if attenuated else "none"
+            axes.plot(rows["gap"], rows["test"], "-o", label=name + suffix, color=colour, mfc=fill)
         for prior, marker in DATA_FREE.items():
             rows = free[(free["objective"] == objective) & (free["prior"] == prior)]
             look = {"color": colour, "mec": "black", "mew": 0.5, "ms": 12 if marker == "*" else 6}
