@@ -14,7 +14,8 @@ from vae_certificates.training.recipe import Recipe
 
 WIDEST = 2048  # the code of a compiled layer grows with its width
 COMPILED_WORK = 4e8  # steps times weights of the encoder: about 1,000 steps at the paper's sizes
-COMPILED_BATCH, COMPILED_THREADS = 256, 2  # with more of either, PyTorch's products catch up
+COMPILED_THREADS = 2  # with two, the fast engine has nearly caught up
+COMPILED_BATCH = 256  # a cautious limit: the kernels are tuned, and timed, at 100
 
 
 class Method(NamedTuple):
