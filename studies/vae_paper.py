@@ -1,12 +1,13 @@
 """The experiment of "On PAC-Bayesian reconstruction guarantees for VAEs", on one data set.
 
-    python studies/vae_paper.py grid beta-vae pac-bayes --dataset binarized-mnist
+    python studies/vae_paper.py grid beta-vae pac-bayes no-dropout --dataset binarized-mnist
 
 Each part writes its own bound table, so the parts can run at different times. Then Figures 1 and 2
 and a verdict on each of the paper's findings (see vae_findings.py) are made from the tables that
 exist. With no part, only that is done. Running a part again resumes it.
 """
 
+import shutil
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,6 +15,7 @@ from typing import Annotated, Any, Literal
 import pandas as pd
 from cyclopts import App, Parameter
 from vae_findings import FEWEST_STEPS, PAPER_STEPS, judge
+from vae_long_runs import LONG_RUNS, judged_pair, read_parts, summarise_long_runs
 from vae_paper_figures import draw_figures
 
 import vae_certificates
@@ -23,10 +25,6 @@ from vae_certificates.grid import PRESET_FOLDER
 from vae_certificates.reporting.tables import write_tables
 
 app = App(help=__doc__)
-LONG_RUNS: dict[str, dict[str, Any]] = {
-    "beta-vae": {"beta": 0.1, "objective": "beta-vae"},
-    "pac-bayes": {"beta": 0.1, "objective": "two-roots", "dropout": 0.3},  # as in Figure 1
-}
 PUBLISHED_BUDGET = FEWEST_STEPS / PAPER_STEPS
 
 
@@ -54,16 +52,16 @@ def settings_of(part: str, dataset: str, budget: float) -> dict[str, Any]:
 def summarise(results: Path) -> pd.DataFrame:
     """Write the figures and the findings from the bound tables in `results`, with the grid's."""
     grid = pd.read_csv(results / "grid.csv")
-    long_runs = [pd.read_csv(file) for p in LONG_RUNS if (file := results / f"{p}.csv").exists()]
     draw_figures(grid, results)
-    findings = judge(grid, pd.concat(long_runs) if len(long_runs) == len(LONG_RUNS) else None)
+    summarise_long_runs(results)
+    findings = judge(grid, judged_pair(read_parts(results)))
     write_table(findings, results / "findings")
     return findings
 
 
 @app.default
 def paper(
-    *parts: Literal["grid", "beta-vae", "pac-bayes"],
+    *parts: Literal["grid", "beta-vae", "pac-bayes", "no-dropout"],
     dataset: str = "binarized-mnist",
     budget: float = PUBLISHED_BUDGET,
     out: Path | None = None,
@@ -77,7 +75,8 @@ def paper(
     ----------
     parts
         grid is every model, at the budget. The others are one model each, at the paper's 500,000
-        steps: the β = 0.1 β-VAE, and the PAC-Bayes VAE of Figure 1 with the same β.
+        steps: the β = 0.1 β-VAE, the PAC-Bayes VAE of Figure 1 with the same β, and as a control
+        that model with no dropout in its prior.
     dataset
         The paper uses binarized-mnist and omniglot; omniglot-rebuilt stands in for the second.
     budget
@@ -99,6 +98,8 @@ def paper(
         settings = settings_of(part, dataset, budget)
         table = vae_certificates.run(settings, out / part, data_dir=data_dir, execution=execution)
         write_tables(table, results / part)
+        if part in LONG_RUNS and (curves := out / part / "curves.csv").exists():
+            shutil.copyfile(curves, results / f"{part}-curves.csv")
         failed |= bool((table["status"] != "done").any())
     if (results / "grid.csv").exists():
         print_table(summarise(results).drop(columns="rule"), "The paper's findings")

@@ -93,3 +93,29 @@ def test_the_quadratic_objective_must_win_at_every_beta(study):
     losers = table.query("objective == 'quadratic' and beta == 3").index
     table.loc[losers, ["unperturbed_test_nats", "unperturbed_train_nats"]] += 5
     assert study("vae_findings").judge(table)["verdict"][4] == "not reproduced"
+
+
+def test_the_long_runs_control_differs_only_in_dropout(study):
+    judged, control = (
+        read_grid(study("vae_paper").settings_of(part, "strokes", 1)).cells[0].in_effect()
+        for part in ("pac-bayes", "no-dropout")
+    )
+    assert judged["dropout"] > 0
+    assert control == judged | {"dropout": 0}
+
+
+def test_the_control_is_shown_beside_the_pair_but_not_judged(study):
+    long_runs = study("vae_long_runs")
+    tables = {part: imagined(study, 1, True, part) for part in long_runs.LONG_RUNS}
+    assert list(long_runs.judged_pair(tables)["dropout"]) == [0, 0.3]
+    assert long_runs.judged_pair({part: tables[part] for part in list(tables)[1:]}) is None
+
+    tables["beta-vae"] = tables["beta-vae"].assign(test_nats=150, certificate_nats=4000)
+    tables["pac-bayes"] = tables["pac-bayes"].assign(test_nats=99, certificate_nats=120.001)
+    tables["no-dropout"]["status"] = "failed"
+    shown = long_runs.comparison(tables)[["status", "test", "gap", "kl"]]
+    assert shown.to_numpy().tolist() == [
+        ["done", "140.50", "28.90", "vacuous"],
+        ["done", "97.50", "19.90", "120.01"],
+        ["failed", "", "", ""],
+    ]
