@@ -7,8 +7,6 @@ import pandas as pd
 from vae_findings import certified_models
 
 from gibbsvi.bounds import format_up
-from gibbsvi.report import write_table
-from vae_certificates.reporting.gallery import curves_figure
 
 LONG_RUNS: dict[str, dict[str, Any]] = {
     "beta-vae": {"beta": 0.1, "objective": "beta-vae"},
@@ -25,9 +23,9 @@ NAMES = {
 }
 
 
-def read_parts(results: Path, suffix: str = "") -> dict[str, pd.DataFrame]:
-    """The bound tables of the long runs that have one, or with "-curves" their training curves."""
-    files = {part: results / f"{part}{suffix}.csv" for part in LONG_RUNS}
+def read_parts(results: Path) -> dict[str, pd.DataFrame]:
+    """The bound tables of the long runs that have one."""
+    files = {part: results / f"{part}.csv" for part in LONG_RUNS}
     return {part: pd.read_csv(file) for part, file in files.items() if file.exists()}
 
 
@@ -56,12 +54,3 @@ def _row(part: str, table: pd.DataFrame) -> dict[str, str]:
 def comparison(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
     """A row for each model: its losses without weight noise, then its draw and certificates."""
     return pd.DataFrame(_row(part, table) for part, table in tables.items()).fillna("")
-
-
-def summarise_long_runs(results: Path) -> None:
-    """Write the comparison and the training curves of the long runs that are in `results`."""
-    if tables := read_parts(results):
-        write_table(comparison(tables), results / "long-runs", formats=("md", "tex"))
-    if curves := read_parts(results, "-curves"):
-        named = [table.assign(model=NAMES[part]) for part, table in curves.items()]
-        curves_figure(pd.concat(named), results / "long-runs")

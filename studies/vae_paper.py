@@ -7,7 +7,6 @@ and a verdict on each of the paper's findings (see vae_findings.py) are made fro
 exist. With no part, only that is done. Running a part again resumes it.
 """
 
-import shutil
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -15,7 +14,7 @@ from typing import Annotated, Any, Literal
 import pandas as pd
 from cyclopts import App, Parameter
 from vae_findings import FEWEST_STEPS, PAPER_STEPS, judge
-from vae_long_runs import LONG_RUNS, judged_pair, read_parts, summarise_long_runs
+from vae_long_runs import LONG_RUNS, comparison, judged_pair, read_parts
 from vae_paper_figures import draw_figures
 
 import vae_certificates
@@ -53,8 +52,9 @@ def summarise(results: Path) -> pd.DataFrame:
     """Write the figures and the findings from the bound tables in `results`, with the grid's."""
     grid = pd.read_csv(results / "grid.csv")
     draw_figures(grid, results)
-    summarise_long_runs(results)
-    findings = judge(grid, judged_pair(read_parts(results)))
+    if long_runs := read_parts(results):
+        write_table(comparison(long_runs), results / "long-runs", formats=("md", "tex"))
+    findings = judge(grid, judged_pair(long_runs))
     write_table(findings, results / "findings")
     return findings
 
@@ -98,8 +98,6 @@ def paper(
         settings = settings_of(part, dataset, budget)
         table = vae_certificates.run(settings, out / part, data_dir=data_dir, execution=execution)
         write_tables(table, results / part)
-        if part in LONG_RUNS and (curves := out / part / "curves.csv").exists():
-            shutil.copyfile(curves, results / f"{part}-curves.csv")
         failed |= bool((table["status"] != "done").any())
     if (results / "grid.csv").exists():
         print_table(summarise(results).drop(columns="rule"), "The paper's findings")
