@@ -28,7 +28,8 @@ def test_the_findings_follow_from_the_bound_tables(dataset, tmp_path, monkeypatc
     for table in set(published.glob("*.csv")) - {published / "findings.csv"}:
         shutil.copy(table, tmp_path)
     assert importlib.import_module("vae_paper").paper(dataset=dataset, results=tmp_path) == 0
-    assert (tmp_path / "findings.md").read_bytes() == (published / "findings.md").read_bytes()
+    for table in ("findings.md", "long-runs.md"):
+        assert (tmp_path / table).read_bytes() == (published / table).read_bytes()
     assert {file.name for file in tmp_path.glob("*.png")} == {"figure1.png", "figure2.png"}
 
 
@@ -41,13 +42,14 @@ def test_the_manual_gives_the_tables_verdicts():
 @pytest.mark.parametrize(
     ("page", "sources"),
     [
-        ("README.md", "vae_record/*.md"),
-        ("docs/results.md", "vae_record/*.md"),
-        ("docs/performance.md", "benchmarks.md"),
+        ("README.md", ["vae_record/*.md"]),
+        ("docs/results.md", ["vae_record/*.md", "vae_paper/*/long-runs.md"]),
+        ("docs/performance.md", ["benchmarks.md"]),
     ],
 )
 def test_the_numbers_in_a_pages_tables_are_the_committed_ones(page, sources):
     cells = [cell for row in table_rows(page) for cell in row.split("|")]
     quoted = decimals(" ".join(cell for cell in cells if re.match(r" \**\d", cell)))
     assert quoted
-    assert quoted <= decimals(" ".join(file.read_text("utf-8") for file in RESULTS.glob(sources)))
+    tables = [file.read_text("utf-8") for pattern in sources for file in RESULTS.glob(pattern)]
+    assert quoted <= decimals(" ".join(tables))
