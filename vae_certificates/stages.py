@@ -15,10 +15,12 @@ from vae_certificates.certificate import (
     seeds_for,
     write_certificate,
 )
+from vae_certificates.data.dataset import Pixels
 from vae_certificates.devices import choose_device, describe_device
 from vae_certificates.model import VAE
 from vae_certificates.plan import certificate_spec, model_folder, notices_of, training_spec
 from vae_certificates.scoring import pictures
+from vae_certificates.split import split_indices
 from vae_certificates.training import Diverged, Job, Trained, stack_key, train_stack
 from vae_certificates.weights import draw_weights, load_weights, save_weights, weights_of
 
@@ -74,11 +76,17 @@ def _train(
             shape=cell.images.shape,
             device=contexts[0].device,
             progress=contexts[0].progress,
-            monitor=None if test is None else test[:MONITORED],
+            monitor=None if test is None else _monitored(test),
         )
         for place, outcome in zip(jobs, outcomes, strict=True):
             outputs[place] = _training_output(outcome, contexts[place])
     return [outputs[place] for place in range(len(contexts))]
+
+
+def _monitored(test: Pixels) -> Pixels:
+    """A fixed random sample, since a file may be ordered by class, as binarised MNIST's is."""
+    chosen, _ = split_indices(len(test), min(1, MONITORED / len(test)))
+    return test[chosen]
 
 
 def _training_output(outcome: Trained | Diverged, context: TaskContext) -> Output:

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from gibbsvi.runs import InputError, run_cli
-from vae_certificates import report, stages, status
+from vae_certificates import report, run, stages, status
 from vae_certificates.cli import app
 from vae_certificates.reporting import figures, gallery, print_results
 from vae_certificates.reporting.tables import bound_table
@@ -33,6 +33,18 @@ def test_a_run_writes_every_output(certified):
         text = (out / name).read_text()
         for words in ("constant decoder", "prior hold-out", "rate", "steps", "best:", "dynamic"):
             assert words in text
+
+
+@pytest.mark.parametrize("order", [np.sort, np.asarray], ids=["by class", "classes in turn"])
+def test_the_test_curve_stands_for_a_test_set_in_any_order(order, tmp_path):
+    classes = order(np.arange(2000) % 2).astype(np.uint8)
+    test = np.broadcast_to(classes[:, None, None], (2000, 4, 4))
+    data = {"dataset": np.zeros((100, 4, 4), np.uint8), "test_images": test}
+    model = {"objective": "beta-vae", "hidden": 8, "latents": 2, "learning_rate": 0.05}
+    table = run(data | model | {"prior_steps": 50, "posterior_steps": 50}, tmp_path)
+    curve = pd.read_csv(tmp_path / "curves.csv")["monitor_loss"]
+    # Nearly all the loss is on the inked half, whose share of 500 images is 0.5 ± 0.02.
+    assert curve.iloc[-1] == pytest.approx(table["unperturbed_test_nats"][0], rel=0.12)
 
 
 def test_the_csv_has_a_row_for_each_bound_with_the_certificates_fields(certified):
