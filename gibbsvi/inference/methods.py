@@ -18,7 +18,7 @@ from gibbsvi.inference.pymc_adapter import pymc
 from gibbsvi.inference.smc import smc
 from gibbsvi.inference.vi import Penalty, vi
 from gibbsvi.posteriors import CHAINS, MAX_DRAWS, Posteriors
-from gibbsvi.problem import Problem
+from gibbsvi.problem import Family, Problem
 from gibbsvi.runs import InputError, check_choice, check_keys, check_number
 from gibbsvi.target import Target
 
@@ -35,6 +35,7 @@ class Method:
     options: Mapping[str, Any] = field(default_factory=dict)  # defaults, beside `draws`
     family: str | None = None  # where the name fixes it
     penalty: Callable[..., Any] = penalties.kl
+    revision: int = 2  # raise it with a correction: studies then recompute what they had stored
 
 
 def _ordinary(family: str, covariance: str) -> Method:
@@ -98,6 +99,13 @@ def method_options(name: str, given: Mapping[str, Any], draws: int) -> dict[str,
         if options["order"] == 1:
             raise InputError("the Renyi divergence of order 1 is KL: use vi-full or its kin")
     return options
+
+
+def revision_of(name: str, problem: Problem | Family) -> int:
+    """The revision of the code that fits a problem. Closed forms have needed no correction."""
+    if isinstance(problem, Family) or (name == "exact" and problem._known.posterior is not None):
+        return 1
+    return METHODS[name].revision
 
 
 def family_of(name: str, options: Mapping[str, Any]) -> str | None:
