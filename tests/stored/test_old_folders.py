@@ -4,7 +4,9 @@ The folders beside this file were written by the TOML files next to them. Never 
 a new format gets a new folder.
 """
 
+import json
 import shutil
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -40,3 +42,33 @@ def test_a_certificate_verifies_and_its_run_resumes_without_new_work(old):
     table = vae_certificates.run(old / "vae.toml", old / "vae", execution=SERIAL)
     assert list(table["certificate_nats"]) == pytest.approx(list(stored["certificate_nats"]))
     assert records(old / "vae") == before
+
+
+@pytest.fixture
+def own(tmp_path, monkeypatch):
+    """A user's problem, whose loss imports a module that imports another. Python 3.11 stored it."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return shutil.copytree(Path(__file__).parent / "own-problem-1", tmp_path / "own")
+
+
+@pytest.mark.parametrize("name", ["study", "importing"])
+def test_a_study_of_a_users_problem_opens_and_resumes_without_new_work(own, name):
+    stored, before = pd.read_csv(own / name / "summary.csv"), records(own / name)
+    opened = gibbsvi.load_study(own / name).summary
+    pd.testing.assert_frame_equal(opened[list(stored)], stored, check_dtype=False)
+    if sys.version_info[:2] == (3, 11):
+        gibbsvi.run_study(own / f"{name}.toml", own / name, execution=SERIAL)
+    else:  # other bytecode counts as other code
+        with pytest.raises(gibbsvi.InputError, match="loss has changed"):
+            gibbsvi.run_study(own / f"{name}.toml", own / name, execution=SERIAL)
+    assert records(own / name) == before
+
+
+def test_a_saved_fit_keeps_its_fields_and_its_split(own):
+    stored = json.loads((own / "fit" / "fit.json").read_text())
+    gibbsvi.fit_table(own / "table.csv", test_fraction=0.2).save(own / "again")
+    again = json.loads((own / "again" / "fit.json").read_text())
+    assert again.keys() >= stored.keys()
+    assert again["certificate"].keys() >= stored["certificate"].keys()
+    assert all(again[key] == stored[key] for key in ("format", "settings", "rows"))
+    assert again["certificate"]["risk"] == pytest.approx(stored["certificate"]["risk"], abs=0.02)
