@@ -1,0 +1,58 @@
+"""Stored certificates of a user's own VAE still open, verify and resume.
+
+Each folder beside this file was written from the `my_vae.py` and `run.toml` in it, by the calls
+below. Never write them again: a new format gets a new folder.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import gibbsvi
+import vae_certificates
+from gibbsvi.runs import load_object
+from vae_certificates import reporting
+
+SERIAL = gibbsvi.Execution(jobs=1, device="cpu")
+WRITTEN_BY = (3, 11)  # a user's own classes are known by their bytecode, which Pythons differ in
+
+
+@pytest.fixture
+def old(tmp_path, monkeypatch):
+    monkeypatch.setattr(reporting.page, "_add_figures", lambda page, results: None)
+    return shutil.copytree(Path(__file__).parent / "own-vae-1", tmp_path / "old")
+
+
+def records(folder):
+    return {path.name: path.read_bytes() for path in (folder / "records").iterdir()}
+
+
+@pytest.mark.parametrize("name", ["certify", "run"])
+def test_the_table_is_rebuilt_as_it_was(old, name):
+    stored = pd.read_csv(old / name / "bounds.csv")
+    vae_certificates.report(old / name)
+    pd.testing.assert_frame_equal(pd.read_csv(old / name / "bounds.csv")[list(stored)], stored)
+    assert vae_certificates.status(old / name)["certificate"].done == 1
+
+
+def test_a_run_verifies_and_resumes_without_new_work(old):
+    before = records(old / "run")
+    (model,) = (old / "run" / "models").iterdir()
+    assert vae_certificates.verify(model, model=f"{old}/my_vae.py:build")
+    vae_certificates.run(old / "run.toml", old / "run", execution=SERIAL)
+    assert records(old / "run") == before
+
+
+def test_a_certificate_verifies_and_is_not_computed_again(old):
+    before = records(old / "certify")
+    (model,) = (old / "certify" / "models").iterdir()
+    images, modules = load_object("my_vae.py:IMAGES", old), load_object("my_vae.py:trained", old)()
+    assert vae_certificates.verify(model, images=images, model=modules)
+    settings = {"seen": range(10), "posterior_steps": 2, "batch_size": 4}
+    vae_certificates.certify(*modules, images, out=old / "certify", execution=SERIAL, **settings)
+    after = records(old / "certify")
+    assert before.items() <= after.items()
+    assert (after == before) == (sys.version_info[:2] == WRITTEN_BY)
