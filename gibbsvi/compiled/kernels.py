@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gibbsvi.compiled.terms import Term, choose, in_order
+from gibbsvi.compiled.terms import Term, choose, in_order, known_sign
 from gibbsvi.runs.machine_code import assemble
 
 WIDTHS = (16, 4, 1)  # rows at a time; the narrower loops take what is left over
@@ -20,25 +20,33 @@ CHUNK_BYTES = 24 * 2**10  # of rows, which stay in the L1 cache while every poin
 _LIBM = {"log": 1, "log1p": 1, "tanh": 1, "erf": 1, "sin": 1, "cos": 1, "pow": 2}
 _LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
 _ROUNDER = 1.5 * 2**52 + 1022  # adding it to n leaves the exponent field of 2^(n-1) in the low bits
+_LIFT = 512  # binary places by which a small power of two is held above the subnormal numbers
 
 
-def _exp(a: Term, less_one: bool) -> Term:
-    """exp(a) = 2^n exp(r) with |r| <= log(2) / 2, by Taylor's series. Zero below exp(-707).
+def _exp(a: Term, less_one: bool, decays: bool) -> Term:
+    """exp(a) = 2^n exp(r) with |r| <= log(2) / 2, by Taylor's series.
 
     The C library's exp takes one number at a time, and would be most of a smooth loss's cost.
+    `decays` says that a <= 0, as in most bounded losses, which spares the care for overflow.
     """
-    capped = choose("ogt", a, 710, 710, a)
-    rounded = capped * (1 / math.log(2)) + _ROUNDER
-    n = rounded - _ROUNDER
+    capped = choose("olt", a, -1000, -1000, a)
+    capped = capped if decays else choose("ogt", capped, 710, 710, capped)
+
+    def if_small(then: float, otherwise: float) -> Term | float:
+        return then if decays else choose("olt", a, 0, then, otherwise)
+
+    rounder = if_small(_ROUNDER + _LIFT, _ROUNDER)
+    rounded = capped * (1 / math.log(2)) + rounder
+    n = rounded - rounder
     r = capped - n * _LN2_HIGH - n * _LN2_LOW
     square = r * r
     pairs = [1 / math.factorial(k) + r * (1 / math.factorial(k + 1)) for k in range(2, 14, 2)]
     series = pairs.pop()
     for pair in reversed(pairs):
         series = series * square + pair
-    rest, half = series * square + r, Term("low bits as exponent", rounded)
-    value = 2 * (half * rest + (half - 0.5 if less_one else half))
-    return choose("olt", a, -707, -1 if less_one else 0, value)
+    rest, power = series * square + r, Term("low bits as exponent", rounded)
+    first = power - if_small(2.0 ** (_LIFT - 1), 0.5) if less_one else power
+    return if_small(2.0 ** (1 - _LIFT), 2) * (power * rest + first)
 
 
 class _Writer:
@@ -76,6 +84,10 @@ class _Writer:
             return let(f"load {vector}, ptr {place}, align 8")
         if op in ("add", "sub", "mul", "div", "neg"):
             return let(f"f{op} contract {vector} {', '.join(given)}")
+        if op == "product":
+            return let(f"fmul {vector} {', '.join(given)}")
+        if op == "with slopes":
+            return given[0]
         if op in ("fabs", "sqrt"):
             return let(f"call {vector} @llvm.{op}.v{self.lanes}f64({vector} {given[0]})")
         if op == "choose":
@@ -86,7 +98,8 @@ class _Writer:
         if op in ("exp", "expm1"):
             argument = Term("constant")
             self.names[argument] = given[0]
-            self.write(in_order([result := _exp(argument, op == "expm1")]))
+            result = _exp(argument, op == "expm1", known_sign(term.arguments[0]) < 0)
+            self.write(in_order([result]))
             return self.names[result]
         if op == "low bits as exponent":
             integers = f"<{self.lanes} x i64>"
@@ -152,7 +165,10 @@ class _Program:
     @staticmethod
     def of(results: Sequence[Term], p: int) -> _Program:
         place = {term: number for number, term in enumerate(in_order(results))}
-        steps = [(t.op, repr(t.detail), *(place[a] for a in t.arguments)) for t in place]
+        steps = [
+            (t.op, callable(t.detail) or repr(t.detail), *(place[a] for a in t.arguments))
+            for t in place
+        ]
         return _Program(results, p, (*steps, *(place[result] for result in results)))
 
     def source(self) -> str:

@@ -13,8 +13,8 @@ _births = itertools.count()
 class Term:
     """An operation on other terms. Calling `Term` with plain numbers makes constants of them.
 
-    `detail` is a constant's value, the position of a "theta" or "x", or the comparison by which
-    "choose" (left, right, then, otherwise) decides.
+    `detail` is a constant's value, the position of a "theta" or "x", the comparison by which
+    "choose" (left, right, then, otherwise) decides, or the rule of a term made by `with_slopes`.
     """
 
     __slots__ = ("arguments", "born", "detail", "op", "reads_row", "reads_theta")
@@ -54,6 +54,18 @@ def as_term(value: Term | float) -> Term:
     return value if isinstance(value, Term) else Term("constant", detail=float(value))
 
 
+def product(a: Term | float, b: Term | float) -> Term:
+    """Rounded by itself, as torch's is. `a * b` may be fused with a sum, which breaks a tie."""
+    return Term("product", a, b)
+
+
+def with_slopes(
+    value: Term, inputs: Sequence[Term], rule: Callable[[Term], Sequence[Term]]
+) -> Term:
+    """`value`, with a rule that turns its slope into those of `inputs`, in the chain's place."""
+    return Term("with slopes", value, *inputs, detail=rule)
+
+
 def choose(comparison: str, *arguments: Term | float) -> Term:
     """(left, right, then, otherwise), by one of LLVM's comparisons, such as "olt" for <."""
     return Term("choose", *arguments, detail=comparison)
@@ -61,7 +73,7 @@ def choose(comparison: str, *arguments: Term | float) -> Term:
 
 def where(condition: Term, then: Term | float, otherwise: Term | float) -> Term:
     outcomes = [(term.op, term.detail) for term in condition.arguments[2:]]
-    if outcomes == [("constant", 1.0), ("constant", 0.0)]:
+    if condition.op == "choose" and outcomes == [("constant", 1.0), ("constant", 0.0)]:
         return choose(condition.detail, *condition.arguments[:2], then, otherwise)
     return choose("une", condition, 0, then, otherwise)
 
@@ -81,13 +93,30 @@ def in_order(results: Iterable[Term]) -> list[Term]:
     return sorted(found, key=lambda term: term.born)
 
 
+def known_sign(result: Term) -> int:
+    """1 for a formula that is never negative, -1 for one that is never positive, else 0."""
+    signs: dict[Term, int] = {}
+    for term in in_order([result]):
+        op, given = term.op, [signs[argument] for argument in term.arguments]
+        if op == "constant":
+            signs[term] = (term.detail > 0) - (term.detail < 0)
+        elif op == "fabs" or (op == "product" and term.arguments[0] is term.arguments[1]):
+            signs[term] = 1
+        elif op in ("mul", "product") or (op == "div" and term.arguments[1].op == "constant"):
+            signs[term] = given[0] * given[1]
+        elif op == "with slopes" or (op == "add" and given[0] == given[1]):
+            signs[term] = given[0]
+        else:
+            signs[term] = -given[0] if op == "neg" else 0
+    return signs[result]
+
+
 # (the slope with respect to the result, the result, *arguments) -> slopes for the arguments
 _CHAIN_RULES: dict[str, Callable[..., Sequence[Term | None]]] = {
     "add": lambda g, y, a, b: (g, g),
     "sub": lambda g, y, a, b: (g, -g),
-    "mul": lambda g, y, a, b: (g * b, g * a),
-    "div": lambda g, y, a, b: (g / b, -g * y / b),
-    "pow": lambda g, y, a, b: (g * b * Term("pow", a, b - 1), g * y * Term("log", a)),
+    **dict.fromkeys(("mul", "product"), lambda g, y, a, b: (g * b, g * a)),
+    "div": lambda g, y, a, b: (g / b, -g * (y / b)),
     "neg": lambda g, y, a: (-g,),
     "fabs": lambda g, y, a: (g * sign(a),),
     "sqrt": lambda g, y, a: (g / (2 * y),),
@@ -96,9 +125,10 @@ _CHAIN_RULES: dict[str, Callable[..., Sequence[Term | None]]] = {
     "log": lambda g, y, a: (g / a,),
     "log1p": lambda g, y, a: (g / (1 + a),),
     "tanh": lambda g, y, a: (g * (1 - y * y),),
-    "erf": lambda g, y, a: (g * (2 / math.sqrt(math.pi)) * Term("exp", -a * a),),
+    "erf": lambda g, y, a: (2 / math.sqrt(math.pi) * Term("exp", -a * a) * g,),
     "sin": lambda g, y, a: (g * Term("cos", a),),
     "cos": lambda g, y, a: (-g * Term("sin", a),),
+    "with slopes": lambda g, y, value, *inputs: (None, *y.detail(g)),
     "choose": lambda g, y, left, right, then, otherwise: (
         None,
         None,

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gibbsvi.compiled.terms import Term, as_term, choose, in_order, sign, where
+from gibbsvi.compiled.operations import ELEMENTWISE
+from gibbsvi.compiled.terms import Term, as_term, in_order, product, where
 
 MAX_TERMS = 400  # beyond this, torch's matrix products are the faster way
 
@@ -25,64 +25,6 @@ class Untraceable(Exception):
     """The loss does something that has no rule here."""
 
 
-def _times(factor: Term | float, a: Term) -> Term:
-    return a if factor == 1 else a * factor
-
-
-def _power(a: Term, b: Term) -> Term:
-    square = a * a
-    shortcuts = {1: a, 2: square, 3: square * a, 4: square * square, 0.5: Term("sqrt", a)}
-    shortcuts |= {0: as_term(1), -1: 1 / a, -2: 1 / square}
-    return (
-        shortcuts[b.detail] if b.op == "constant" and b.detail in shortcuts else Term("pow", a, b)
-    )
-
-
-def _limit(comparison: str, a: Term, bound: Term | None) -> Term:
-    """The bound where `a` passes it, else `a`. A NaN in either comes through, as in torch."""
-    if bound is None:
-        return a
-    return choose("uno", bound, bound, bound, choose(comparison, a, bound, bound, a))
-
-
-def _softplus(a: Term, beta: Term | float = 1.0, threshold: Term | float = 20.0) -> Term:
-    return choose("ogt", a * beta, threshold, a, Term("log1p", Term("exp", a * beta)) / beta)
-
-
-def _comparison(name: str) -> Callable[[Term, Term], Term]:
-    return lambda a, b: choose(name, a, b, 1, 0)
-
-
-_at_least, _at_most = partial(_limit, "olt"), partial(_limit, "ogt")
-_ELEMENTWISE: dict[str, Callable[..., Term]] = {
-    **{name: partial(Term, name) for name in ("mul", "div", "neg", "sqrt", "exp", "expm1")},
-    **{name: partial(Term, name) for name in ("log", "log1p", "tanh", "erf", "sin", "cos")},
-    **{name: _comparison(f"o{name}") for name in ("lt", "le", "gt", "ge", "eq")},
-    "ne": _comparison("une"),
-    "add": lambda a, b, alpha=1: a + _times(alpha, b),
-    "sub": lambda a, b, alpha=1: a - _times(alpha, b),
-    "rsub": lambda a, b, alpha=1: b - _times(alpha, a),
-    "pow": _power,
-    "abs": partial(Term, "fabs"),
-    "sign": sign,
-    "reciprocal": lambda a: 1 / a,
-    "rsqrt": lambda a: 1 / Term("sqrt", a),
-    "sigmoid": lambda a: choose(
-        "olt", a, -700, 0, 1 / (1 + Term("exp", _at_most(-a, as_term(700))))
-    ),
-    "softplus": _softplus,
-    "relu": lambda a: _at_least(a, as_term(0)),
-    "clamp": lambda a, min=None, max=None: _at_most(_at_least(a, min), max),
-    "clamp_min": _at_least,
-    "clamp_max": _at_most,
-    "maximum": _at_least,
-    "minimum": _at_most,
-    "where": where,
-    "masked_fill": lambda a, mask, value: where(mask, value, a),
-    "logical_and": lambda a, b: where(a, where(b, 1, 0), 0),
-    "logical_or": lambda a, b: where(a, 1, where(b, 1, 0)),
-    "logical_not": lambda a: where(a, 0, 1),
-}
 _ON_BOOLEANS = {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "not")}
 
 
@@ -95,13 +37,19 @@ def _mean(a: np.ndarray, *arguments: Any, **options: Any) -> np.ndarray:
     return total / (a.size / total.size)
 
 
+def _matmul(a: np.ndarray, b: np.ndarray) -> Any:
+    """The products inside a sum may be fused with it, as in BLAS. A lone one is rounded."""
+    rounded = np.frompyfunc(lambda t: product(*t.arguments) if t.op == "mul" else t, 1, 1)
+    return rounded(a @ b)
+
+
 def _pad(a: np.ndarray, widths: list[int], value: float = 0.0) -> np.ndarray:
     pairs = np.reshape(widths + [0] * (2 * a.ndim - len(widths)), (-1, 2))[::-1]
     return np.pad(a, pairs, constant_values=value)
 
 
 _WHOLE_ARRAY: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("mm", "mv", "dot", "bmm"), np.matmul),
+    **dict.fromkeys(("mm", "mv", "dot", "bmm"), _matmul),
     **dict.fromkeys(("clone", "_to_copy"), lambda a, **layout: a),
     **dict.fromkeys(("copy", "fill"), lambda a, source, non_blocking=False: source),
     "sum": _sum,
@@ -121,8 +69,9 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 class _Shadows(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, sloped: bool) -> None:
         super().__init__()
+        self.sloped = sloped
         self.storages: dict[int, tuple[Tensor, np.ndarray]] = {}  # the tensor keeps its address
 
     @classmethod
@@ -165,6 +114,8 @@ class _Shadows(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options, name = kwargs or {}, func.overloadpacket.__name__.rstrip("_")
         inputs = _tensors([*args, *options.values()])
+        if self.sloped and (name == "detach" or not torch.is_grad_enabled()):
+            self._refuse_theta(inputs)
         if func.is_view or name in _VIEWS + _SHAPE_ONLY or not any(map(self.follows, inputs)):
             if func._schema.is_mutable and name not in _VIEWS and self.follows(inputs[0]):
                 raise Untraceable(name)
@@ -182,10 +133,15 @@ class _Shadows(TorchDispatchMode):
         self.write(result, terms)
         return result
 
+    def _refuse_theta(self, inputs: list[Tensor]) -> None:
+        for tensor in filter(self.follows, inputs):
+            if any(term.reads_theta for term in self.read(tensor).flat):
+                raise Untraceable("cuts the gradient, or has its own")
+
     def _apply(self, name: str, arguments: list[Any], options: dict[str, Any]) -> Any:
         if name in _WHOLE_ARRAY:
             return _WHOLE_ARRAY[name](*arguments, **options)
-        rule = _ELEMENTWISE.get(_ON_BOOLEANS.get(name, name))
+        rule = ELEMENTWISE.get(_ON_BOOLEANS.get(name, name))
         if rule is None:
             raise Untraceable(name)
 
@@ -195,17 +151,22 @@ class _Shadows(TorchDispatchMode):
         return np.frompyfunc(on_numbers, len(arguments), 1)(*arguments)
 
 
-def trace(loss: Callable[[Tensor, Tensor], Tensor], theta: Tensor, rows: Tensor) -> Term:
-    """The loss of the first of some rows (2, k), in terms of "theta" and of that row's "x"."""
+def trace(
+    loss: Callable[[Tensor, Tensor], Tensor], theta: Tensor, rows: Tensor, sloped: bool
+) -> Term:
+    """The loss of the first of some rows (2, k), in terms of "theta" and of that row's "x".
+
+    `sloped` says that the formula's gradient must be autograd's too.
+    """
     theta, rows = theta.detach().clone(), rows.clone()
-    shadows = _Shadows()
+    shadows = _Shadows(sloped)
     shadows.write(theta, [Term("theta", detail=j) for j in range(len(theta))])
     shadows.write(rows, Term("another row"))
     shadows.write(rows[0], [Term("x", detail=j) for j in range(rows.shape[1])])
-    with shadows:
+    with torch.enable_grad(), shadows:
         losses = loss(theta, rows)
     result = shadows.read(losses)[0]
-    needed = in_order([result])
+    needed = [term for term in in_order([result]) if term.op != "with slopes"]
     if len(needed) > MAX_TERMS or any(term.op == "another row" for term in needed):
         raise Untraceable("too long, or not a function of one row")
     return result

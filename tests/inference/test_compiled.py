@@ -1,5 +1,6 @@
 """Compiled losses against torch, and the losses that must be left to torch."""
 
+import itertools
 import math
 
 import mpmath
@@ -13,7 +14,9 @@ import gibbsvi
 from gibbsvi.batching import Blocks
 from gibbsvi.compiled.blocks import CompiledBlocks
 from gibbsvi.compiled.kernels import Kernel
-from gibbsvi.compiled.terms import Term
+from gibbsvi.compiled.operations import ELEMENTWISE
+from gibbsvi.compiled.terms import Term, gradient
+from gibbsvi.compiled.tracing import trace
 from gibbsvi.target import make_target
 
 NORMAL = dist.Normal(torch.zeros(3), 1.0)
@@ -29,6 +32,22 @@ def in_place(theta, x):
     shifted[:, 1].mul_(3)
     shifted[:, 2] = 1.5 * theta[0]
     return shifted.square().mean(1)
+
+
+class RarelyClipped(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(a):
+        return a * 1
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, slope):
+        return slope * (ctx.saved_tensors[0] < 3)
 
 
 SMOOTH = {
@@ -58,6 +77,8 @@ LEFT_TO_TORCH = {
     "single precision": lambda t, x: residual(t, x).float().square(),
     "rounding": lambda t, x: residual(t, x).long() * t[0],
     "cut gradient": lambda t, x: residual(t, x) * residual(t, x).detach(),
+    "rarely cut gradient": lambda t, x: torch.where(t[0] > 3, t[1].detach(), t[1]) * x[:, 0],
+    "own gradient": lambda t, x: RarelyClipped.apply(t[0]) * x[:, 0],
     "rare branch": lambda t, x: residual(t, x) * (2 if t[0] > 3 else 1),
     "rare branch unseen": lambda t, x: residual(t, x) * (2 if t.tolist()[0] > 3 else 1),
 }
@@ -138,3 +159,125 @@ def test_clipping_does_not_hide_a_nan(clip):
     assert isinstance(target.risk_blocks, CompiledBlocks)
     assert target.risk(torch.full((1, 1, 3), -20.0).double()).isposinf().all()
     assert target.nan_losses[0] == 1
+
+
+SIZES = [0, 1e-310, 1e-160, 1e-17, 0.5, 1, 2, 3, 20, 21, 40, 705, 720, 744, 999, 1e22, 1e160, 1e308]
+EXTREMES = [*SIZES, *(-size for size in SIZES), math.inf, -math.inf, math.nan]
+UNARY = ["neg", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "abs", "sign"]
+BINARY = ["add", "sub", "rsub", "mul", "div", "pow", "maximum", "minimum", "clamp_min", "clamp_max"]
+TESTS = ["lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or"]
+OPERATIONS = {
+    **{
+        name: lambda a, name=name: getattr(torch, name)(a)
+        for name in [*UNARY, "reciprocal", "rsqrt", "sigmoid", "relu"]
+    },
+    **{name: lambda a, b, name=name: getattr(torch, name)(a, b) for name in BINARY},
+    **{name: lambda a, b, name=name: getattr(torch, name)(a, b) * b for name in TESTS},
+    **{f"a ** {k}": lambda a, k=k: a**k for k in (0, 1, 2, 3, 4, 5, 0.3, 0.5, 1.5, -0.5, -1, -2)},
+    **{f"{k} ** a": lambda a, k=k: k**a for k in (0, 0.5, 1, 2, -2)},
+    "softplus": lambda a: F.softplus(a),
+    "sharp softplus": lambda a: F.softplus(a, beta=2, threshold=1),
+    "soft minimum": lambda a: F.softplus(a, beta=-0.5, threshold=800),
+    "clamp": lambda a, b, c: a.clamp(b, c),
+    "clamp to numbers": lambda a: a.clamp(-1, 2) + 2 * a.clamp(min=0) + 4 * a.clamp(max=3),
+    "crossed clamp as a condition": lambda a: a.clamp(1, 0).bool() + a,
+    "where": lambda a, b: torch.where(a > 0, a.log(), b * b),
+    "masked_fill": lambda a, b: (a / b).masked_fill(b == 0, 1.0),
+    "logical_not": lambda a: a.logical_not() * 2 + a,
+    "log of exp": lambda a: a.clamp(min=-720).exp().log() + a.sigmoid().log(),
+    "bell": lambda a, b: torch.exp(-(a**2 + b.abs()) / 2),
+    "well": lambda a: torch.expm1(-0.5 * a.abs()),
+    "growth": lambda a: torch.exp(-a.abs() / -2),
+    "either sign": lambda a, b: torch.exp(-(a.abs() + -b.abs()) * b.abs()),
+    "zero times": lambda a: 0 * a,
+    "less itself": lambda a: a - a,
+    "over itself": lambda a: a / a,
+    "tied products": lambda a, b: (0.1 * a - 0.1 * b).sign() + a,
+}
+
+
+def test_every_operation_is_tried_at_the_extremes():
+    assert set(ELEMENTWISE) <= set(OPERATIONS)
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_the_bare_kernel_equals_torch_at_the_extremes(name):
+    """Without the check before use and the second look by torch, which would hide a fault."""
+    operation = OPERATIONS[name]
+    p = operation.__code__.co_argcount - len(operation.__defaults__ or ())
+    theta = torch.tensor(list(itertools.product(EXTREMES, repeat=p)), dtype=torch.float64)
+    rows = torch.zeros(2, 1, dtype=torch.float64)
+    formula = trace(lambda t, x: operation(*t).expand(2), theta[5], rows, sloped=True)
+    kernel = Kernel([formula, *gradient(formula, p)], p, 1)
+    found = kernel(theta.numpy()[None], np.zeros((1, 1, 1)), np.array([0]))[0]
+
+    values = operation(*theta.requires_grad_().T)
+    slopes = torch.autograd.grad(values.sum(), theta)[0].numpy()
+    np.testing.assert_allclose(found[:, 0], values.detach(), rtol=1e-14, atol=1e-322)
+    defined = values.isfinite().numpy()[:, None] & np.isfinite(slopes)
+    np.testing.assert_allclose(found[:, 1:][defined], slopes[defined], rtol=1e-13, atol=1e-307)
+
+
+def hostile_rows():
+    rows = np.random.default_rng(0).uniform(0.5, 2, (400, 3))
+    rows[1], rows[2], rows[3], rows[4] = [0, 0, 0], [2000, 1, 1], [1, 1, 0], [0.3, 0.3, 1]
+    return rows
+
+
+HOSTILE = {
+    "softplus": (True, lambda t, x: F.softplus(t[0] * x[:, 0]) - x[:, 2] * t[0] * x[:, 0]),
+    "power law": (True, lambda t, x: (x[:, 1] - t[1] * x[:, 0] ** t[0].abs()) ** 2),
+    "tied maximum": (True, lambda t, x: torch.maximum(t[0] * x[:, 0], t[1] * x[:, 0] + x[:, 2])),
+    "tied pair": (True, lambda t, x: (t[0] * x[:, 0] - t[0] * x[:, 1] > 0) + 0 * t[0]),
+    "tied columns": (True, lambda t, x: (x[:, :1] @ t[:1] - x[:, 1:2] @ t[:1] > 0) + 0 * t[0]),
+    "logsigmoid": (False, lambda t, x: -F.logsigmoid(t[0] * x[:, 0])),
+    "logaddexp": (False, lambda t, x: torch.logaddexp(t[0] * x[:, 0], t[1] * x[:, 1])),
+    "logsumexp": (False, lambda t, x: (t * x).logsumexp(1)),
+    "xlogy": (False, lambda t, x: torch.xlogy(x[:, 2], t[0] ** 2 + x[:, 0])),
+    "cross entropy": (
+        False,
+        lambda t, x: F.binary_cross_entropy_with_logits(t[0] * x[:, 0], x[:, 2], reduction="none"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HOSTILE)
+def test_zeros_ties_and_outliers_give_torchs_numbers(name):
+    (is_compiled, loss), rows = HOSTILE[name], hostile_rows()
+    target = make_target(gibbsvi.Problem(loss, NORMAL), rows[None], 1.0, continuous=True)
+    assert isinstance(target.risk_blocks, CompiledBlocks) == is_compiled
+    theta = torch.tensor(np.random.default_rng(1).normal(size=(12, 3)), requires_grad=True)
+    values, slopes = target.risk_blocks.evaluate(theta[None], target.index, gradient=True)
+    wanted = torch.stack([loss(t, torch.tensor(rows)).mean() for t in theta])
+    torch.testing.assert_close(values[0], wanted.detach())
+    torch.testing.assert_close(slopes[0], torch.autograd.grad(wanted.sum(), theta)[0])
+
+
+@pytest.mark.parametrize("column", [0.0, -50.0, 50.0])
+def test_a_fault_that_shows_on_one_extreme_row_stops_the_compiler(monkeypatch, column):
+    def faulty(a):
+        return Term("choose", a, column, 9, Term("tanh", a), detail="oeq")
+
+    monkeypatch.setitem(ELEMENTWISE, "tanh", faulty)
+    problem = gibbsvi.Problem(lambda t, x: t[0] * x[:, 1].tanh(), NORMAL)
+    data = np.random.default_rng(0).normal(size=(2, 1000, 2))
+    assert isinstance(make_target(problem, data, 1.0, True).risk_blocks, CompiledBlocks)
+    data[1, 3, 1] = column
+    assert not isinstance(make_target(problem, data, 1.0, True).risk_blocks, CompiledBlocks)
+
+
+@pytest.mark.parametrize("prior", [NORMAL, dist.LogNormal(torch.zeros(3), 1.0)])
+def test_torch_has_the_last_word_where_the_kernel_is_not_finite(monkeypatch, prior):
+    def faulty(a):
+        return Term("choose", a, 1000, math.nan, Term("sin", a), detail="ogt")
+
+    monkeypatch.setitem(ELEMENTWISE, "sin", faulty)
+    problem = gibbsvi.Problem(lambda t, x: t[0].sin() * x[:, 0] + t[1], prior)
+    data, index = np.random.default_rng(0).normal(size=(3, 20, 1)), np.array([2, 0])
+    blocks = make_target(problem, data, 1.0, continuous=True).risk_blocks
+    assert isinstance(blocks, CompiledBlocks)
+    theta = torch.tensor([[1, 2000, 3], [4000, 5, 6000]]).double()[..., None].repeat(1, 1, 3)
+    u = problem._space.to_free(theta)
+    wanted = Blocks.evaluate(blocks, u, index, gradient=True)
+    torch.testing.assert_close(blocks.evaluate(u, index, gradient=True), wanted)
+    torch.testing.assert_close(blocks(u, index), wanted[0])
