@@ -1,4 +1,7 @@
-"""The GPU path: first what can be checked without a GPU, then the tests that need one."""
+"""The GPU path: what can be checked of it without a GPU, then trainings on each device.
+
+Those are marked `gpu` for CUDA. They also run on the CPU, so that the tests are known to work.
+"""
 
 import contextlib
 from dataclasses import replace
@@ -7,9 +10,12 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from vae_certificates.devices import own_random_state
+from vae_certificates.model import VAE, GaussianEncoder, build_vae
 from vae_certificates.training import (
     BOUND_OBJECTIVES,
     PRIOR_OBJECTIVES,
@@ -23,6 +29,7 @@ from vae_certificates.training.stack import Stack
 
 OBJECTIVES = PRIOR_OBJECTIVES + BOUND_OBJECTIVES
 SHAPE = (5, 6)
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 BASE = Recipe(
     steps=60,
     batch_size=20,
@@ -105,31 +112,131 @@ def test_replaying_a_captured_step_equals_running_it(vae, bars, objective, monke
     torch.testing.assert_close(changing, eager.state.changing(), rtol=0, atol=0)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize("models", [1, 3])
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 2e-3), ("bfloat16", 3e-2)])
-def test_a_gpu_trains_as_the_cpu_does(vae, bars, objective, models, precision, tolerance):
-    recipes = [replace(BASE, objective=objective, seed=seed) for seed in range(models)]
-    jobs = [Job(vae, replace(recipe, precision=precision)) for recipe in recipes]
-    results = train_stack(jobs, bars, shape=SHAPE, device="cuda")
+@pytest.mark.parametrize("sizes", [(784, 400, 50), (31, 13, 3)])
+def test_every_row_of_the_bfloat16_weights_is_aligned(models, sizes):
+    vae = build_vae(sizes[0], hidden=sizes[1], latents=sizes[2])
+    recipes = [Recipe(steps=1, precision="bfloat16")] * models
+    step = Stack([vae] * models, recipes, torch.zeros(5, sizes[0])).differentiate
+    views = tree_leaves([(part.layers, part.gradients) for part in (step.encoder, step.decoder)])
+    assert len(views) == 24
+    for view in views:
+        assert view.dtype == torch.bfloat16
+        assert [view.data_ptr() % 16, 2 * view.stride(0) % 16, 2 * view.stride(1) % 16] == [0] * 3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_a_stack_on_a_device_trains_as_lone_models_on_the_cpu(vae, bars, objective, device):
+    recipes = [replace(BASE, objective=objective, seed=seed) for seed in range(2)]
+    results = train_stack([Job(vae, each) for each in recipes], bars, shape=SHAPE, device=device)
     for recipe, result in zip(recipes, results, strict=True):
-        assert "CUDA graph" in result.method
+        assert ("CUDA graph" in result.method) == (device == "cuda")
         expected = train(vae, bars, recipe, shape=SHAPE, device="cpu")
         for name in ("objective", "loss"):
-            np.testing.assert_allclose(result.curves[name], expected.curves[name], rtol=tolerance)
+            np.testing.assert_allclose(result.curves[name], expected.curves[name], rtol=2e-3)
 
 
-@pytest.mark.gpu
+class Rows(nn.Module):
+    """Reads an image row by row."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.recurrent, self.out = kind(6, 8, 2, batch_first=True, dropout=0.5), nn.Linear(8, 6)
+
+    def forward(self, x):
+        return self.out(self.recurrent(x.view(-1, *SHAPE))[0][:, -1])
+
+
+def recurrent_vae(kind):
+    with own_random_state(torch.device("cpu"), 0):
+        return VAE(GaussianEncoder(Rows(kind)), nn.Linear(3, 30))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("network", "objective"),
+    [("conv", "beta-vae"), ("conv", "quadratic"), ("own", "quadratic"), ("lstm", "quadratic")],
+)
+def test_other_networks_train_on_a_device_as_on_the_cpu(own_vae, bars, network, objective, device):
+    """Dropout masks differ between devices, so these are trainings in which dropout is off."""
+    conv = build_vae(SHAPE, "conv", hidden=8, latents=3)
+    vae = {"conv": conv, "own": own_vae, "lstm": recurrent_vae(nn.LSTM)}[network]
+    recipe = replace(BASE, objective=objective, steps=15, dropout=0, attenuation=1e-6)
+    result, expected = (
+        train(vae, bars, recipe, shape=SHAPE, device=place, monitor=bars)
+        for place in (device, "cpu")
+    )
+    assert device in result.method
+    start, ours, theirs = (
+        torch.cat([weights[name].flatten() for name, _ in vae.named_parameters()])
+        for weights in (vae.state_dict(), result.weights, expected.weights)
+    )
+    assert (ours - theirs).norm() < 0.05 * (theirs - start).norm()
+    np.testing.assert_allclose(result.curves["loss"], expected.curves["loss"], rtol=2e-3)
+
+
+class AsOnCudnn(nn.GRU):
+    """Stands in for cuDNN, whose backward pass needs a forward pass in training mode."""
+
+    def forward(self, x):
+        def refuse(_):
+            raise RuntimeError("cudnn RNN backward can only be called in training mode")
+
+        output, state = super().forward(x)
+        if torch.backends.cudnn.enabled and not self.training and output.requires_grad:
+            output.register_hook(refuse)
+        return output, state
+
+
+def test_a_recurrent_posterior_trains_in_evaluation_mode(bars):
+    with pytest.raises(RuntimeError, match="training mode"):
+        recurrent_vae(AsOnCudnn).eval().encoder(torch.from_numpy(bars))[0].sum().backward()
+    recipe = Recipe("quadratic", steps=3, n_bound=900)
+    undropped = recurrent_vae(nn.GRU)
+    undropped.encoder.network.recurrent.dropout = 0.0
+    results = [train(vae, bars, recipe) for vae in (recurrent_vae(AsOnCudnn), undropped)]
+    torch.testing.assert_close(results[0].weights, results[1].weights)
+    assert torch.backends.cudnn.enabled
+
+
+@pytest.fixture
+def chosen():
+    """After these, PyTorch's older queries about TF32 raise an error."""
+    settings = [
+        (torch.backends.cuda.matmul, "tf32"),
+        (torch.backends.cudnn.conv, "ieee"),
+        (torch.backends.cudnn.rnn, "tf32"),
+        (torch.backends.mkldnn.matmul, "bf16"),
+    ]
+    before = [(backend, backend.fp32_precision) for backend, _ in settings]
+    for backend, precision in settings:
+        backend.fp32_precision = precision
+    yield settings
+    for backend, precision in before:
+        backend.fp32_precision = precision
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("network", ["mlp", "conv", "lstm"])
+def test_a_users_fp32_precision_is_no_obstacle_and_is_kept(bars, network, device, chosen):
+    vae = recurrent_vae(nn.LSTM) if network == "lstm" else build_vae(SHAPE, network, hidden=8)
+    recipe = Recipe("quadratic", steps=2, n_bound=900)
+    assert train(vae, bars, recipe, device=device, monitor=bars).steps == 2
+    assert [(backend, backend.fp32_precision) for backend, _ in chosen] == chosen
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("network", ["vae", "own_vae"])
-def test_a_gpu_resumes(network, bars, tmp_path, request):
+def test_a_device_resumes(network, device, bars, tmp_path, request):
     def stop(_):
         raise KeyboardInterrupt
 
-    vae, before = request.getfixturevalue(network), torch.cuda.get_rng_state()
-    options = {"shape": SHAPE, "device": "cuda", "checkpoint_seconds": 0, "monitor": bars}
+    random_state = torch.cuda.get_rng_state if device == "cuda" else torch.get_rng_state
+    vae, before = request.getfixturevalue(network), random_state()
+    options = {"shape": SHAPE, "device": device, "checkpoint_seconds": 0, "monitor": bars}
     with pytest.raises(KeyboardInterrupt):
         train(vae, bars, BASE, checkpoint=tmp_path, progress=stop, **options)
     resumed = train(vae, bars, BASE, checkpoint=tmp_path, **options)
     torch.testing.assert_close(resumed.weights, train(vae, bars, BASE, **options).weights)
-    assert torch.equal(torch.cuda.get_rng_state(), before)
+    assert torch.equal(random_state(), before)

@@ -115,6 +115,20 @@ def test_a_full_disk_costs_no_checkpoint(vae, bars, tmp_path, monkeypatch):
     assert fractions[0] == 150 / 170
 
 
+def test_a_reader_of_the_spare_checkpoint_does_not_stop_training(vae, bars, tmp_path, monkeypatch):
+    def as_on_windows(source, target, rename=os.replace):
+        if target.name == checkpoints.NAMES[1] and target.exists():
+            raise PermissionError(errno.EACCES, "Access is denied")
+        rename(source, target)
+
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    interrupt(vae, bars, PRIOR, tmp_path, 3)
+    fractions = []
+    resumed = train(vae, bars, PRIOR, checkpoint=tmp_path, progress=fractions.append, **OPTIONS)
+    assert fractions == [1, 1]
+    assert_identical(resumed, train(vae, bars, PRIOR, **OPTIONS))
+
+
 def test_another_trainings_checkpoint_is_refused(vae, bars, tmp_path):
     interrupt(vae, bars, PRIOR, tmp_path, 1)
     rewired = copy.deepcopy(vae)

@@ -6,6 +6,8 @@ This is the definition of a step. The fast step is tested against it.
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -38,10 +40,11 @@ class AutogradStep:
         free = {name: torch.full_like(p, p.requires_grad) for name, p in vae.named_parameters()}
         self.free = state.layout.flatten(free).to(feed.device)
         self.any_frozen = not all(parameter.requires_grad for parameter in vae.parameters())
+        self.recurrent = any(isinstance(layer, nn.RNNBase) for layer in vae.modules())
 
     def __call__(self, measure: bool) -> None:
         learnt = [tensor[0].detach().requires_grad_() for tensor in self.state.learnt]
-        with torch.enable_grad():
+        with torch.enable_grad(), _without_cudnn() if self.recurrent else nullcontext():
             gradients = torch.autograd.grad(self.objective(*learnt, measure=measure), learnt)
         for buffer, gradient in zip(self.state.gradients, gradients, strict=True):
             buffer.copy_(gradient)
@@ -83,3 +86,17 @@ class AutogradStep:
                 values = [shown, loss, rate(mean, log_sd).mean(), kl.sum(), noise[0], noise[1]]
                 self.measures.copy_(torch.stack(values))
         return objective
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN's recurrent layers have no backward pass in evaluation mode. PyTorch's own have.
+
+    `cudnn.flags` would do, but it fails once the caller has set an `fp32_precision`.
+    """
+    before = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before

@@ -6,6 +6,7 @@ has no check of its own against a flipped bit. The folder keeps the latest file 
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import io
 import os
@@ -38,7 +39,9 @@ class Checkpoints:
         body = stream.getvalue()
         header = f"gibbsvi-checkpoint {VERSION} {hashlib.sha256(body).hexdigest()}\n"
         if self._latest_is_good:
-            os.replace(self.latest, self.previous)
+            # Windows refuses while another program reads either file. The spare then stays older.
+            with contextlib.suppress(PermissionError):
+                os.replace(self.latest, self.previous)
             self._latest_is_good = False
         atomic_write(self.latest, header.encode() + body)
         self.step, self._latest_is_good = content["step"], True

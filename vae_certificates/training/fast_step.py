@@ -19,6 +19,8 @@ from vae_certificates.training.perceptron import (
     BatchedPerceptron,
     Dropout,
     Sizes,
+    aligned_like,
+    blocks,
     sparse_if_quicker,
 )
 from vae_certificates.training.state import State
@@ -36,17 +38,14 @@ class FastStep:
         self.sizes, self.state, self.feed, self.recipe = sizes, state, feed, state.recipe
         self.dtype = dtype
         self.measures = state.position.new_zeros(len(state.position), len(MEASURES))
-        # `drawn` is this step's weights; `weights` and `gradient` are in the products' precision.
+        # `drawn` is this step's weights, and `narrow` their layers in a lower precision, if any.
         # Weights that last only one step share memory with their gradient, which spares the cache.
         self.drawn = state.gradients[0] if self.recipe.noisy else state.position
-        self.weights = self.drawn.to(dtype)
-        self.gradient = state.gradients[0] if dtype == torch.float32 else self.weights
-        self.encoder, self.decoder = (
-            BatchedPerceptron(widths, weights, gradient, feed.batch)
-            for widths, weights, gradient in zip(
-                sizes.widths, self._pair(self.weights), self._pair(self.gradient), strict=True
-            )
-        )
+        self.layers, self.slopes = blocks(self.drawn, sizes), blocks(state.gradients[0], sizes)
+        self.narrow = [aligned_like(layer, dtype) for layer in self.layers if dtype != layer.dtype]
+        weights, gradients = self.narrow or self.layers, self.narrow or self.slopes
+        self.encoder = BatchedPerceptron(weights[:3], gradients[:3], feed.batch)
+        self.decoder = BatchedPerceptron(weights[3:], gradients[3:], feed.batch)
         self.dropping = any(recipe.dropout for recipe in feed.recipes)
         self.drop_rate = state.dropout[:, None, None]
         self.drop_gain = 1 / (1 - self.drop_rate)
@@ -85,8 +84,8 @@ class FastStep:
         else:
             d_code, marginal = self._code_gradient(d_z, z, mean, log_sd, spread)
         self.encoder.backward(d_code.to(self.dtype), to_input=False)
-        if self.gradient is not state.gradients[0]:
-            state.gradients[0].copy_(self.gradient)
+        for slope, narrow in zip(self.slopes, self.narrow, strict=False):
+            slope.copy_(narrow)
         if bound:
             self._add_weight_terms(draws, noise, self.scale * d_kl)
 
@@ -108,8 +107,8 @@ class FastStep:
                 torch.addcmul(position, draw, noise[:, part, None], out=drawn)
             if state.centre is not None:
                 self.drawn.add_(state.centre)
-        if self.weights is not self.drawn:
-            self.weights.copy_(self.drawn)
+        for narrow, layer in zip(self.narrow, self.layers, strict=False):
+            narrow.copy_(layer)
         return draws
 
     def _dropouts(self) -> list[Dropout | None]:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from vae_certificates.model import VAE, GaussianEncoder, Perceptron
 
 LAYERS = [nn.Linear, nn.ReLU, nn.Dropout] * 2 + [nn.Linear]
+ALIGNMENT = 16  # bytes; cuBLAS keeps its quickest kernels for matrices whose rows start on these
 SPARSE_DENSITY = 0.22  # of the input; above it the dense product is as quick
 SPARSE_WORK = 8_000_000  # multiplications; below it listing the ink costs more than it saves
 
@@ -71,16 +72,16 @@ class Dropout(NamedTuple):
 
 
 class BatchedPerceptron:
-    """Reads `weights` and writes `gradient`, both (G, size). They may be the same memory."""
+    """Reads `weights` and writes `gradients`, both as `blocks`. They may be the same memory."""
 
-    def __init__(
-        self, widths: Sequence[int], weights: Tensor, gradient: Tensor, batch: int
-    ) -> None:
-        self.layers, self.gradients = _views(weights, widths), _views(gradient, widths)
-        self.outputs = [weights.new_empty(len(weights), batch, width) for width in widths[1:]]
+    def __init__(self, weights: Sequence[Tensor], gradients: Sequence[Tensor], batch: int) -> None:
+        self.layers, self.gradients = (
+            [(block[:, :-1], block[:, -1:]) for block in each] for each in (weights, gradients)
+        )
+        self.outputs = [block.new_empty(len(block), batch, block.shape[2]) for block in weights]
         self.errors = [torch.empty_like(hidden) for hidden in self.outputs[:-1]]
         self.keep = torch.empty_like(self.outputs[0])
-        self.input: Tensor | Ink = weights
+        self.input: Tensor | Ink = self.keep
         self.dropout: Dropout | None = None
 
     def forward(self, x: Tensor | Ink, dropout: Dropout | None) -> Tensor:
@@ -122,12 +123,18 @@ class BatchedPerceptron:
         return error
 
 
-def _views(flat: Tensor, widths: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
-    """Each layer's (matrix, bias): in a flat buffer the bias is the row after the matrix."""
-    shapes = [(inputs + 1, outputs) for inputs, outputs in pairwise(widths)]
+def blocks(flat: Tensor, sizes: Sizes) -> list[Tensor]:
+    """Views (G, inputs + 1, outputs) of the six layers: the bias is the row after the matrix."""
+    shapes = [(inputs + 1, outputs) for each in sizes.widths for inputs, outputs in pairwise(each)]
     parts = flat.split([rows * columns for rows, columns in shapes], dim=1)
-    blocks = [part.view(-1, *shape) for part, shape in zip(parts, shapes, strict=True)]
-    return [(block[:, :-1], block[:, -1:]) for block in blocks]
+    return [part.view(-1, *shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def aligned_like(block: Tensor, dtype: torch.dtype) -> Tensor:
+    """New memory of this shape, padded so that every row starts on a multiple of ALIGNMENT."""
+    models, rows, columns = block.shape
+    padding = -columns % (ALIGNMENT // dtype.itemsize)
+    return block.new_zeros(models, rows, columns + padding, dtype=dtype)[:, :, :columns]
 
 
 class Ink:
