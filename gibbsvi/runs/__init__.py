@@ -8,9 +8,10 @@ from gibbsvi.runs.checks import InputError, check_choice, check_flag, check_keys
 from gibbsvi.runs.command import run_cli
 from gibbsvi.runs.console import say
 from gibbsvi.runs.execution import Execution
-from gibbsvi.runs.files import atomic_write, file_checksum
+from gibbsvi.runs.files import atomic_write, check_writable, file_checksum, replace_file
 from gibbsvi.runs.fingerprint import code_digest
 from gibbsvi.runs.keys import derive_seed, digest
+from gibbsvi.runs.memory import enough_memory, out_of_memory
 from gibbsvi.runs.records import Record
 from gibbsvi.runs.runner import run_tasks
 from gibbsvi.runs.store import Status, Store
@@ -35,13 +36,17 @@ __all__ = [
     "check_flag",
     "check_keys",
     "check_number",
+    "check_writable",
     "code_digest",
     "decode_text",
     "derive_seed",
     "digest",
+    "enough_memory",
     "file_checksum",
     "load_object",
+    "out_of_memory",
     "read_toml",
+    "replace_file",
     "run_cli",
     "run_tasks",
     "say",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 from gibbsvi.runs.checks import InputError
 from gibbsvi.runs.console import say
 from gibbsvi.runs.files import is_disk_full
+from gibbsvi.runs.memory import out_of_memory, shortage
 from gibbsvi.runs.tasks import RunError
 
 if TYPE_CHECKING:
@@ -47,8 +49,14 @@ def run_cli(app: App, arguments: Sequence[str] | None = None) -> int:
         say(f"Stopped: {error} {_CARRY_ON}")
         return 1
     except Exception as error:
-        if not is_disk_full(error):
+        if out_of_memory(error):
+            say(f"Stopped: {shortage(error)} {_CARRY_ON}")
+        elif is_disk_full(error):
+            say(f"Stopped: There is no room left to write ({error}). {_CARRY_ON}")
+        elif isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            say(f"Error: Cannot use {error.filename or 'a file'}: {error.strerror}.")
+            return 2
+        else:
             raise
-        say(f"Stopped: There is no room left to write ({error}). {_CARRY_ON}")
         return 1
     return result if isinstance(result, int) else int(bool(getattr(result, "failed", 0)))

@@ -41,7 +41,7 @@ class Execution:
     memory
         Slurm memory of each job, such as 8G or 500M.
     gpus
-        Slurm GPUs for each job.
+        Slurm GPUs for each job. The device is then cuda.
     """
 
     jobs: int | None = None
@@ -73,6 +73,8 @@ class Execution:
             raise InputError(
                 f"{self.partition!r} is not a Slurm partition: use letters, digits and _ . , -"
             )
+        if self.gpus:
+            object.__setattr__(self, "device", _device_for(self.gpus, self.device))
         slurm_minutes(self.time)
         slurm_megabytes(self.memory)
 
@@ -81,6 +83,17 @@ def _check_device(device: object) -> str:
     if isinstance(device, str) and re.fullmatch(r"cuda:[0-9]{1,3}", device.strip().lower()):
         return device.strip().lower()
     return check_choice("device", device, ("auto", "cpu", "cuda", "mps"))
+
+
+def _device_for(gpus: int, device: str) -> str:
+    """A job that was given GPUs uses them, or fails: "auto" would settle for the CPU."""
+    if device == "auto":
+        return "cuda"
+    if not device.startswith("cuda"):
+        raise InputError(f"--gpus {gpus} asks for GPUs that --device {device} would leave idle.")
+    if int(device.partition(":")[2] or 0) >= gpus:
+        raise InputError(f"With --gpus {gpus} a job has no {device}: its cards count from 0.")
+    return device
 
 
 def slurm_minutes(time: object) -> int:

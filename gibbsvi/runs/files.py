@@ -6,10 +6,72 @@ import contextlib
 import errno
 import hashlib
 import os
+import tempfile
+import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
+from gibbsvi.runs.checks import InputError
+from gibbsvi.runs.tasks import RunError
+
 PARTIAL_SUFFIX = ".partial"
+_PAUSES = tuple(0.005 * 2**k for k in range(10))  # five seconds in all
+
+
+class Unwritable(OSError, InputError):
+    """Results cannot be written where they were asked for."""
+
+    def __str__(self) -> str:
+        return (
+            f"Cannot write results in {self.filename}: {self.strerror}. "
+            "Choose a folder that you may write to, or copy this one there."
+        )
+
+
+class DiskFull(OSError, RunError):
+    """The disk or the user's quota is full."""
+
+    def __str__(self) -> str:
+        return (
+            f"There is no room left to write in {self.filename} ({self.strerror}). "
+            "Free some space, or move the folder."
+        )
+
+
+@contextlib.contextmanager
+def writing(folder: str | os.PathLike[str]) -> Iterator[None]:
+    """Meanwhile, the system's refusals become errors that name `folder` and a remedy."""
+    try:
+        yield
+    except (Unwritable, DiskFull):
+        raise
+    except OSError as error:
+        kind = DiskFull if is_disk_full(error) else Unwritable
+        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise kind(error.errno, cause or str(error), os.fspath(folder)) from None
+
+
+def check_writable(folder: str | os.PathLike[str]) -> None:
+    """Refuse, before any work, a folder that could not take the results. This leaves no trace."""
+    path = Path(os.path.abspath(folder))
+    with writing(folder):
+        nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
+        handle, name = tempfile.mkstemp(prefix=".", dir=nearest)
+        try:
+            with open(handle, "wb") as stream:
+                stream.write(b"0")
+        finally:
+            os.unlink(name)
+
+
+def replace_file(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
+    """`os.replace`, which waits for a brief reader: Windows refuses while either file is open."""
+    for pause in _PAUSES:
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(pause)
+    os.replace(source, target)
 
 
 def atomic_write(path: str | os.PathLike[str], data: bytes, *, sync: bool = True) -> None:
@@ -18,21 +80,21 @@ def atomic_write(path: str | os.PathLike[str], data: bytes, *, sync: bool = True
     With `sync` the bytes reach the disk before the rename, so the file also survives a power cut.
     """
     target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}")
-    try:
-        with open(partial, "wb") as stream:
-            stream.write(data)
-            if sync:
-                stream.flush()
-                os.fsync(stream.fileno())
-        os.replace(partial, target)
-    except BaseException as error:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-        if isinstance(error, OSError) and error.errno is not None:
-            error.filename = str(target)
-        raise
+    with writing(target.parent):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(partial, "wb") as stream:
+                stream.write(data)
+                if sync:
+                    stream.flush()
+                    os.fsync(stream.fileno())
+            with writing(target):
+                replace_file(partial, target)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+            raise
 
 
 def file_checksum(path: str | os.PathLike[str]) -> str:

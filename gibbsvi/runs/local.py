@@ -23,6 +23,7 @@ from gibbsvi.runs.backlog import Backlog
 from gibbsvi.runs.checks import InputError
 from gibbsvi.runs.console import say
 from gibbsvi.runs.execution import Execution
+from gibbsvi.runs.memory import REMEDY
 from gibbsvi.runs.progress import Tally
 from gibbsvi.runs.tasks import RunError
 from gibbsvi.runs.worker import MAX_DEATHS, Work
@@ -32,11 +33,13 @@ _FIRST_LOOK_SECONDS = 1.0
 _POLL_SECONDS = 0.1
 
 
-def plan_workers(execution: Execution, tasks: int, cores: int, gpus: int) -> list[str]:
+def plan_workers(
+    execution: Execution, tasks: int, cores: int, gpus: int, first_gpu: int = 0
+) -> list[str]:
     """The device of each worker: one worker for each GPU if there are any, else for each core."""
     if gpus and execution.device in ("auto", "cuda"):
         count = min(execution.jobs or gpus, tasks)
-        return [f"cuda:{index % gpus}" for index in range(count)]
+        return [f"cuda:{(first_gpu + index) % gpus}" for index in range(count)]
     on_cpu = execution.device in ("auto", "cpu")
     return [execution.device] * min(execution.jobs or (cores if on_cpu else 1), tasks)
 
@@ -47,7 +50,8 @@ def run_locally(
     """Run every unit here. `tasks` counts finished ones too, so a rerun has the same threads."""
     cores = machine.core_count()
     threads = threads or execution.threads
-    devices = plan_workers(execution, tasks, max(cores // (threads or 1), 1), machine.gpu_count())
+    room = max(cores // (threads or 1), 1)
+    devices = plan_workers(execution, tasks, room, machine.gpu_count(), machine.current_gpu())
     threads = threads or machine.threads_each(cores, len(devices))
     devices = devices[: len(work.units)]
     works_here = execution.jobs in (None, 1)
@@ -165,7 +169,9 @@ class _Crew:
 def _cause_of_death(error: BaseException) -> str:
     codes = str(error).partition("exit codes of the workers are {")[2].partition("}")[0]
     detail = f", last with {codes}" if codes else ""
-    return f"Its worker died {MAX_DEATHS} times{detail}: it crashes, or runs out of memory."
+    return (
+        f"Its worker died {MAX_DEATHS} times{detail}: it crashes, or runs out of memory. {REMEDY}"
+    )
 
 
 class _Worker:

@@ -31,9 +31,15 @@ def core_count() -> int:
 
 
 def gpu_count() -> int:
-    """The number of CUDA devices that torch sees."""
+    """The number of CUDA devices that torch can use. With too old a driver it still sees them."""
     torch = sys.modules.get("torch")
-    return int(torch.cuda.device_count()) if torch is not None else 0
+    return int(torch.cuda.device_count()) if torch is not None and torch.cuda.is_available() else 0
+
+
+def current_gpu() -> int:
+    """The card that the user chose with `torch.cuda.set_device`, else 0."""
+    torch = sys.modules.get("torch")
+    return int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else 0
 
 
 def threads_each(cores: int, workers: int) -> int:

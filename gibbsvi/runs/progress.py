@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from gibbsvi.runs.console import duration, printable, say
-from gibbsvi.runs.files import atomic_write
 from gibbsvi.runs.tasks import Unit
 
 _BEACON_SECONDS = 1.0
@@ -37,7 +36,7 @@ class Beacon:
 
     def __exit__(self, *_: object) -> None:
         if self.written:
-            beacon_path(self.folder, self.name).unlink(missing_ok=True)
+            clear_beacon(self.folder, self.name)
 
     def report(self, fraction: float) -> None:
         """Note that this much of the unit is done."""
@@ -47,13 +46,30 @@ class Beacon:
             if not self.is_wanted():
                 raise Unwanted
             self.due, self.written = time.monotonic() + _BEACON_SECONDS, True
-            text = f"{float(self.first)} {float(fraction)}"
-            atomic_write(beacon_path(self.folder, self.name), text.encode(), sync=False)
+            self._write(f"{float(self.first)} {float(fraction)}")
+
+    def _write(self, text: str) -> None:
+        """An update that fails, as on Windows while the file is read, is left to the next one."""
+        path = beacon_path(self.folder, self.name)
+        partial = path.with_name(f".{self.name}.{os.getpid()}")
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(exist_ok=True)
+            try:
+                partial.write_text(text)
+                os.replace(partial, path)
+            finally:
+                partial.unlink(missing_ok=True)
 
 
 def beacon_path(folder: Path, name: str) -> Path:
     """The file through which the unit of this name reports."""
     return folder / ".progress" / name
+
+
+def clear_beacon(folder: Path, name: str) -> None:
+    """Remove that file, unless a reader holds it. One that is left misleads only the display."""
+    with contextlib.suppress(OSError):
+        beacon_path(folder, name).unlink()
 
 
 class Tally:

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Sequence
 from gibbsvi.runs import machine
 from gibbsvi.runs.console import duration, say
 from gibbsvi.runs.execution import Execution
-from gibbsvi.runs.files import is_disk_full
+from gibbsvi.runs.files import is_disk_full, writing
 from gibbsvi.runs.keys import digest
-from gibbsvi.runs.progress import Tally, beacon_path, showing
+from gibbsvi.runs.memory import enough_memory
+from gibbsvi.runs.progress import Tally, clear_beacon, showing
 from gibbsvi.runs.store import Store, describe_failures
 from gibbsvi.runs.tasks import RunError, RunSummary, Task, TaskGroup, Unit
 from gibbsvi.runs.worker import Work
@@ -33,7 +34,8 @@ def run_tasks(
     """
     execution = execution or Execution()
     tasks = list(tasks)
-    units, reused = _unfinished(tasks, store)
+    with writing(store.folder):
+        units, reused = _unfinished(tasks, store)
     if not units:
         say(f"{title}: all {reused:,} tasks were already stored." if reused else f"{title}: none.")
         return RunSummary(reused=reused)
@@ -41,11 +43,13 @@ def run_tasks(
     stored = f", {reused:,} already stored" if reused else ""
     say(f"{title}: {tally.records:,} {'task' if tally.records == 1 else 'tasks'} to run{stored}.")
     try:
-        with showing(tally, title):
+        with enough_memory(), showing(tally, title):
             _execute(Work(store, units), tally, execution, threads, len(tasks))
     except Exception as error:
         if is_disk_full(error):
-            raise RunError(f"There is no room left to write in {store.folder}.") from error
+            raise RunError(
+                f"There is no room left to write in {store.folder}. Free some space, or move it."
+            ) from error
         raise
     return _summarise(units, store, reused, title, time.monotonic() - tally.started)
 
@@ -94,7 +98,7 @@ def _unfinished(tasks: Sequence[Task | TaskGroup], store: Store) -> tuple[list[U
             missing[key] = spec
         if missing:
             units.append(Unit(task, missing, task.cost * len(missing) / len(specs)))
-            beacon_path(store.folder, units[-1].name).unlink(missing_ok=True)
+            clear_beacon(store.folder, units[-1].name)
     if older:
         say(f"Some stored results were computed with other versions: {', '.join(sorted(older))}.")
     return units, reused

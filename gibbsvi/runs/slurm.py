@@ -223,6 +223,8 @@ class _Watch:
         if self.deaths[left[0]] < MAX_DEATHS:
             return left
         cause = f"Its Slurm job died {MAX_DEATHS} times, last as {state}: see {self._log(job)}"
+        if state == "OUT_OF_MEMORY":
+            cause = f"Memory ran out: raise --memory. {cause}"
         self.work.give_up(left[0], cause)
         self._count_records()
         return left[1:]

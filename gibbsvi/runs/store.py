@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 from gibbsvi.runs import records
 from gibbsvi.runs.checks import InputError
 from gibbsvi.runs.console import say
-from gibbsvi.runs.files import atomic_write, file_checksum, is_disk_full
+from gibbsvi.runs.files import atomic_write, check_writable, file_checksum, writing
 from gibbsvi.runs.keys import canonical, digest
 from gibbsvi.runs.records import Damaged, Record
 from gibbsvi.runs.tasks import RunError, Spec
@@ -80,15 +80,12 @@ class Store:
         """Start or carry on a run in `folder`. Results of another identity there are refused."""
         store = cls(Path(folder).expanduser().resolve(), kind, identity, plan)
         body = {"kind": kind, "identity": store.identity, "plan": store.plan}
-        try:
+        with writing(folder):
             (store.folder / "records").mkdir(parents=True, exist_ok=True)
+            check_writable(store.folder / "records")
             with store.lock("run"):
                 store._refuse_other_results()
                 atomic_write(store.folder / MANIFEST, records.seal(body))
-        except OSError as error:
-            if is_disk_full(error):
-                raise
-            raise InputError(f"Cannot write results in {folder}: {error.strerror}.") from error
         return store
 
     @classmethod
@@ -142,6 +139,8 @@ class Store:
             self._check_files(record)
         except FileNotFoundError:
             return None
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
         except Damaged as damage:
             if path.stem not in self._damaged:
                 self._damaged.add(path.stem)

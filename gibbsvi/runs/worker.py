@@ -15,7 +15,8 @@ from pathlib import Path
 from gibbsvi.runs import machine
 from gibbsvi.runs.checks import InputError
 from gibbsvi.runs.console import say
-from gibbsvi.runs.files import PARTIAL_SUFFIX, file_checksum, is_disk_full
+from gibbsvi.runs.files import PARTIAL_SUFFIX, Unwritable, file_checksum, is_disk_full, writing
+from gibbsvi.runs.memory import out_of_memory, shortage
 from gibbsvi.runs.progress import Beacon, Unwanted
 from gibbsvi.runs.records import Record
 from gibbsvi.runs.store import Store
@@ -137,7 +138,7 @@ class _Attempt:
         try:
             yield
         except (Exception, SystemExit) as error:
-            if isinstance(error, RunError) or is_disk_full(error):
+            if isinstance(error, RunError | Unwritable) or is_disk_full(error):
                 raise
             for key in specs:
                 self._store(key, Output(error=_cause(error)), started, traceback.format_exc())
@@ -159,10 +160,11 @@ class _Attempt:
         self.store.put(key, record)
 
     def _claim(self, spec: Spec) -> Path:
-        if not self.claimed:
-            self._lock_all()
         folder = self.store.task_folder(spec)
-        folder.mkdir(parents=True, exist_ok=True)
+        with writing(self.store.folder):
+            if not self.claimed:
+                self._lock_all()
+            folder.mkdir(parents=True, exist_ok=True)
         return folder
 
     def _lock_all(self) -> None:
@@ -185,7 +187,9 @@ class _Attempt:
 
 
 def _cause(error: BaseException) -> str:
-    message = " ".join(str(error).split())[:500]
+    message = " ".join(str(error).split())[:1000]
     if isinstance(error, InputError):
         return message
+    if out_of_memory(error):
+        return shortage(error)
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
