@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import App, Parameter
 
 from gibbsvi import __version__
-from gibbsvi.runs import Execution, run_cli, say
+from gibbsvi.runs import Execution, check_writable, run_cli, say
 
 if TYPE_CHECKING:
     from gibbsvi.study.report import Study
@@ -120,6 +120,7 @@ def fit(
     features: Annotated[list[str] | None, Parameter(consume_multiple=True, negative="")] = None,
     header: bool | None = None,
     decimal: str | None = None,
+    repeats: str = "drop",
     out: Path | None = None,
 ) -> int:
     """Fit a linear model's Gibbs posterior to a CSV file, and certify its risk.
@@ -152,15 +153,20 @@ def fit(
         Whether the file has a header, where that is ambiguous.
     decimal
         The decimal mark, where that is ambiguous.
+    repeats
+        drop or keep: what to do with copies of rows that chance does not explain.
     out
         A folder for fit.json and draws.csv.
     """
     arguments = dict(locals())
+    if out is not None:
+        check_writable(out)
     from gibbsvi.table_fit import fit_table, print_fit
 
     del arguments["out"]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* has not converged")  # print_fit says so
+        warnings.filterwarnings("ignore", ".* rows are copies")
         result = fit_table(**arguments)
     print_fit(result)
     if out is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,17 @@ from gibbsvi.certificate import Certificate
 from gibbsvi.fitting import Fit, check_seed, fit
 from gibbsvi.problems.table import Scaling, linear_model
 from gibbsvi.report import print_table, write_table
-from gibbsvi.runs import InputError, atomic_write, check_number, derive_seed, say
+from gibbsvi.runs import (
+    InputError,
+    atomic_write,
+    check_choice,
+    check_number,
+    derive_seed,
+    enough_memory,
+    say,
+)
+from gibbsvi.tabular import Table
+from gibbsvi.tabular.repeats import copies, describe_copies
 from gibbsvi.target import make_target
 
 FORMAT = 1
@@ -29,7 +40,7 @@ class TableFit:
     """A posterior, its certificate, and its mean loss on the test rows, if there are any.
 
     `coefficients` holds the draws in the table's own units, the intercept first. `rows` gives the
-    row numbers used for "scaling", "fitting" and "testing".
+    row numbers used for "scaling", "fitting" and "testing", and those left out as "copies".
     """
 
     fit: Fit
@@ -51,11 +62,8 @@ class TableFit:
             "converged": self.fit.converged,
             "diagnostics": self.fit.diagnostics,
             "rows": {use: rows.tolist() for use, rows in self.rows.items()},
+            "notices": self.notices,
         }
-        try:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"Cannot write results in {folder}: {error.strerror}.") from None
         write_table(self.coefficients, Path(folder) / "draws", formats=("csv",))
         atomic_write(Path(folder) / "fit.json", json.dumps(record, indent=1).encode())
 
@@ -65,11 +73,32 @@ def _split(count: int, test_fraction: float, seed: int) -> dict[str, np.ndarray]
     testing = round(test_fraction * count)
     scaling = int(np.clip(SCALING_SHARE * (count - testing), *SCALING_ROWS))
     if count - testing - scaling < SCALING_ROWS[0]:
-        raise InputError(f"a fit needs 10 rows beside the test rows, and has {count - testing}")
+        raise InputError(
+            f"a fit needs 10 rows beside the test rows, and has {count - testing}, "
+            "not counting copies of repeated rows"
+        )
     parts = np.split(order, [testing, testing + scaling])
     return dict(zip(("testing", "scaling", "fitting"), map(np.sort, parts), strict=True))
 
 
+def _independent_rows(table: Table, repeats: str) -> tuple[np.ndarray, tuple[str, ...]]:
+    """The numbers of the rows to use, and a notice if the table holds copies."""
+    surplus = copies(np.column_stack([table.features, table.target]))
+    if not surplus.any():
+        return np.arange(len(surplus)), ()
+    if repeats == "keep":
+        outcome = "They are kept, so the certificate holds only if they are independent draws."
+        return np.arange(len(surplus)), (f"{describe_copies(surplus)} {outcome}",)
+    notice = (
+        f"{describe_copies(surplus)} They would make the certificate too small, so they are left "
+        f"out, and {(~surplus).sum():,} rows remain. If they are independent draws that coincide, "
+        'set repeats to "keep".'
+    )
+    warnings.warn(notice, stacklevel=4)
+    return np.flatnonzero(~surplus), (notice,)
+
+
+@enough_memory("Use fewer rows or features, or a machine with more memory.")
 def fit_table(
     table: Any,
     loss: str = "zero-one",
@@ -85,19 +114,27 @@ def fit_table(
     features: Any = None,
     header: bool | None = None,
     decimal: str | None = None,
+    repeats: str = "drop",
 ) -> TableFit:
     """Fit and certify a linear model. The arguments are those of `table_problem` and `fit`.
 
     Standardising a feature changes the prior, and the prior must not see the rows that certify
     it. So a tenth of the rows, 200 at most, set the scales and take no other part.
+
+    Copies of rows that chance does not explain are left out, with a warning, unless `repeats` is
+    "keep". Rows that coincide by chance, as in a table of a few binary features, always stay.
     """
     seed = check_seed(seed)
     check_number("delta", delta, low=0, high=1, low_open=True, high_open=True)
     check_number("test_fraction", test_fraction, low=0, high=1, high_open=True)
+    repeats = check_choice("value of repeats", repeats, ("drop", "keep"))
     read, problem = linear_model(
         table, loss, h, prior_sd, target=target, features=features, header=header, decimal=decimal
     )
-    rows = _split(len(read.target), test_fraction, seed)
+    kept, notices = _independent_rows(read, repeats)
+    rows = {use: kept[part] for use, part in _split(len(kept), test_fraction, seed).items()}
+    if len(kept) < len(read.target):
+        rows["copies"] = np.setdiff1d(np.arange(len(read.target)), kept)
     scaling = Scaling.learn(read, rows["scaling"])
     data = scaling.rows(read)
     fitted = fit(problem, data[rows["fitting"]], lam, method, seed)
@@ -110,7 +147,8 @@ def fit_table(
     settings = {**(problem._known.source or {}), "target": read.target_name, "seed": seed}
     settings |= {"lam": fitted.lam, "method": fitted.method, "test_fraction": test_fraction}
     certificate = fitted.certificate(delta)
-    return TableFit(fitted, certificate, test_risk, coefficients, rows, read.notices, settings)
+    notices = (*read.notices, *notices)
+    return TableFit(fitted, certificate, test_risk, coefficients, rows, notices, settings)
 
 
 def print_fit(result: TableFit) -> None:
@@ -122,7 +160,11 @@ def print_fit(result: TableFit) -> None:
     columns |= {f"{100 * level:g}%": draws.quantile(level) for level in (0.025, 0.975)}
     title = f"Posterior of {fitted.method} at lam = {fitted.lam:.4g}, in the table's units"
     print_table(pd.DataFrame(columns).rename_axis("coefficient").reset_index(), title)
-    lines = {f"rows for {use}": f"{len(rows):,}" for use, rows in result.rows.items() if len(rows)}
+    lines = {
+        "copies left out" if use == "copies" else f"rows for {use}": f"{len(rows):,}"
+        for use, rows in result.rows.items()
+        if len(rows)
+    }
     lines["training loss"] = f"{certificate.empirical_risk:.4f}"
     if result.test_risk is not None:
         lines["test loss"] = f"{result.test_risk:.4f}"

@@ -1,0 +1,173 @@
+"""Copies of rows, told apart from rows that coincide by chance.
+
+A certificate counts each row as an independent draw, so copies make it too small. Yet the rows of
+a coarse table coincide by chance, and dropping those would change the population. Two signs tell
+copies from chance.
+
+Whole multiples. Chance makes the counts of d distinct rows all multiples of m about once in
+m^(d-1) tables. If that is rare enough, the table or one of its classes was stacked m times.
+
+No near misses. Chance that repeats a row also gives rows that nearly match it. Each other row
+would have been a match, had the columns in which it differs come out as in this row. The sum of
+those chances is a generous estimate of the matches to expect, even where columns are correlated.
+By Markov's inequality, its ratio to the matches found is a p-value. Many binary columns leave it
+weak, so a table also counts as resampled if repeats are common and most have no row within two
+columns. In a resampled table, only plain chance excuses a repeat.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from scipy import special
+
+RARE = 1e-5  # the chance at which a sign counts
+ALLOWANCE = 3.0  # on the expected matches, for cells likelier than their neighbours
+CHANCE_SHARE = 0.2  # of the rows taken for copies, at most this share is expected by chance
+FEW_NEAR_MISSES, MANY_NEAR_MISSES = 0.25, 10.0  # rows within two columns, for each match
+BUDGET = 10**8  # comparisons of values; past it, a sample of the repeated rows is examined
+FEWEST_EXAMINED = 16
+
+
+def copies(rows: np.ndarray) -> np.ndarray:
+    """For each row of an (n, k) array, whether it is a surplus copy of an earlier row."""
+    rows = np.asarray(rows, dtype=float).reshape(len(rows), -1)
+    surplus = np.zeros(len(rows), bool)
+    if len(rows) < 2 or not rows.shape[1]:
+        return surplus
+    counters = [j for j in range(rows.shape[1] - 1) if _numbers_the_rows(rows[:, j])]
+    rows = np.ascontiguousarray(np.delete(rows, counters, axis=1) + 0.0)  # -0 becomes 0
+    _, first, kind, counts = np.unique(
+        rows.view(f"V{rows[0].nbytes}")[:, 0], True, return_inverse=True, return_counts=True
+    )
+    if len(first) == len(rows):
+        return surplus
+    distinct = rows[first]
+    originals = counts // _stacking(counts, distinct[:, -1])
+    originals[_isolated(distinct, originals)] = 1
+    order = np.argsort(kind, kind="stable")
+    place = np.arange(len(rows)) - np.repeat(counts.cumsum() - counts, counts)
+    surplus[order] = place >= np.repeat(originals, counts)
+    return surplus
+
+
+def repeats_notice(rows: np.ndarray) -> str | None:
+    """What to tell the user if an (n, k) array holds copies that chance does not explain."""
+    surplus = copies(rows)
+    if not surplus.any():
+        return None
+    return f"{describe_copies(surplus)} A certificate that counts copies is too small."
+
+
+def describe_copies(surplus: np.ndarray) -> str:
+    return (
+        f"{surplus.sum():,} of the {len(surplus):,} rows are copies of other rows, repeated more "
+        f"often than chance explains (the first is row {surplus.argmax():,}, counting from 0)."
+    )
+
+
+def _numbers_the_rows(column: np.ndarray) -> bool:
+    spans = column.max() - column.min() == len(column) - 1
+    return bool(len(column) >= 10 and spans and (np.diff(np.sort(column)) == 1).all())
+
+
+def _stacking(counts: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """How many times each distinct row was stacked, with the whole table or with its class."""
+
+    def factor(part: np.ndarray) -> int:
+        common = int(np.gcd.reduce(part))
+        return common if (len(part) - 1) * math.log(common) > -math.log(RARE) else 1
+
+    times = np.full(len(counts), factor(counts))
+    classes = np.unique(labels, return_inverse=True)[1]
+    for each in range(classes.max() + 1 if classes.max() < 20 else 0):
+        times[classes == each] *= factor((counts // times)[classes == each])
+    return times
+
+
+def _isolated(distinct: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Which distinct rows are repeated although they have too few near misses."""
+    found = np.zeros(len(counts), bool)
+    repeated = np.flatnonzero(counts > 1)
+    if not len(repeated) or len(counts) < 2:
+        return found
+    codes, surprises = _columns(distinct, counts, repeated)
+    if _fills_a_grid(codes):
+        return found
+    room = max(BUDGET // codes.size, FEWEST_EXAMINED)
+    sample = np.random.default_rng(0).permutation(len(repeated))[:room]
+    examined = np.union1d(sample, np.argsort(-counts[repeated])[: room // 4])
+    chance, near = np.ones((2, len(repeated)))  # the second counts near misses for each match
+    for index in examined:
+        row = repeated[index]
+        differs, others = codes != codes[row], counts / (counts[row] - 1)
+        others[row] = 0
+        chance[index] = min(ALLOWANCE * others @ np.exp(-(differs @ surprises[index])), 1.0)
+        near[index] = others @ (differs[:, surprises[index] > 0].sum(1) <= 2)
+
+    level = _telling_level(chance[sample], len(counts) * len(sample) / len(repeated))
+    common = len(repeated) >= max(10, len(counts) / 10)
+    if common and np.median(near[sample]) < FEW_NEAR_MISSES:
+        copied = (near < MANY_NEAR_MISSES) | (chance < 1)
+    elif np.median(chance[sample]) <= level:
+        copied = chance < 1
+    else:
+        copied = chance <= level
+    found[repeated] = copied[sample].mean() > 0.5
+    found[repeated[examined]] = copied[examined]
+    return found
+
+
+def _telling_level(chances: np.ndarray, rows: float) -> float:
+    """The largest p-value that far more of `rows` reach than chance allows (Benjamini-Hochberg)."""
+    levels, ranks = np.sort(chances), np.arange(1, len(chances) + 1)
+    telling = special.bdtrc(ranks - 1, math.ceil(rows), levels) < RARE
+    telling &= levels * rows <= CHANCE_SHARE * ranks
+    return float(levels[telling].max(initial=RARE / rows))
+
+
+def _fills_a_grid(codes: np.ndarray) -> bool:
+    """Whether the rows fill a grid of a few coarse columns, from which the others follow."""
+    levels, cells, groups = codes.max(0) + 1, 1, np.zeros(len(codes), np.int64)
+    for j in np.argsort(levels):
+        if 3 * levels[j] > len(codes) or cells > 3 * len(codes):
+            break
+        pairs, groups = np.unique(groups * levels[j] + codes[:, j], return_inverse=True)
+        cells *= int(np.bincount(pairs // levels[j]).max())
+        if len(pairs) == len(codes):
+            return cells <= 3 * len(codes)
+    return False
+
+
+def _columns(
+    distinct: np.ndarray, counts: np.ndarray, repeated: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The values' ranks (d, k), and -log of the chance of each value in the repeated rows.
+
+    Columns in one order, such as x and log x, say the same and count once.
+    """
+    columns: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}
+    for column in distinct.T:
+        values, ranks = np.unique(column, return_inverse=True)
+        ranks = ranks.astype(np.int32)
+        key = min(ranks.tobytes(), (len(values) - 1 - ranks).tobytes())
+        chance = _value_chances(values, ranks, counts)[repeated]
+        columns[key] = ranks, np.maximum(chance, columns[key][1]) if key in columns else chance
+    codes, chances = zip(*columns.values(), strict=True)
+    return np.column_stack(codes), -np.log(np.column_stack(chances))
+
+
+def _value_chances(values: np.ndarray, ranks: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """For each distinct row, the chance that another row has its value in this column."""
+    if len(values) == 1 or not np.isfinite(values).all():
+        return np.ones(len(ranks))
+    weights, sizes, gaps = np.bincount(ranks, counts), np.bincount(ranks), np.diff(values)
+    shared = (weights[ranks] - counts) / (counts.sum() - counts)
+    # A value that no other row has is as likely as two rows' being one step of the grid apart.
+    steps = (sizes[1:] * sizes[:-1])[gaps <= 1.5 * gaps.min()].sum()
+    chance = np.maximum(shared, steps / math.comb(len(ranks), 2))
+    # Measurements pile up at zero and at the ends of their scale, often in all columns at once.
+    piles = (values == 0) | (values == values[0]) | (values == values[-1])
+    piles &= (weights > 1.5 * weights.mean()) & (len(values) > 2)
+    return np.where(piles[ranks], 1.0, chance)
