@@ -10,26 +10,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
-from gibbsvi.runs import InputError, code_digest, derive_seed, digest
-from vae_certificates import own_model
+import torch
+
+from gibbsvi.runs import InputError, derive_seed, digest
 from vae_certificates.grid import Grid
 from vae_certificates.images import Images, Location, resolve
 from vae_certificates.model import VAE, build_vae, clamped_normal_weights, zero_weights
+from vae_certificates.own_model import CPU, OwnModel, check_use, prepare
 from vae_certificates.settings import Settings
-from vae_certificates.split import NO_INDICES, Indices, Split, fingerprints, make_split
+from vae_certificates.split import NO_INDICES, Split, fingerprints, make_split
 from vae_certificates.training import Recipe, train
 
 MAX_WEIGHTS = 1_000_000_000
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, eq=False)
-class OwnModel:
-    """The user's modules, a digest of their code and weights, and the images that they saw."""
-
-    vae: VAE
-    digest: str
-    seen: Indices
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +49,8 @@ class Cell:
     def network_identity(self) -> dict[str, Any]:
         """What decides the layers of `network`."""
         if self.own:
-            return {"own": self.own.digest}
+            spread = self.identity["settings"].get("spread")
+            return {"own": self.own.digest} | ({"spread": spread} if spread else {})
         return {key: getattr(self.settings, key) for key in ("architecture", "hidden", "latents")}
 
     def network(self) -> VAE:
@@ -103,9 +97,12 @@ class Cell:
         )
 
 
-def build_cells(grid: Grid, data_dir: Location | None) -> list[Cell]:
-    """The grid's distinct cells. Whatever can be refused before training is refused here."""
-    builder = _Builder(grid, data_dir)
+def build_cells(grid: Grid, data_dir: Location | None, device: torch.device = CPU) -> list[Cell]:
+    """The grid's distinct cells. Whatever can be refused before training is refused here.
+
+    The user's own modules are tried on `device`.
+    """
+    builder = _Builder(grid, data_dir, device)
     cells = (builder.cell(settings) for settings in grid.cells)
     return list({digest(cell.identity): cell for cell in cells}.values())
 
@@ -113,8 +110,8 @@ def build_cells(grid: Grid, data_dir: Location | None) -> list[Cell]:
 class _Builder:
     """Reads each data set, model and split once, however many cells share it."""
 
-    def __init__(self, grid: Grid, data_dir: Location | None) -> None:
-        self.base, self.data_dir = grid.base, data_dir
+    def __init__(self, grid: Grid, data_dir: Location | None, device: torch.device) -> None:
+        self.base, self.data_dir, self.device = grid.base, data_dir, device
         self.made: dict[tuple[object, ...], Any] = {}
 
     def once(self, make: Callable[[], T], *key: object) -> T:
@@ -130,8 +127,12 @@ class _Builder:
         )
         own = None
         if s.model is not None:
-            key = "own", s.model, s.seen, s.seed, s.copies, images
-            own = self.once(lambda: self.own(s, images), *key)
+            key = "own", s.model, s.seen, s.spread, s.seed, s.copies, images
+            own = self.once(lambda: prepare(s, images, self.base, self.data_dir, self.device), *key)
+            # A cell travels to workers, and the user's own objects need not.
+            s = replace(
+                s, model=s.model if isinstance(s.model, str) else "own model", seen=own.seen
+            )
         prints = self.once(lambda: fingerprints(images.dataset.train), "prints", images.digest)
         seen = own.seen if own else NO_INDICES
         fraction = s.prior_fraction if s.learns_prior else None
@@ -143,30 +144,19 @@ class _Builder:
         _check_network(cell)
         for recipe in filter(None, map(cell.recipe, ("prior", "posterior"))):
             demands = recipe.dropout > 0, recipe.shift, recipe.engine, recipe.precision
-            self.once(partial(_rehearse, cell, recipe), own, images, s.architecture, *demands)
+            rehearse = partial(_rehearse, cell, recipe, self.device if own else CPU)
+            self.once(rehearse, own, images, s.architecture, *demands)
         return cell
 
     def images(self, s: Settings) -> Images:
         source, test = resolve(s.dataset, self.base), resolve(s.test_images, self.base)
         return Images(source, test, s.size, s.binarisation, self.data_dir)
 
-    def own(self, s: Settings, images: Images) -> OwnModel:
-        vae = own_model.load_model(s.model, self.base, s.seed)
-        own_model.check_independence(vae, images.dataset.train)
-        if own_model.gives_probabilities(vae, math.prod(images.shape)):
-            raise InputError(
-                "The decoder's outputs all lie in [0, 1], like probabilities. It must return "
-                "logits: leave out its final sigmoid."
-            )
-        weights = {name: tensor.numpy() for name, tensor in vae.state_dict().items()}
-        seen = own_model.seen_indices(s.seen, images, self.base, self.data_dir, s.copies)
-        return OwnModel(vae, digest([code_digest((vae.encoder, vae.decoder)), weights]), seen)
 
-
-def _rehearse(cell: Cell, recipe: Recipe) -> None:
+def _rehearse(cell: Cell, recipe: Recipe, device: torch.device) -> None:
     """Take no steps, so that the trainer refuses now what it would refuse in mid-run."""
     images, nothing = cell.images.dataset.train[:2], replace(recipe, steps=0)
-    train(cell.network(), images, nothing, shape=cell.images.shape, device="cpu")
+    train(cell.network(), images, nothing, shape=cell.images.shape, device=device)
 
 
 def _check_network(cell: Cell) -> None:
@@ -184,9 +174,5 @@ def _check_network(cell: Cell) -> None:
             f"The network would have about {weights:,} weights; the limit is {MAX_WEIGHTS:,}. "
             "Use smaller images or fewer hidden units."
         )
-    layers = cell.own.vae.modules() if cell.own and s.is_baseline else ()
-    if any(getattr(layer, "track_running_stats", False) for layer in layers):
-        raise InputError(
-            f"The {s.objective!r} baseline would fit batch-normalisation statistics to the bound's "
-            "images, and no bound pays for those. Use a PAC-Bayes objective, which freezes them."
-        )
+    if cell.own:
+        check_use(cell.own, s)

@@ -20,17 +20,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from gibbsvi.runs import InputError, atomic_write, derive_seed, digest, file_checksum
+from gibbsvi.runs import InputError, atomic_write, derive_seed, file_checksum
 from vae_certificates.claims import Losses, claim, losses_key
 from vae_certificates.data.dataset import Pixels
 from vae_certificates.images import Images, constant_decoder_loss
 from vae_certificates.model import VAE, loss_range
-from vae_certificates.own_model import check_independence
+from vae_certificates.probes import check_independence
 from vae_certificates.scoring import Scores, score, score_stochastic
 from vae_certificates.split import Split
+from vae_certificates.tried import draw_key
 from vae_certificates.weights import Pair, Weights, divergences, save_weights
 
-FORMAT = 1
+FORMAT = 2
+_FORMAT_OF_SETTING = {"spread": 2}
 CERTIFICATE = "certificate.json"
 EVIDENCE = "evidence.npz"
 NETWORKS = ("prior", "posterior", "certified")
@@ -59,10 +61,15 @@ class Measurement:
     losses: dict[str, Losses]
 
 
-def draw_key(identity: Mapping[str, Any]) -> str:
-    """Names a model's draw. Asking for other bounds on the same model does not draw again."""
-    settings = {name: value for name, value in identity["settings"].items() if name != "bound"}
-    return digest({**identity, "settings": settings})
+def format_of(settings: Mapping[str, Any]) -> int:
+    """The earliest format that holds these settings. A release that would overlook one of them,
+    and so check another network, refuses the certificate."""
+    return max(_FORMAT_OF_SETTING.get(name, 1) for name in settings)
+
+
+def spread_of(identity: Mapping[str, Any]) -> str:
+    """What the encoder's second output is."""
+    return identity["settings"].get("spread", "log-sd")
 
 
 def seeds_for(identity: Mapping[str, Any]) -> dict[str, int]:
@@ -91,7 +98,7 @@ def measure(
 
     def scored(weights: Weights, chosen: Mapping[str, Pixels]) -> dict[str, Scores]:
         vae.load_state_dict(weights)
-        check_independence(vae, sets["bound"])
+        check_independence(vae, sets["bound"], device)
         return {name: score(vae, x, p_min, seeds[name], device) for name, x in chosen.items()}
 
     drawn = scored(networks.certified, sets)
@@ -201,8 +208,9 @@ def write_certificate(
     for name in NETWORKS:
         save_weights(folder / f"{name}.safetensors", getattr(networks, name))
     content = {
-        "format": FORMAT,
+        "format": format_of(identity["settings"]),
         "dataset": images.name,
+        "spread": spread_of(identity),
         **claims,
         **identity,
         "data_address": images.address(),

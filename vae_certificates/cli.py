@@ -1,11 +1,12 @@
 """The `vae-certificates` command. Heavy libraries are imported only inside the commands."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from gibbsvi.runs import Execution, InputError, run_cli
+from gibbsvi.runs import Execution, InputError, run_cli, say
 from gibbsvi.runs.console import printable
 
 app = App(
@@ -44,7 +45,9 @@ def run(
     from vae_certificates.experiment import compute
     from vae_certificates.grid import read_grid
 
-    results = compute(read_grid(config, budget), out, data_dir, stack, execution)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+        results = compute(read_grid(config, budget), out, data_dir, stack, execution)
     from vae_certificates.reporting import print_results
 
     print_results(results)
@@ -67,7 +70,7 @@ def verify(
     Parameters
     ----------
     folder
-        A model's folder, or a run's folder to check all of its models.
+        A model's folder, or a run's folder to check all of its models and its bounds.csv.
     data_dir
         Where the data sets are, or are downloaded to.
     images
@@ -82,19 +85,14 @@ def verify(
     from gibbsvi.bounds import format_up
     from vae_certificates import verification
 
-    within = sorted(path.parent for path in folder.glob("models/*/certificate.json"))
-    failed = False
-    for each in within or [folder]:
-        outcome = verification.verify(
-            each,
-            data_dir=data_dir,
-            images=images,
-            test_images=test_images,
-            model=model,
-            device=device,
-        )
+    failed, folder = False, folder.expanduser()
+    outcomes = verification.verify_each(folder, data_dir, images, test_images, model, device)
+    for each, outcome in outcomes:
         claims = ", ".join(f"{name} ≤ {format_up(nats)}" for name, nats in outcome.claims.items())
-        lines = [f"Verified {each}: {claims} nats per image." if outcome else f"FAILED {each}:"]
+        verdict = f"Verified {each}: {claims} nats per image."
+        if not claims:
+            verdict = f"Checked {each}: every row follows from the certificates."
+        lines = [verdict if outcome else f"FAILED {each}:"]
         print(printable("\n  ".join([*lines, *outcome.problems])), flush=True)
         failed |= not outcome
     return int(failed)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from gibbsvi.runs import InputError, check_choice
+from gibbsvi.runs import InputError, check_choice, say
 
 HUGE_PAGE = 2**21  # bytes
 
@@ -17,19 +17,61 @@ HUGE_PAGE = 2**21  # bytes
 def choose_device(request: str | torch.device = "auto") -> torch.device:
     """The device that `request` names: "auto", "cpu", "cuda", "cuda:N" or "mps".
 
-    "auto" is the current CUDA GPU if there is one, else the CPU. A named device that is missing
-    is an error: the work never moves elsewhere unasked.
+    "auto" is the current CUDA GPU, else another that PyTorch has kernels for, else the CPU, and
+    says what it passes over. A named device that cannot be used is an error.
     """
     text = str(request).strip().lower()
     numbered = re.fullmatch(r"cuda:([0-9]{1,4})", text)
     kind = "cuda" if numbered else check_choice("device", text, ("auto", "cpu", "cuda", "mps"))
     if kind == "auto":
-        kind = "cuda" if torch.cuda.is_available() else "cpu"
+        return _first_usable()
     if kind == "cuda":
         return _cuda_device(int(numbered[1]) if numbered else None)
     if kind == "mps" and not torch.backends.mps.is_available():
         raise InputError("Device 'mps' was asked for, but PyTorch finds no Apple GPU. Use 'cpu'.")
     return torch.device(kind)
+
+
+def device_for_workers(request: str, chosen: torch.device) -> str:
+    """`request`, under which local workers share out all the cards, unless some cannot be used."""
+    shares = request in ("auto", "cuda") and chosen.type == "cuda"
+    cards = range(torch.cuda.device_count()) if shares else ()
+    if faults := list(filter(None, map(_lacks_kernels, cards))):
+        say(f"{' '.join(faults)} Only {chosen} is used.")
+    return request if shares and not faults else str(chosen)
+
+
+def _first_usable() -> torch.device:
+    if torch.cuda.is_available():
+        for index in dict.fromkeys(
+            [torch.cuda.current_device(), *range(torch.cuda.device_count())]
+        ):
+            if not (fault := _lacks_kernels(index)):
+                return torch.device("cuda", index)
+            say(f"{fault} It is passed over.")
+    return torch.device("cpu")
+
+
+def _lacks_kernels(index: int) -> str | None:
+    """Why this build of PyTorch cannot run on a card, if it cannot.
+
+    Machine code (sm_80) runs on later cards of its own generation, and PTX (compute_80) on all
+    later cards. Code with the suffix "a" runs on that very kind of card alone.
+    """
+    builds = torch.cuda.get_arch_list()
+    codes = [re.fullmatch(r"(sm|compute)_(\d+)(\d)([a-z]?)", build) for build in builds]
+    if not any(codes):  # as with ROCm, which has other names
+        return None
+    card = torch.cuda.get_device_capability(index)
+    for kind, major, minor, suffix in (code.groups() for code in codes if code):
+        built = int(major), int(minor)
+        reaches = built[0] == card[0] or (kind == "compute" and not suffix)
+        if built == card or (built < card and reaches and suffix != "a"):
+            return None
+    return (
+        f"cuda:{index} has compute capability {card[0]}.{card[1]}, but PyTorch {torch.__version__} "
+        f"has kernels only for {', '.join(builds)}."
+    )
 
 
 def _cuda_device(index: int | None) -> torch.device:
@@ -43,7 +85,10 @@ def _cuda_device(index: int | None) -> torch.device:
         raise InputError(
             f"Device 'cuda:{index}' was asked for, but the GPUs are numbered 0 to {count - 1}."
         )
-    return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+    index = torch.cuda.current_device() if index is None else index
+    if fault := _lacks_kernels(index):
+        raise InputError(f"{fault} Install a build for this card, or use 'cpu'.")
+    return torch.device("cuda", index)
 
 
 def describe_device(device: torch.device) -> str:

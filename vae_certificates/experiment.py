@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import warnings
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from gibbsvi.runs import (
@@ -18,6 +20,7 @@ from vae_certificates.grid import Config, Grid, read_grid
 from vae_certificates.settings import KEYS
 
 if TYPE_CHECKING:
+    import torch
     from pandas import DataFrame
     from torch import nn
 
@@ -58,37 +61,43 @@ def compute(
     from vae_certificates import stages
     from vae_certificates.cell import build_cells
     from vae_certificates.labels import label_models
-    from vae_certificates.plan import make_plan, note_tried
+    from vae_certificates.plan import doubts_about, make_plan, note_tried
+    from vae_certificates.precision import no_autocast
     from vae_certificates.reporting import read_results, write_report
 
-    execution = execution or Execution()
-    on_gpu = _announce_device(execution)
-    cells = build_cells(grid, data_dir)
+    execution, device = _settle_device(execution or Execution())
+    on_gpu = device.type == "cuda" or execution.device.startswith("cuda") or bool(execution.gpus)
+    cells = build_cells(grid, data_dir, device)
+    for doubt in doubts_about(cells):
+        warnings.warn(doubt, stacklevel=3)
     store = create_run(out, make_plan(grid.title, cells))
     note_tried(store.folder, cells)
     labels = label_models(store.plan["models"])
     for stage, title in (("prior", "Priors"), ("posterior", "Posteriors")):
         size = stack or (GPU_STACK if on_gpu else 1)
         if tasks := list(stages.training_tasks(cells, stage, store, size, labels)):
-            run_tasks(tasks, store, execution, title=title)
+            with no_autocast(device):
+                run_tasks(tasks, store, execution, title=title)
             stages.remove_checkpoints(cells, stage, store)
     certificates = stages.certificate_tasks(cells, store, labels)
     run_tasks(certificates, store, execution, title="Certificates")
     results = read_results(store)  # by this run's plan, even if another run shares the folder
     write_report(results)
+    if results.weakness:
+        warnings.warn(results.weakness, stacklevel=3)
     return results
 
 
-def _announce_device(execution: Execution) -> bool:
-    """Say where the work will run, and return whether that is a CUDA GPU."""
-    from vae_certificates.devices import choose_device, describe_device
+def _settle_device(execution: Execution) -> tuple[Execution, torch.device]:
+    """Say where the work will run. Return what the workers are told, and this process's device."""
+    from vae_certificates.devices import choose_device, describe_device, device_for_workers
 
     if execution.executor != "local":
         say(f"Device: {execution.device}, on each {execution.executor} worker.")
-        return execution.device.startswith("cuda") or bool(execution.gpus)
+        return execution, choose_device("cpu")
     device = choose_device(execution.device)
     say(f"Device: {'cpu' if device.type == 'cpu' else describe_device(device)}.")
-    return device.type == "cuda"
+    return replace(execution, device=device_for_workers(execution.device, device)), device
 
 
 def certify(
@@ -105,9 +114,10 @@ def certify(
     """Certify your own VAE, and return its certificate.json with the model's `folder` added.
 
     `seen` says which of `images` the modules have met: "none", their indices, or the images that
-    they were trained on. The bound uses the others. `settings` are those of a TOML file, but
-    nothing is trained unless you give `prior_steps` or `posterior_steps`, and without a posterior
-    `sigma` is 0: the certificate is then for the modules exactly as they are.
+    they were trained on. The bound uses the others. Say with `spread` what the encoder's second
+    output is: "log-variance", "log-sd", "sd" or "variance". `settings` are those of a TOML file,
+    but nothing is trained unless you give `prior_steps` or `posterior_steps`, and without a
+    posterior `sigma` is 0: the certificate is then for the modules exactly as they are.
     """
     given = check_keys("certify", settings, set(KEYS) - {"dataset", "model", "seen"})
     lists = [name for name, value in given.items() if isinstance(value, list) and name != "bound"]
@@ -124,4 +134,5 @@ def certify(
     (model,) = results.models
     if model.certificate is None:
         raise RuntimeError(f"There is no certificate. {model.error}")
-    return model.certificate | {"folder": results.store.folder / model.entry["folder"]}
+    folder = results.store.folder / model.entry["folder"]
+    return {"spread": "log-sd", **model.certificate, "folder": folder}

@@ -40,9 +40,3 @@ def status(folder: str | os.PathLike[str]) -> dict[str, Status]:
     store = open_run(folder)
     models: list[dict[str, Any]] = store.plan["models"]
     return {stage: store.status(m[stage] for m in models if m[stage]) for stage in STAGES}
-
-
-def count_tried(store: Store) -> int:
-    """The pairs of model and bound ever asked for in this folder, whatever became of them."""
-    earlier = {path.stem for path in (store.folder / TRIED).glob("*.json")}
-    return len(earlier.union(*(model["candidates"] for model in store.plan["models"])))

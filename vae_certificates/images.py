@@ -51,6 +51,7 @@ class Images:
         self.name, self.shape, self.digest = dataset.name, dataset.shape, dataset.digest
         self.binarisation = "as given" if dataset.binary else binarisation
         self.notices = (*dataset.notices, f"{self.name}: {BINARISATIONS[self.binarisation]}")
+        self.doubts: dict[str, tuple[str, ...]] = {"drop": (), "keep": ()}
 
     def _read(self) -> Dataset:
         return load_dataset(self.source, self.data_dir, test=self.test_source, size=self.size)

@@ -61,6 +61,8 @@ def _traits(model: dict[str, Any]) -> dict[str, str]:
         "sigma": "/".join(f"{sigma:g}" for sigma in sigmas),
     }
     traits.setdefault("copies", "drop")
+    if model["own_model"]:
+        traits.setdefault("spread", "log-sd")
     if traits.get("prior") not in ("zero", "random"):  # these set their own start
         traits.setdefault("start", "uniform")
     if spec["data"]["binarisation"] != "as given":

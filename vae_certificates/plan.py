@@ -13,8 +13,9 @@ from typing import Any
 
 from gibbsvi.runs import atomic_write, digest
 from vae_certificates.cell import Cell
-from vae_certificates.certificate import FORMAT, draw_key
+from vae_certificates.certificate import format_of
 from vae_certificates.folder import PLAN_FORMAT, TRIED
+from vae_certificates.tried import candidates
 
 Spec = dict[str, Any]
 
@@ -37,7 +38,8 @@ def training_spec(cell: Cell, stage: str) -> Spec | None:
 
 def certificate_spec(cell: Cell) -> Spec:
     trainings = [training_spec(cell, stage) for stage in ("prior", "posterior")]
-    return {"stage": "certificate", "format": FORMAT, **cell.identity, "after": digest(trainings)}
+    version = format_of(cell.identity["settings"])
+    return {"stage": "certificate", "format": version, **cell.identity, "after": digest(trainings)}
 
 
 def model_folder(cell: Cell) -> str:
@@ -54,21 +56,24 @@ def make_plan(title: str, cells: list[Cell]) -> dict[str, Any]:
         {
             "folder": model_folder(cell),
             "dataset": cell.images.name,
-            "own_model": _own_name(cell),
+            "own_model": cell.settings.model,
             "prior": training_spec(cell, "prior"),
             "posterior": training_spec(cell, "posterior"),
             "certificate": certificate_spec(cell),
-            "candidates": _candidates(cell),
+            "candidates": candidates(cell.identity),
         }
         for cell in cells
     ]
     notices = dict.fromkeys(notice for cell in cells for notice in notices_of(cell))
-    return {"format": PLAN_FORMAT, "title": title, "models": models, "notices": list(notices)}
+    told = [*notices, *doubts_about(cells)]
+    return {"format": PLAN_FORMAT, "title": title, "models": models, "notices": told}
 
 
-def _own_name(cell: Cell) -> str | None:
-    model = cell.settings.model
-    return model if isinstance(model, str) or model is None else "own model"
+def doubts_about(cells: list[Cell]) -> list[str]:
+    """What the user must be warned of before the work starts."""
+    own = (doubt for cell in cells if cell.own for doubt in cell.own.doubts)
+    data = (doubt for cell in cells for doubt in cell.images.doubts[cell.settings.copies])
+    return list(dict.fromkeys([*own, *data]))
 
 
 def notices_of(cell: Cell) -> list[str]:
@@ -94,10 +99,6 @@ def notices_of(cell: Cell) -> list[str]:
     return notices
 
 
-def _candidates(cell: Cell) -> list[str]:
-    return [f"{draw_key(cell.identity)[:24]}-{bound}" for bound in cell.settings.bound]
-
-
 def note_tried(folder: Path, cells: list[Cell]) -> None:
     """Enter each model and bound in the folder's account of delta, before any result is seen.
 
@@ -105,6 +106,6 @@ def note_tried(folder: Path, cells: list[Cell]) -> None:
     """
     for cell in cells:
         entry = json.dumps({"format": PLAN_FORMAT, "folder": model_folder(cell)}) + "\n"
-        for name in _candidates(cell):
+        for name in candidates(cell.identity):
             if not (path := folder / TRIED / f"{name}.json").exists():
                 atomic_write(path, entry.encode(), sync=False)

@@ -7,8 +7,7 @@ image gets one latent z of its own, which keeps the losses independent and costs
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,7 +18,8 @@ from torch import Tensor, nn
 
 from gibbsvi.runs import InputError, derive_seed
 from vae_certificates.data.dataset import Pixels
-from vae_certificates.model import VAE, Pass, clamped_loss, latent_size, loss_range, rate
+from vae_certificates.model import VAE, Pass, clamped_loss, loss_range, rate
+from vae_certificates.precision import full_precision
 from vae_certificates.split import frozen_stream
 from vae_certificates.training.perceptron import perceptron_sizes
 from vae_certificates.weights import Pair, level_of, perturb, weights_of
@@ -38,16 +38,15 @@ class Scores:
 
 def score(vae: VAE, images: Pixels, p_min: float, seed: int, device: torch.device) -> Scores:
     """The losses of one fixed network."""
-    latents = latent_size(vae, images.shape[1])
-    return _score(copy.deepcopy(vae).to(device).eval(), latents, images, p_min, seed, device)
+    network, latents = _placed(vae, images, device)
+    return _score(network, latents, images, p_min, seed, device)
 
 
 def score_stochastic(
     vae: VAE, levels: Pair, images: Pixels, p_min: float, seed: int, device: torch.device
 ) -> Scores:
     """The losses when every image meets its own draw of the weights from N(vae's, levels^2)."""
-    latents = latent_size(vae, images.shape[1])
-    network = copy.deepcopy(vae).to(device).eval()
+    network, latents = _placed(vae, images, device)
     stream = frozen_stream(derive_seed(seed, "weights of each image"))
     if perceptron_sizes(network) is None:
         forward = partial(_image_by_image, network, weights_of(vae), levels, stream)
@@ -94,7 +93,7 @@ def _score(
     stream = frozen_stream(seed)
     size = max(4, min(_BATCH, _BATCH_PIXELS // images.shape[1]))
     losses, rates = [], []
-    with _full_precision(device):
+    with full_precision(device):
         for batch in np.array_split(images, -(-len(images) // size)):
             x = torch.tensor(batch)
             noise = torch.from_numpy(stream.standard_normal((len(x), latents))).float()
@@ -112,28 +111,28 @@ def _score(
     )
 
 
-@contextmanager
-def _full_precision(device: torch.device) -> Iterator[None]:
-    """Turn off autocast and TensorFloat-32, whatever the caller has chosen."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        cudnn = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
-        with cudnn, torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        torch.set_float32_matmul_precision(before)
+@torch.no_grad()
+def _placed(vae: VAE, images: Pixels, device: torch.device) -> tuple[VAE, int]:
+    """A copy on the device, in evaluation mode, and its number of latents."""
+    network = copy.deepcopy(vae).to(device).eval()
+    with full_precision(device):
+        mean, _ = network.encoder(torch.tensor(images[[0, 0]]).to(device))
+    return network, mean.shape[1]
 
 
 @torch.no_grad()
-def pictures(vae: VAE, images: Pixels, seed: int) -> dict[str, NDArray[np.uint8]]:
+def pictures(
+    vae: VAE, images: Pixels, seed: int, device: torch.device
+) -> dict[str, NDArray[np.uint8]]:
     """`images`, their reconstructions and as many samples, as pixel probabilities from 0 to 255."""
-    x = torch.tensor(images)
-    draws = frozen_stream(seed).standard_normal((2, len(x), latent_size(vae, x.shape[1])))
-    noise, codes = torch.from_numpy(draws).float()
-    shown = {
-        "originals": x,
-        "reconstructions": vae(x, noise).logits.sigmoid(),
-        "samples": vae.decoder(codes).sigmoid(),
-    }
-    return {name: (255 * rows).round().byte().numpy() for name, rows in shown.items()}
+    network, latents = _placed(vae, images, device)
+    x = torch.tensor(images).to(device)
+    draws = frozen_stream(seed).standard_normal((2, len(x), latents))
+    noise, codes = torch.from_numpy(draws).float().to(device)
+    with full_precision(device):
+        shown = {
+            "originals": x,
+            "reconstructions": network(x, noise).logits.sigmoid(),
+            "samples": network.decoder(codes).sigmoid(),
+        }
+    return {name: (255 * rows.cpu()).round().byte().numpy() for name, rows in shown.items()}

@@ -9,6 +9,7 @@ from gibbsvi.runs import InputError, check_choice, check_number
 from vae_certificates.training import recipe
 
 BOUNDS = ("kl", "renyi", "averaged", "product", "betting")
+SPREADS = ("log-sd", "log-variance", "sd", "variance")
 SMALLEST_SIGMA = 1e-6  # below it, float32 weights would round much of the noise away
 
 
@@ -60,6 +61,7 @@ class Settings:
     start: str = "uniform"
     model: Any = None
     seen: Any = None
+    spread: str | None = None
     p_min: float = 0.005
     # Step 1: the prior
     prior: str = "beta-vae"
@@ -111,6 +113,8 @@ class Settings:
             raise InputError("`start` is for the built-in networks. Yours starts at its weights.")
         if self.model is None and self.seen is not None:
             raise InputError("`seen` describes your own `model`, and none is given.")
+        if self.model is None and self.spread not in (None, "log-sd"):
+            raise InputError("`spread` describes your own `model`, and none is given.")
 
     def _check_sigmas(self) -> None:
         if any(0 < sigma < SMALLEST_SIGMA for sigma in self.sigmas):
@@ -162,6 +166,8 @@ class Settings:
             names.add("copies")
         if self.model is None:
             names |= {"architecture", "hidden", "latents"}
+        if self.spread not in (None, "log-sd"):
+            names.add("spread")
         if self.starts_clamped:
             names.add("start")
         if not self.is_baseline:
@@ -193,6 +199,8 @@ def check_setting(name: str, value: Any) -> Any:
         if not names:
             raise InputError(f"bound is an empty list. Choose from: {', '.join(BOUNDS)}.")
         return tuple(dict.fromkeys(check_choice("bound", each, BOUNDS) for each in names))
+    if name == "spread" and value is not None:
+        return check_choice(name, value, SPREADS)
     if name in _CHOICES:
         return check_choice(name, value, _CHOICES[name])
     if name in _RANGES and not (value is None and name in _OPTIONAL):

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import torch
+
 from gibbsvi.runs import InputError, Output, Record, Store, Task, TaskContext, TaskGroup, digest
 from vae_certificates.cell import Cell
 from vae_certificates.certificate import (
@@ -150,13 +152,13 @@ def _certify(cell: Cell, store: Store, context: TaskContext) -> Output:
     )
     vae.load_state_dict(certified)
     files = [folder / name for name in (CERTIFICATE, *evidence_files())]
-    return Output(content, _pictures(vae, cell, seeds), files)
+    return Output(content, _pictures(vae, cell, seeds, device), files)
 
 
-def _pictures(vae: VAE, cell: Cell, seeds: dict[str, int]) -> dict[str, Any]:
+def _pictures(vae: VAE, cell: Cell, seeds: dict[str, int], device: torch.device) -> dict[str, Any]:
     part = "train" if cell.images.dataset.test is None else "test"
     images = cell.images.for_scoring(part, seeds["pixels"])
     assert images is not None
     pool = cell.split.bound if part == "train" else range(len(images))
     chosen = list(pool[:: max(1, len(pool) // PICTURES)][:PICTURES])
-    return pictures(vae, images[chosen], seeds["test"])
+    return pictures(vae, images[chosen], seeds["test"], device)

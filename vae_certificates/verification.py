@@ -24,13 +24,16 @@ import torch
 from safetensors import SafetensorError
 
 from gibbsvi.runs import InputError, digest, file_checksum
+from gibbsvi.runs.store import MANIFEST
 from vae_certificates import certificate as stored
 from vae_certificates.data import DATASETS
 from vae_certificates.devices import choose_device
 from vae_certificates.images import Images, Location, resolve
 from vae_certificates.model import VAE, build_vae
 from vae_certificates.own_model import load_model
+from vae_certificates.settings import SPREADS
 from vae_certificates.split import NO_INDICES, Split, fingerprints, make_split
+from vae_certificates.tried import IDENTITY
 from vae_certificates.weights import draw_weights, load_weights
 
 IMAGE_TOLERANCE = 1e-3  # relative, on one image's loss
@@ -38,7 +41,7 @@ MEAN_TOLERANCE = 1e-4  # relative, on means that no bound uses, such as the test
 EXACT = 1e-9  # relative, on what is computed in float64 from the stored files
 NOISE_DEVIATIONS = 6  # an honest draw's log-ratio lies further below its mean once in 10^9 times
 _MEANS = ("train_nats", "test_nats", "test_se_nats", "rate_nats")
-_IDENTITY = ("settings", "data", "split", "own_model")
+_MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError)
 
 
 @dataclass(frozen=True)
@@ -67,10 +70,59 @@ def verify(
 ) -> Verification:
     """Compute the certificate in `folder` again, and list whatever does not agree.
 
+    In a run's folder, that is every model's certificate, and then bounds.csv with its best rows.
     `images` and `test_images` are needed if the data were arrays or have moved, and `model` if
     the networks are your own. InputError means that the check could not be made.
     """
-    folder, chosen = Path(folder).expanduser(), choose_device(device)
+    folder = Path(folder).expanduser()
+    outcomes = dict(verify_each(folder, data_dir, images, test_images, model, device))
+    if folder in outcomes:
+        return outcomes[folder]
+    named = {path.relative_to(folder).as_posix(): each for path, each in outcomes.items()}
+    problems = tuple(f"{name}: {text}" for name, each in named.items() for text in each.problems)
+    claims = {
+        f"{name}/{b}": nats for name, each in named.items() for b, nats in each.claims.items()
+    }
+    return Verification(problems, {} if problems else claims)
+
+
+def verify_each(
+    folder: Path, data_dir: Location | None, images: Any, test_images: Any, model: Any, device: str
+) -> Iterator[tuple[Path, Verification]]:
+    """The outcome for a model's folder, or for each model of a run and then for its table."""
+    chosen, table = choose_device(device), folder / "bounds.csv"
+    within = sorted(path.parent for path in folder.glob("models/*/certificate.json"))
+    is_run = (folder / MANIFEST).exists() or (table.exists() and bool(within))
+    for each in within or ([] if is_run and table.exists() else [folder]):
+        yield each, _verify_model(each, data_dir, images, test_images, model, chosen)
+    if is_run:
+        yield table, _verify_table(folder, bool(within))
+
+
+def _verify_table(folder: Path, has_models: bool) -> Verification:
+    from vae_certificates.reporting.audit import table_problems  # pandas, for runs only
+
+    try:
+        problems = table_problems(folder)
+    except InputError:
+        raise
+    except (*_MALFORMED, OSError, EOFError, RecursionError, zipfile.BadZipFile) as error:
+        return Verification((f"The table cannot be rebuilt from these files: {error!r}.",), {})
+    if problems:
+        problems.append("`vae-certificates report` writes the table again from the records.")
+    elif not has_models:
+        raise InputError(f"The run in {folder} has no certificate to check.")
+    return Verification(tuple(problems), {})
+
+
+def _verify_model(
+    folder: Path,
+    data_dir: Location | None,
+    images: Any,
+    test_images: Any,
+    model: Any,
+    device: torch.device,
+) -> Verification:
     try:
         content = _read_certificate(folder)
         _check_files(folder, content)
@@ -78,12 +130,12 @@ def verify(
         evidence = _read_evidence(folder)
         split = _check_split(content, evidence, data)
         networks = _read_networks(folder, content, _network(content, data, model))
-        problems = tuple(_compare(content, evidence, networks, data, split, chosen))
+        problems = tuple(_compare(content, evidence, networks, data, split, device))
     except _Mismatch as mismatch:
         problems = (str(mismatch),)
     except InputError:
         raise
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError) as error:
+    except _MALFORMED as error:
         problems = (f"The files are not laid out as a certificate's are: {error!r}.",)
     claims = [] if problems else [content, *content["other_bounds"]]
     return Verification(problems, {each["bound"]: each["certificate_nats"] for each in claims})
@@ -99,19 +151,24 @@ def _read_certificate(folder: Path) -> dict[str, Any]:
         ) from error
     except (ValueError, RecursionError) as error:
         raise _Mismatch(f"{stored.CERTIFICATE} is not valid JSON: {error}.") from error
-    if content["format"] > stored.FORMAT:
+    version = content["format"]
+    if version > stored.FORMAT or version > stored.format_of(content["settings"]):
         raise InputError(
-            f"{path} has format {content['format']}, but this version of gibbsvi reads formats up "
-            f"to {stored.FORMAT}. Upgrade gibbsvi."
+            f"{path} has format {version}, with content that this version of gibbsvi does not "
+            "know. Upgrade gibbsvi."
         )
     seeds = {use: str(seed) for use, seed in stored.seeds_for(_identity(content)).items()}
     if content["seeds"] != seeds:
         raise _Mismatch("The seeds are not those that the stated settings, data and split give.")
+    if version < stored.format_of(content["settings"]):
+        raise _Mismatch(f"Format {version} cannot hold these settings.")
+    if content.get("spread", "log-sd") != stored.spread_of(content):
+        raise _Mismatch("The spread is not the one that the settings give.")
     return content
 
 
 def _identity(content: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: content[name] for name in _IDENTITY}
+    return {name: content[name] for name in IDENTITY}
 
 
 def _check_files(folder: Path, content: Mapping[str, Any]) -> None:
@@ -179,7 +236,9 @@ def _network(content: Mapping[str, Any], images: Images, model: Any) -> VAE:
             "This certificate is for its author's own modules, and verify never runs code that a "
             "folder holds or names. Read their source, then pass it: --model FILE.py:NAME."
         )
-    return load_model(model, Path.cwd())
+    if (spread := stored.spread_of(content)) not in SPREADS:
+        raise _Mismatch(f"The spread {spread!r} is none of {', '.join(SPREADS)}.")
+    return load_model(model, Path.cwd(), spread, math.prod(images.shape))
 
 
 def _read_networks(folder: Path, content: Mapping[str, Any], vae: VAE) -> stored.Networks:

@@ -10,6 +10,11 @@ from vae_certificates.data.dataset import Dataset, Pixels
 from vae_certificates.data.limits import check_image_size, check_size
 
 _RANGES = "Pixels must lie in 0-1 or in 0-255"
+_STANDARDISED = (
+    "Give the images as they were before any standardisation. If your own model was trained on "
+    "standardised or rescaled inputs, it must still get those: standardise inside the encoder, "
+    "as the first step of its `forward`, where pixels arrive in 0-1."
+)
 
 
 def as_images(array: np.ndarray, where: str) -> Pixels:
@@ -68,7 +73,7 @@ def _scale(array: np.ndarray, where: str) -> int:
         raise InputError(f"{_first(array, np.isnan(array), where)}. {_RANGES}.")
     if low < 0 or high > 255:
         outside = _first(array, (array < 0) | (array > 255), where)
-        raise InputError(f"{outside}. {_RANGES}; undo any standardisation, or rescale.")
+        raise InputError(f"{outside}. {_RANGES}. {_STANDARDISED}")
     if high <= 1:
         return 1
     # A few values past 1 must not turn images in 0-1 into nearly black images in 0-255.

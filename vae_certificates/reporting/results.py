@@ -14,10 +14,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from gibbsvi.bounds import format_up
 from gibbsvi.runs import Record, Store, digest
 from vae_certificates.claims import claim
-from vae_certificates.folder import STAGES, count_tried
+from vae_certificates.folder import STAGES
 from vae_certificates.labels import BASELINES, label_models
+from vae_certificates.tried import count_tried
 
 _SUMMARY = ("train_nats", "test_nats", "test_se_nats", "rate_nats")
 _FACTS = ("loss_range", "log_ratio", "distance", "stochastic_kl", "constant_decoder_nats")
@@ -62,21 +64,50 @@ class Results:
     tried: int
     notices: list[str]
 
+    @property
+    def weakness(self) -> str | None:
+        """A warning, if some certificates promise less than ignoring the image achieves."""
+        return _weakness(self.table)
+
 
 def read_results(store: Store) -> Results:
     """Read a run, finished or not."""
-    entries, tried = store.plan["models"], count_tried(store)
+    return make_results(store, read_models(store))
+
+
+def read_models(store: Store) -> list[Model]:
+    entries = store.plan["models"]
     labels = label_models(entries)
     specs = {digest(e[stage]): e[stage] for e in entries for stage in STAGES if e[stage]}
     records = {key: store.get(spec) for key, spec in specs.items()}
-    models = [
+    return [
         Model(e, labels[e["folder"]], {s: r for s in STAGES if (r := records.get(digest(e[s])))})
         for e in entries
     ]
+
+
+def make_results(store: Store, models: list[Model]) -> Results:
+    tried = count_tried(store)
     rows = [row for model in models for row in _rows(model)]
     best = _best_rows(store, models, tried) if tried > 1 else []
-    notices = [*store.plan["notices"], *_notices(models, tried - len(rows))]
-    return Results(store, models, _frame([*rows, *best]), tried, notices)
+    table = _frame([*rows, *best])
+    notices = [*store.plan["notices"], *_notices(models, tried - len(rows)), _weakness(table)]
+    return Results(store, models, table, tried, list(filter(None, notices)))
+
+
+def _weakness(table: pd.DataFrame) -> str | None:
+    done = table[(table["row"] == "model") & (table["status"] == "done")]
+    weak = done[done["certificate_nats"] > done["constant_decoder_nats"]]
+    if weak.empty:
+        return None
+    row = weak.sort_values("certificate_nats").iloc[0]
+    count = f"{len(weak):,} of the {len(done):,} certificates {'is' if len(weak) == 1 else 'are'}"
+    return (
+        f"{count if len(done) > 1 else 'The certificate is'} above the loss of the constant "
+        f"decoder, which ignores the image: {'from ' if len(weak) > 1 else ''}"
+        f"{format_up(row['certificate_nats'])} nats against {row['constant_decoder_nats']:.2f}. "
+        "Such a bound is valid, but does not show that the model has learnt anything."
+    )
 
 
 def _rows(model: Model) -> list[dict[str, Any]]:

@@ -1,0 +1,90 @@
+"""Checking a run's bounds.csv against its models' certificates and its account of delta."""
+
+from __future__ import annotations
+
+import csv
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gibbsvi.report.cells import for_csv, rows_of
+from gibbsvi.runs import InputError, Record, Store, digest
+from vae_certificates.folder import open_run
+from vae_certificates.reporting.results import Model, make_results, read_models
+from vae_certificates.tried import IDENTITY
+
+TABLE = "bounds.csv"
+_KEY = ("row", "folder", "bound")
+_NEEDED = (*_KEY, "model", "certificate_nats", "delta", "valid_for", "status")
+_EXACT = 1e-9  # relative: a best row is computed again, perhaps on another machine
+_MOST_FIELDS = 4
+
+Row = dict[str, str]
+
+
+def table_problems(folder: Path) -> list[str]:
+    """Where the table departs from the one that the certificates give. They are taken as true."""
+    try:
+        store = open_run(folder)
+    except InputError as error:
+        raise InputError(f"{TABLE} cannot be checked. {error}") from error
+    try:
+        with open(folder / TABLE, encoding="utf-8-sig", newline="") as file:
+            reader = csv.DictReader(file, restval="")
+            found, columns = list(reader), reader.fieldnames or []
+    except (OSError, ValueError, csv.Error) as error:
+        return [f"{TABLE} cannot be read: {getattr(error, 'strerror', error)}."]
+    if wrong := [name for name in (*_NEEDED, *columns) if columns.count(name) != 1]:
+        return [f"{TABLE} must have exactly one column named {wrong[0]}."]
+    models = [_as_certified(model, store) for model in read_models(store)]
+    if strangers := [model for model in models if model.certificate and not _is_planned(model)]:
+        return [f"{model.entry['folder']} is not the model of the plan." for model in strangers]
+    table = make_results(store, models).table
+    expected = [dict(zip(table, map(for_csv, row), strict=True)) for row in rows_of(table)]
+    return list(_differences(found, expected))
+
+
+def _as_certified(model: Model, store: Store) -> Model:
+    """The model with its certificate.json, which `verify` checks, in place of the record's copy."""
+    path = store.folder / model.entry["folder"] / "certificate.json"
+    records = {s: r for s, r in model.records.items() if s != "certificate" or r.status != "done"}
+    if path.is_file() and path.parent.parent == store.folder / "models":
+        content = json.loads(path.read_bytes())
+        records["certificate"] = Record(model.entry["certificate"], "done", values=content)
+    return replace(model, records=records)
+
+
+def _is_planned(model: Model) -> bool:
+    specs: list[Any] = [model.certificate, model.entry["certificate"]]
+    return len({digest([spec[name] for name in IDENTITY]) for spec in specs}) == 1
+
+
+def _differences(found: list[Row], expected: list[Row]) -> Iterator[str]:
+    waiting = {_name(row): row for row in expected}
+    for row in found:
+        if (ours := waiting.pop(_name(row), None)) is None:
+            yield f"{TABLE} has a {_name(row)} that the certificates do not give."
+            continue
+        wrong = [name for name in ours if name in row and not _same(row[name], ours[name])]
+        for name in wrong[:_MOST_FIELDS]:
+            yield (
+                f"In the {_name(row)}, {name} is {row[name]!r} in {TABLE}, but comes out as "
+                f"{ours[name]!r}."
+            )
+    yield from (f"{TABLE} lacks the {name}." for name in waiting)
+
+
+def _name(row: Row) -> str:
+    return "{} row for {} ({})".format(*(row[name] for name in _KEY))
+
+
+def _same(found: str, expected: str) -> bool:
+    try:
+        return found == expected or math.isclose(
+            float(found), float(expected), rel_tol=_EXACT, abs_tol=0
+        )
+    except ValueError:
+        return False
