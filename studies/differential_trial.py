@@ -1,0 +1,107 @@
+"""One case: its compiled loss against torch, and each method against quadrature."""
+
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from differential_cases import Case, draw_case
+from differential_reference import Reference, reference
+from differential_rules import Gaussians, outside_support, sampler_faults
+
+import gibbsvi
+from gibbsvi.runs import InputError
+from gibbsvi.target import make_target
+
+OUTCOMES = ("right", "flagged", "refused", "crashed", "wrong and converged", "no reference")
+SAMPLERS = ("exact", "smc", "mcmc", "pymc")
+ORDINARY = ("vi-full", "vi-diagonal", "vi-isotropic")
+GENERALISED = ("gvi-renyi", "gvi-chi2", "gvi-wasserstein")
+METHODS = ("loss", *SAMPLERS, *ORDINARY, *GENERALISED, "dvi-kl", "dvi-renyi")
+DRAWS = 2000
+Verdict = tuple[str, str]  # an outcome, and why
+
+
+def methods_for(case: Case) -> list[str]:
+    """The methods that the manual offers for this case. The slower or rarer ones take turns."""
+    number, methods = case.number, ["loss", "exact", "smc"]
+    if case.continuous:
+        methods += ["mcmc", ORDINARY[number % 3]]
+        if case.prior.source.startswith(("D.Normal", "D.MultivariateNormal")):
+            methods.append(GENERALISED[number // 3 % 3])
+    if number % 5 == 0:
+        methods.append("dvi-renyi" if number % 10 else "dvi-kl")
+    return methods + ["pymc"] * (number % 50 == 49)
+
+
+def loss_verdict(case: Case) -> Verdict:
+    """Risks and slopes as the methods get them, wherever one call of plain torch is finite."""
+    size, rng = case.torch_prior().sample().numel(), np.random.default_rng(case.number)
+    points = rng.normal(size=(12, size)) * np.repeat([1e-9, 1, 30, 1e4], 3)[:, None]
+    ties = np.outer([0, 1, -1, 2, case.data[0, 0], case.data[0, 2]], np.ones(size))
+    theta, rows = torch.tensor(np.r_[points, ties], requires_grad=True), torch.tensor(case.data)
+    risks = torch.stack([case.loss(t, rows).mean() for t in theta])
+    slopes = torch.autograd.grad(risks.sum(), theta) if case.continuous else ()
+    wanted = torch.cat([risks[:, None], *slopes], 1).detach().numpy()
+
+    problem = gibbsvi.Problem(case.loss, torch.distributions.Normal(torch.zeros(size), 1.0))
+    target = make_target(problem, case.data[None], case.lam, case.continuous)
+    value, slope = target.risk_blocks.evaluate(theta[None], target.index, case.continuous)
+    found = torch.cat([value.T, *(slope if case.continuous else ())], 1).numpy()
+    magnitude = 1 + np.nan_to_num(abs(wanted), posinf=0).max(1, keepdims=True)
+    bad = (np.isfinite(wanted) & ~np.isclose(found, wanted, 1e-8, 1e-10 * magnitude)).any(1)
+    if not bad.any():
+        return "right", type(target.risk_blocks).__name__
+    j = bad.argmax()
+    return "wrong and converged", f"at {theta[j].tolist()}: {wanted[j]}, not {found[j]}"
+
+
+def fit_case(case: Case, method: str) -> gibbsvi.Fit:
+    problem = gibbsvi.Problem(case.loss, case.torch_prior())
+    return gibbsvi.fit(problem, case.data, case.lam, method, case.number, draws=DRAWS)
+
+
+def fit_verdict(case: Case, method: str, true: Reference | None) -> Verdict | None:
+    """None where the method's target, the moments in free coordinates, has no fair reference."""
+    gaussians = None
+    if method not in SAMPLERS and true is not None:
+        gaussians = Gaussians(case, gibbsvi.Problem(case.loss, case.torch_prior())._space, true)
+        if method.startswith("dvi") and not gaussians.can_match_moments():
+            return None
+    fit = fit_case(case, method)
+    diagnostics = ", ".join(f"{name} {value:.4g}" for name, value in fit.diagnostics.items())
+    if not fit.converged:
+        return "flagged", diagnostics
+    if true is None:
+        return "no reference", diagnostics
+    faults = outside_support(case, fit.draws)
+    faults += gaussians.faults(fit) if gaussians else sampler_faults(fit, true)
+    return "wrong and converged" if faults else "right", "; ".join([*faults, diagnostics])
+
+
+def _guarded(verdict: Callable[[], Verdict | None]) -> Verdict | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return verdict()
+    except InputError as error:
+        return "refused", str(error)
+    except Exception:
+        return "crashed", traceback.format_exc(-4)
+
+
+def trial(number: int, methods: Sequence[str] = METHODS) -> list[dict[str, Any]]:
+    """A row for each of these methods that the case calls for."""
+    case = draw_case(number)
+    chosen, rows = [name for name in methods_for(case) if name in methods], []
+    true = reference(case) if set(chosen) - {"loss"} else None
+    for method in chosen:
+        judge = loss_verdict if method == "loss" else partial(fit_verdict, method=method, true=true)
+        start = time.process_time()
+        if verdict := _guarded(partial(judge, case)):
+            row = {"case": number, "method": method, "outcome": verdict[0], "why": verdict[1]}
+            rows.append(row | {"seconds": time.process_time() - start})
+    return rows
