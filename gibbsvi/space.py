@@ -1,9 +1,8 @@
 """The prior, seen in free coordinates.
 
-Every method works on u in R^p, with theta = T(u) covering the prior's support. T is the identity
-for a prior on all of R^p. For a uniform prior it is the normal distribution function, which makes
-the prior on u standard normal. For any other support it is torch's own bijection. A Gaussian in u
-therefore has a finite KL to a prior of bounded support, which a Gaussian in theta has not.
+Every method works on u in R^p, with theta = T(u) covering the prior's support; `charts` has T for
+each kind of prior. It is the identity for a prior on all of R^p. A Gaussian in u has a finite KL to
+a prior of bounded support, which a Gaussian in theta has not.
 """
 
 from __future__ import annotations
@@ -11,6 +10,9 @@ from __future__ import annotations
 import copy
 import math
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ import torch
 from torch import Tensor
 from torch import distributions as dist
 
+from gibbsvi.charts import Chart, chart_of
 from gibbsvi.runs import InputError
 
 MAX_DIMENSION = 2000
@@ -46,41 +49,42 @@ def whiten(points: Tensor, mean: Tensor, chol: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(chol.mT, centred, upper=True, left=False)
 
 
+def bridged(held: Tensor, fresh: Tensor) -> tuple[Tensor, Tensor]:
+    """Meng and Wong's optimal bridge: log of a density's integral, and the overlap (0.5 at best).
+
+    The arguments are its log ratios to a proposal, at its own draws and at as many of the
+    proposal's, along the last axis.
+    """
+    log_z = held.median(-1, keepdim=True).values
+    for _ in range(12):
+        overlap = (fresh - log_z).sigmoid().mean(-1, keepdim=True)
+        log_z = log_z + (overlap / (log_z - held).sigmoid().mean(-1, keepdim=True)).log()
+    return log_z[..., 0], overlap[..., 0]
+
+
 def _in_float64(value: Any) -> Any:
-    """A copy of a distribution, or of one of its parts, that holds float64 CPU tensors."""
+    """A copy of a distribution, or of one of its parts, that holds its own float64 CPU tensors."""
     if isinstance(value, Tensor):
-        return value.detach().to("cpu", torch.float64 if value.is_floating_point() else value.dtype)
+        kind = torch.float64 if value.is_floating_point() else value.dtype
+        return value.detach().to("cpu", kind, copy=True)
     if isinstance(value, list):
         return [_in_float64(item) for item in value]
+    if isinstance(value, dist.transforms._InverseTransform):  # a copy forgets what it inverts
+        return _in_float64(value.inv).inv
     if isinstance(value, dist.Distribution | dist.Transform):
         clone = copy.copy(value)
         clone.__dict__.update({name: _in_float64(part) for name, part in vars(clone).items()})
-        clone.__dict__["_validate_args"] = False
+        clone.__dict__.update(_validate_args=False, _cache_size=0)
         return clone
     return value
 
 
-def _over_vectors(prior: dist.Distribution) -> dist.Distribution:
-    """The prior as one distribution over vectors: scalars and batches become independent axes."""
-    if len(prior.batch_shape) + len(prior.event_shape) > 1:
-        shape = tuple(prior.batch_shape + prior.event_shape)
-        raise InputError(f"the prior must draw vectors of shape (p,), but it draws shape {shape}")
-    if prior.event_shape:
-        return prior
-    return dist.Independent(prior.expand(prior.batch_shape or torch.Size([1])), 1)
-
-
-def _onto(support: Any) -> dist.Transform:
-    """Torch's bijection from free coordinates onto a support, also for mixtures."""
-    if isinstance(support, dist.constraints.independent):
-        inner = _onto(support.base_constraint)
-        return dist.IndependentTransform(inner, support.reinterpreted_batch_ndims)
-    if hasattr(support, "base_constraint"):
-        return _onto(support.base_constraint)
-    try:
-        return dist.biject_to(support)
-    except NotImplementedError:
-        raise InputError(f"torch has no transform onto the prior's support, {support}") from None
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """torch distributions accept no generator, so borrow the global one and put it back."""
+    with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 class Space:
@@ -89,51 +93,89 @@ class Space:
     def __init__(self, prior: dist.Distribution) -> None:
         if not isinstance(prior, dist.Distribution):
             raise InputError(f"prior must be a torch distribution, not {type(prior).__name__}")
-        self._prior = _over_vectors(_in_float64(prior))
-        if self._prior.support is None or self._prior.support.is_discrete:
-            raise InputError("the prior must be continuous; see `gibbsvi list` for finite sets")
-        base = self._prior.base_dist if isinstance(self._prior, dist.Independent) else self._prior
-        self._box = (base.low, base.high) if isinstance(base, dist.Uniform) else None
-        self._transform = _onto(self._prior.support)
-        self.dimension: int = self._transform.inverse_shape(self._prior.event_shape)[0]
-        if self.dimension > MAX_DIMENSION:
-            raise InputError(f"the prior has {self.dimension} dimensions; the limit is 2000")
-        self.gaussian = self._gaussian_form(base)
+        self._prior = _in_float64(prior)
+        shape = tuple(prior.batch_shape + prior.event_shape)
+        if len(shape) > 1:
+            raise InputError(
+                f"the prior must draw vectors of shape (p,), but it draws shape {shape}"
+            )
+        if math.prod(shape) > MAX_DIMENSION:
+            raise InputError(f"the prior has {shape[0]} dimensions; the limit is 2000")
+        try:
+            self._survey()
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                "the prior must have a `support`, draw batches by `sample` and score them by "
+                f"`log_prob`, in float64, but that failed: {type(error).__name__}: {error}"
+            ) from error
 
+    def __reduce__(self) -> tuple[type, tuple[dist.Distribution]]:
+        return Space, (self._prior,)
+
+    def _survey(self) -> None:
+        with _seeded(0):
+            self._chart: Chart = chart_of(self._prior)
+        self.continuous, self.gaussian = self._chart.continuous, None
         probe = self.sample(np.random.default_rng(0), 512)
-        self.is_identity = torch.equal(self.to_theta(probe), probe)
+        self.dimension: int = probe.shape[1]
+        theta = self.to_theta(probe)
+        if not (theta.isfinite().all() and self.log_prior(probe).isfinite().all()):
+            raise InputError(
+                "the prior draws values that are not finite, lie outside the support that it "
+                "declares, or have no density"
+            )
+        self.is_identity = torch.equal(theta, probe)
         low, centre, high = probe.quantile(torch.tensor([0.16, 0.5, 0.84]).double(), dim=0)
         self.centre, self.scale = centre, (high - low) / 2
-        if self.gaussian is not None:
-            self.centre, self.scale = self.gaussian[0], self.gaussian[1].norm(dim=-1)
-            identity, chol = torch.eye(self.dimension, dtype=torch.float64), self.gaussian[1]
+        if self._chart.foreign:
+            self._check_total_mass()
+        if self._chart.gaussian is not None:
+            mean, root = self._chart.gaussian
+            chol = root if root.ndim == 2 else torch.diag(root.reshape(-1))
+            self.centre, self.scale = mean.reshape(-1), chol.norm(dim=-1)
+            self.gaussian = self.centre, chol
+            identity = torch.eye(self.dimension, dtype=torch.float64)
             self._whitener = whiten(identity, 0 * self.centre, chol)
             self._shifted = bool(self.centre.any())
             self._round = torch.equal(chol, chol[0, 0] * identity)
             self._log_height = -float(log_det(chol)) - self.dimension * math.log(2 * math.pi) / 2
 
-    def _gaussian_form(self, base: dist.Distribution) -> tuple[Tensor, Tensor] | None:
-        if isinstance(base, dist.MultivariateNormal):
-            return base.loc, base.scale_tril
-        if isinstance(base, dist.Normal):
-            return base.loc, torch.diag(base.scale)
-        if isinstance(base, dist.Uniform):
-            return torch.zeros_like(base.low), torch.diag(torch.ones_like(base.low))
-        return None
+    def _check_total_mass(self) -> None:
+        """A density that is not normalised, or that reaches beyond the draws, fails to sum to 1."""
+        rng, size = np.random.default_rng(0), 8192
+        proposal = dist.Cauchy(self.centre, self.scale, validate_args=False)
+
+        def log_ratios(u: Tensor) -> Tensor:
+            own = self._chart.log_density(u).reshape(size, -1).nan_to_num(-torch.inf)
+            return (own - proposal.log_prob(u).view(size, own.shape[1], -1).sum(-1)).T
+
+        fresh = proposal.icdf(torch.from_numpy(rng.random((size, self.dimension))))
+        log_mass, overlap = bridged(log_ratios(self.sample(rng, size)), log_ratios(fresh))
+        wrong = log_mass.abs() > 0.01 + 6 * ((1 / overlap - 2).abs() / size).sqrt()
+        if wrong.any():
+            raise InputError(
+                f"the prior's density sums to about {float(log_mass[wrong][0].exp()):.3g}, not 1, "
+                "or is not that of its draws. Its `log_prob` must be normalised, and its `support` "
+                "must be no wider than what `sample` draws."
+            )
 
     def to_theta(self, u: Tensor) -> Tensor:
-        if self._box is not None:
-            # torch's ndtr is 0 below -8.3, and many losses are undefined on the boundary itself.
-            low, high = self._box
-            theta = low + (high - low) / 2 * torch.erfc(u / -math.sqrt(2))
-            return theta.clamp(low.nextafter(high), high.nextafter(low))
-        return self._transform(u)
+        return self._chart.to_theta(u)
 
     def to_free(self, theta: Tensor) -> Tensor:
-        if self._box is not None:
-            low, high = self._box
-            return torch.special.ndtri(((theta - low) / (high - low)).clamp(1e-300, 1 - 1e-16))
-        return self._transform.inv(theta)
+        """A u that gives theta. Near a boundary many do, so keep u where it is known."""
+        return self._chart.to_free(theta)
+
+    @cached_property
+    def ends(self) -> tuple[Tensor, Tensor]:
+        """Where each coordinate of theta stops as u goes either way, and a value short of that."""
+        ladder = 1.25 ** torch.arange(64.0).double()
+        u = torch.stack([-ladder, ladder])[..., None].expand(-1, -1, self.dimension)
+        theta = self.to_theta(u)
+        moving = (theta != theta[:, -1:]).sum(1, keepdim=True)
+        return theta[:, -1], theta.gather(1, (moving - 2).clamp(min=0))[:, 0]
 
     def _whiten(self, u: Tensor) -> Tensor:
         """For a Gaussian prior. Most are centred and round, and need one product by a number."""
@@ -143,8 +185,8 @@ class Space:
     def log_prior(self, u: Tensor) -> Tensor:
         """Normalised log density of the prior on u: (..., p) -> (...)."""
         if self.gaussian is None:
-            theta = self._transform(u)
-            return self._prior.log_prob(theta) + self._transform.log_abs_det_jacobian(u, theta)
+            parts = self._chart.log_density(u)
+            return parts.sum(-1) if parts.ndim == u.ndim else parts
         return self._log_height - squared_length(self._whiten(u)) / 2
 
     def prior_score(self, u: Tensor) -> tuple[Tensor, Tensor]:
@@ -155,6 +197,8 @@ class Space:
         with torch.enable_grad():
             u = u.detach().requires_grad_()
             values = self.log_prior(u)
+            if not values.requires_grad:  # a flat density
+                return values, torch.zeros_like(u)
             return values.detach(), torch.autograd.grad(values.sum(), u)[0]
 
     def sample(self, rng: np.random.Generator, *shape: int) -> Tensor:
@@ -162,7 +206,6 @@ class Space:
         if self.gaussian is not None:
             mean, chol = self.gaussian
             return mean + standard_normal(rng, *shape, self.dimension) @ chol.T
-        # torch distributions accept no generator, so borrow the global one and put it back.
-        with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(rng.integers(2**63)))
-            return self.to_free(self._prior.sample(torch.Size(shape)))
+        with _seeded(int(rng.integers(2**63))):
+            u = self._chart.sample(torch.Size(shape)).double()
+        return u if u.ndim > len(shape) else u[..., None]

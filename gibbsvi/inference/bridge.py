@@ -1,7 +1,7 @@
 """log Z from posterior draws, by bridge sampling against a Student t that other islands fitted.
 
-The iteration is Meng and Wong's optimal bridge. Its error depends on the last draws alone, where
-the error of a product along a tempering path grows with every stage that mixed imperfectly.
+Its error depends on the last draws alone, where the error of a product along a tempering path grows
+with every stage that mixed imperfectly.
 """
 
 from __future__ import annotations
@@ -13,10 +13,8 @@ from torch import Tensor
 from gibbsvi.inference.proposal import student_log_density, student_points
 from gibbsvi.inference.smc_moves import Particles, fit_to_others
 from gibbsvi.posteriors import CHAINS
-from gibbsvi.space import squared_length, whiten
+from gibbsvi.space import bridged, squared_length, whiten
 from gibbsvi.target import Target
-
-ITERATIONS = 12
 
 
 def bridge(target: Target, particles: Particles, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
@@ -26,11 +24,7 @@ def bridge(target: Target, particles: Particles, rng: np.random.Generator) -> tu
     z = student_points(rng, *u.shape)
     fresh = target.log_density((mean[:, :, None] + z @ chol.mT).flatten(1, 2))
     fresh = fresh.unflatten(1, (CHAINS, -1)) - student_log_density(squared_length(z), chol)
-    held = target.space.log_prior(u) - target.beta[:, None, None] * risk
+    held = target.log_start(u) - target.beta[:, None, None] * risk
     held = held - student_log_density(squared_length(whiten(u, mean, chol)), chol)
-
-    log_z = held.median(-1, keepdim=True).values
-    for _ in range(ITERATIONS):
-        overlap = (fresh - log_z).sigmoid().mean(-1, keepdim=True)
-        log_z = log_z + (overlap / (log_z - held).sigmoid().mean(-1, keepdim=True)).log()
-    return log_z[..., 0], overlap.mean((1, 2))
+    log_z, overlap = bridged(held, fresh)
+    return log_z, overlap.mean(1)
