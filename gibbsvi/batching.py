@@ -9,12 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from gibbsvi.runs import out_of_memory
 
 CPU_BLOCK = 2**17
 DEVICE_BLOCK = 2**24
 ROW_CHUNK = 2**13  # a long data set is averaged in pieces of this many rows
 
 Batched = Callable[[Tensor, Tensor], Tensor]
+Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 def vectorise(function: Callable[..., Any], in_dims: tuple[int | None, ...]) -> Callable[..., Any]:
@@ -29,6 +34,8 @@ def vectorise(function: Callable[..., Any], in_dims: tuple[int | None, ...]) -> 
             try:
                 return mapped(*arguments)
             except (RuntimeError, ValueError, TypeError) as error:
+                if out_of_memory(error):
+                    raise
                 reason = str(error).split(".")[0]
         pairs = list(zip(arguments, in_dims, strict=True))
         calls = (
@@ -48,15 +55,42 @@ def vectorise(function: Callable[..., Any], in_dims: tuple[int | None, ...]) -> 
     return call
 
 
+class _ConstantsOn(TorchFunctionMode):
+    """Brings a CPU tensor to a device when it meets one that is there."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        places: set[str] = set()
+        tree_map_only(Tensor, lambda tensor: places.add(tensor.device.type), (args, kwargs))
+        if len(places) > 1:
+            args, kwargs = tree_map_only(Tensor, lambda t: t.to(self.device), (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+def on_any_device(loss: Loss) -> Loss:
+    """The loss for data on a GPU too, though the tensors that it holds or makes are on the CPU."""
+
+    def moved(theta: Tensor, data: Tensor) -> Tensor:
+        if data.device.type == "cpu":
+            return loss(theta, data)
+        with torch.device(data.device), _ConstantsOn(data.device):
+            return loss(theta, data)
+
+    return moved
+
+
 def pointwise(function: Callable[[Tensor], Any]) -> Callable[[Tensor], Tensor]:
     """Lift theta -> one number to any stack of points, (..., p) -> (...)."""
     mapped = vectorise(function, (0,))
     return lambda points: mapped(points.flatten(end_dim=-2)).double().reshape(points.shape[:-1])
 
 
-def mean_loss(loss: Callable[[Tensor, Tensor], Tensor]) -> Batched:
+def mean_loss(loss: Loss) -> Batched:
     """Lift loss(theta, x) to empirical risks, (r, m, p), (r, n, k) -> (r, m)."""
-    over_points = vectorise(loss, (0, None))
+    over_points = vectorise(on_any_device(loss), (0, None))
     over_data_sets = vectorise(over_points, (0, 0))
 
     def risk(theta: Tensor, data: Tensor) -> Tensor:
@@ -74,7 +108,9 @@ def _slices(total: int, most: int) -> Iterator[slice]:
 
 
 def _rows(stats: Tensor, index: np.ndarray) -> Tensor:
-    """stats[index], without a copy where the rows are consecutive."""
+    """stats[index], without a copy where the rows are consecutive or all the same."""
+    if (index == index[0]).all():
+        return stats[index[0]].expand(len(index), -1, -1)
     if (np.diff(index) == 1).all():
         return stats[index[0] : index[-1] + 1]
     return stats[torch.from_numpy(index).to(stats.device)]
@@ -101,6 +137,18 @@ class Blocks:
         return self.evaluate(points, index, gradient=False)[0]
 
     def evaluate(self, points: Tensor, index: np.ndarray, gradient: bool) -> tuple[Tensor, Tensor]:
+        """Values and slopes. Where memory runs out, the blocks are halved from then on."""
+        while True:
+            try:
+                return self._in_blocks(points, index, gradient)
+            except (RuntimeError, MemoryError) as error:
+                if not out_of_memory(error) or self.capacity == 1:
+                    raise
+            self.capacity = max(1, min(self.capacity, points.shape[:2].numel()) // 2)
+
+    def _in_blocks(
+        self, points: Tensor, index: np.ndarray, gradient: bool
+    ) -> tuple[Tensor, Tensor]:
         points = points.detach().to(self.stats.device)
         count, each, _ = points.shape
         values = points.new_zeros(count, each)
@@ -118,6 +166,28 @@ class Blocks:
                             slopes[rows, some].add_(slope, alpha=share)
                     values[rows, some].add_(value.detach(), alpha=share)
         return values.cpu(), slopes.cpu()
+
+
+class Forgiving(Blocks):
+    """The same blocks for a search, which strays where a loss may raise. There its value is NaN."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self.blocks, self.function, self.stats = blocks, blocks.function, blocks.stats
+
+    def evaluate(self, points: Tensor, index: np.ndarray, gradient: bool) -> tuple[Tensor, Tensor]:
+        try:
+            with np.errstate(all="ignore"):
+                return self.blocks.evaluate(points, index, gradient)
+        except Exception as error:
+            if out_of_memory(error):
+                raise
+        if points.shape[:2] == (1, 1):
+            return torch.full_like(points[..., 0], torch.nan), torch.full_like(points, torch.nan)
+        axis = 0 if len(points) > 1 else 1
+        indices = np.array_split(index, 2) if axis == 0 else [index, index]
+        halves = zip(points.tensor_split(2, axis), indices, strict=True)
+        values, slopes = zip(*(self.evaluate(*half, gradient) for half in halves), strict=True)
+        return torch.cat(values, axis), torch.cat(slopes, axis) if gradient else points.new_empty(0)
 
 
 class _WithGradient(torch.autograd.Function):

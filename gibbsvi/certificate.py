@@ -16,23 +16,25 @@ certificate, but cannot make it false.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from gibbsvi import bounds
-from gibbsvi.batching import vectorise
 from gibbsvi.inference import penalties
 from gibbsvi.inference.proposal import Mixture, moments, steady_cholesky
+from gibbsvi.loss_range import check_range_at, check_range_under_prior
 from gibbsvi.posteriors import Posteriors
-from gibbsvi.probe import check_range
+from gibbsvi.probe import OWN_COLUMN
 from gibbsvi.problem import Problem
 from gibbsvi.runs import InputError, check_number, derive_seed
 from gibbsvi.space import standard_normal
 from gibbsvi.target import Target, make_target
 
 FRESH_DRAWS = 20_000
+WITNESSES = 128  # posterior draws, and as many prior draws, at which a fit remembers its loss
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,39 @@ class Certificate:
     terms: dict[str, float]
 
 
+@dataclass(frozen=True)
+class Fitted:
+    """What a certificate needs of a fit. `risks` were taken at `witnesses` when it was made."""
+
+    problem: Problem
+    data: np.ndarray
+    posteriors: Posteriors
+    seed: int
+    witnesses: torch.Tensor
+    risks: torch.Tensor
+
+    @staticmethod
+    def of(
+        problem: Problem, data: np.ndarray, target: Target, fit: Posteriors, seed: int
+    ) -> Fitted:
+        u = fit.free_draws(target.space)[:, :0]
+        risks = u[..., 0]
+        if problem.loss_range is not None:
+            drawn = target.space.sample(np.random.default_rng(0), 1, WITNESSES)
+            u = fit.free_draws(target.space)
+            u = torch.cat([u[:, :: max(1, u.shape[1] // WITNESSES)], drawn], 1)
+            risks = target.for_search().risk(u)
+        return Fitted(problem, data, fit, seed, u, risks)
+
+
 def _gaussian(
-    target: Target, fit: Posteriors, n: int, scale: float, delta: float, rng: np.random.Generator
+    target: Target,
+    fit: Posteriors,
+    n: int,
+    scale: float,
+    delta: float,
+    rng: np.random.Generator,
+    check: Callable[[torch.Tensor], None],
 ) -> Certificate:
     assert fit.gaussian is not None
     if target.space.gaussian is None:
@@ -67,14 +100,22 @@ def _gaussian(
         ceiling = float(np.clip(empirical / scale, 0, 1))
     else:
         z = standard_normal(rng, 1, FRESH_DRAWS, target.space.dimension)
-        empirical = float(target.risk(mean[:, None] + z @ chol.mT).mean())
+        points = mean[:, None] + z @ chol.mT
+        check(points)
+        empirical = float(target.risk(points).mean())
         slack = -math.log(terms["sampling_delta"]) / FRESH_DRAWS
         ceiling = bounds.kl_inverse(float(np.clip(empirical / scale, 0, 1)), slack)
     risk = bounds.kl_bound(ceiling, kl, n, delta - terms["sampling_delta"])
     return Certificate(scale * risk, empirical, "kl", n, delta, terms)
 
 
-def _log_z_floor(target: Target, u: torch.Tensor, delta: float, rng: np.random.Generator) -> float:
+def _log_z_floor(
+    target: Target,
+    u: torch.Tensor,
+    delta: float,
+    rng: np.random.Generator,
+    check: Callable[[torch.Tensor], None],
+) -> float:
     """A number that log Z exceeds with probability at least 1 - delta."""
     mean, covariance = moments(u, torch.full_like(u[..., 0], 1 / u.shape[1]))
     chol = steady_cholesky(covariance)
@@ -82,41 +123,66 @@ def _log_z_floor(target: Target, u: torch.Tensor, delta: float, rng: np.random.G
         target.space, mean[:, None], chol[:, None], torch.zeros(1, 1).double()
     )
     points = proposal.sample(rng, FRESH_DRAWS)
+    check(points)
     log_weights = target.log_density(points) - proposal.log_density(points)
     return float(log_weights.logsumexp(1)) + math.log(delta / FRESH_DRAWS)
 
 
-def certify(
-    problem: Problem,
-    data: np.ndarray,
-    lam: float,
-    method: str,
-    fit: Posteriors,
-    delta: float,
-    seed: int,
-) -> Certificate:
+def _checked_target(source: Fitted, lam: float) -> Target:
+    """The fit's posterior again, if its loss is still the same and is one that a bound covers."""
+    problem, fit = source.problem, source.posteriors
+    if not fit.draws.isfinite().all() or fit.diagnostics.get("nan_losses", np.zeros(1)).any():
+        raise InputError("the fit failed, so there is no posterior to certify")
+    target = make_target(problem, source.data[None], lam, continuous=False)
+    if problem._known.risk is None and target.row_wise_loss is None:
+        raise InputError(
+            "a certificate needs a loss of each row alone, and this one depends on where the row "
+            f"stands: {OWN_COLUMN}. The rows must still be independent."
+        )
+    now = target.for_search().risk(source.witnesses)
+    if not torch.allclose(now, source.risks, rtol=1e-6, atol=1e-12):
+        raise InputError(
+            "the loss has changed since the fit: a variable that it reads has another value now. "
+            "Take the certificate before that changes, or bind it, as in lambda t, x, h=h: ..."
+        )
+    return target
+
+
+def certify(source: Fitted, lam: float, method: str, delta: float) -> Certificate:
+    problem, data, fit = source.problem, source.data, source.posteriors
     delta = check_number("delta", delta, low=0, high=1, low_open=True, high_open=True)
     if problem.loss_range is None:
         raise InputError(
             "Catoni's bound and the kl bound need a bounded loss. Give the Problem a loss_range, "
             "or use a bounded loss such as Welsch's; a likelihood has a Renyi bound in rate_study."
         )
-    scale, n, theta = problem.loss_range, len(data), fit.draws.flatten(1, 2)
-    if not theta.isfinite().all() or fit.diagnostics.get("nan_losses", np.zeros(1)).any():
-        raise InputError("the fit failed, so there is no posterior to certify")
-    for rows in torch.from_numpy(data).split(8192):
-        check_range(vectorise(problem.loss, (0, None))(theta[0, :32], rows).double(), scale)
-    target = make_target(problem, data[None], lam, continuous=False)
-    rng = np.random.default_rng(derive_seed("certificate", seed))
-    if fit.gaussian is not None:
-        return _gaussian(target, fit, n, scale, delta, rng)
+    scale, n, target = problem.loss_range, len(data), _checked_target(source, lam)
+    u = fit.free_draws(target.space)
 
-    u = problem._space.to_free(theta)
-    if method == "exact" and problem._known.posterior and fit.log_normalizer is not None:
-        share, log_z = 0.0, float(fit.log_normalizer[0])
+    def check(points: torch.Tensor) -> None:
+        check_range_at(problem, data[None], points)
+
+    check_range_under_prior(problem, data)
+    check(u)
+    rng = np.random.default_rng(derive_seed("certificate", source.seed))
+    if fit.gaussian is not None:
+        found = _gaussian(target, fit, n, scale, delta, rng, check)
     else:
-        share, log_z = delta / 2, _log_z_floor(target, u, delta / 2, rng)
-    risk = math.expm1((log_z + math.log(delta - share)) / n) / math.expm1(-lam * scale)
-    terms = {"log_normalizer_floor": log_z, "sampling_delta": share}
-    rounded = float(np.clip(risk * (1 + 1e-12), 0, 1))
-    return Certificate(scale * rounded, float(target.risk(u).mean()), "catoni", n, delta, terms)
+        if method == "exact" and problem._known.posterior and fit.log_normalizer is not None:
+            share, log_z = 0.0, float(fit.log_normalizer[0])
+        else:
+            share, log_z = delta / 2, _log_z_floor(target, u, delta / 2, rng, check)
+        risk = math.expm1((log_z + math.log(delta - share)) / n) / math.expm1(-lam * scale)
+        terms = {"log_normalizer_floor": log_z, "sampling_delta": share}
+        rounded, risks = float(np.clip(risk * (1 + 1e-12), 0, 1)), target.risk(u)
+        found = Certificate(scale * rounded, float(risks.mean()), "catoni", n, delta, terms)
+        # The posterior's own empirical risk is below its bound, so these draws are not from it.
+        if found.risk < found.empirical_risk * (1 - 1e-9) - float(risks.std()) / 4:
+            raise InputError(
+                f"the posterior's certificate, {found.risk:.4g}, is below the risk of the fit's "
+                f"draws, {found.empirical_risk:.4g}: they have missed its mass. Fit again with "
+                "more draws, or another method."
+            )
+    if target.nan_losses.any():
+        raise InputError("the loss is NaN at points that the certificate rests on")
+    return found

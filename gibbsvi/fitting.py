@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from gibbsvi.certificate import Certificate, certify
+from gibbsvi.certificate import Certificate, Fitted, certify
+from gibbsvi.inference.flags import reasons
 from gibbsvi.inference.methods import METHODS, check_pairing, method_options, run_method
-from gibbsvi.posteriors import Posteriors
 from gibbsvi.probe import probe
 from gibbsvi.problem import Family, Problem, as_data, simulate
-from gibbsvi.runs import InputError, check_choice, check_number, derive_seed
+from gibbsvi.runs import InputError, check_choice, check_number, derive_seed, enough_memory
 from gibbsvi.schedules import parse_schedule
+from gibbsvi.tabular.repeats import repeats_notice
 from gibbsvi.target import make_target, resolve_device
 
 DRAWS = 4000
@@ -45,19 +46,30 @@ class Fit:
     elbo: float | None
     converged: bool
     diagnostics: dict[str, float]
-    _source: tuple[Problem, np.ndarray, Posteriors, int] = field(repr=False)
+    _source: Fitted = field(repr=False)
 
     def to_arviz(self) -> Any:
         """The draws as variable `theta` in four chains, in the installed ArviZ's own container."""
         from gibbsvi.inference.arviz_adapter import to_arviz
 
         summary = {"method": self.method, "lam": self.lam, "converged": int(self.converged)}
-        return to_arviz({"theta": self._source[2].draws[0].numpy()}, summary | self.diagnostics)
+        return to_arviz(
+            {"theta": self._source.posteriors.draws[0].numpy()}, summary | self.diagnostics
+        )
 
     def certificate(self, delta: float = 0.05) -> Certificate:
         """A bound on the posterior's mean risk that holds with probability at least 1 - delta."""
-        problem, data, posteriors, seed = self._source
-        return certify(problem, data, self.lam, self.method, posteriors, delta, seed)
+        found = certify(self._source, self.lam, self.method, delta)
+        # fit_table has seen to its copies, and a table problem's rows are drawn with replacement.
+        of_a_table = "loss" in (self._source.problem._known.source or {})
+        if not of_a_table and (notice := repeats_notice(self._source.data)):
+            warnings.warn(notice, stacklevel=2)
+        if not self.converged and found.bound == "catoni":
+            warnings.warn(
+                "the fit has not converged: this certifies the posterior, not the fit's draws",
+                stacklevel=2,
+            )
+        return found
 
 
 def check_lam(lam: Any, n: int) -> float:
@@ -124,16 +136,18 @@ def fit(
     continuous = probe(problem, rows)
     check_pairing(method, options, problem, continuous)
 
-    target = make_target(problem, rows[None], value, continuous, resolve_device(device))
-    found = run_method(method, target, derive_seed("fit", seed), options)
-    draws = found.draws[0].flatten(0, 1).numpy()
+    with enough_memory("Ask for fewer draws, or use fewer rows or a lighter method."):
+        target = make_target(problem, rows[None], value, continuous, resolve_device(device))
+        found = run_method(method, target, derive_seed("fit", seed), options)
+    draws = found.draws[0].flatten(0, 1).numpy().copy()
     mean, covariance = draws.mean(0), np.atleast_2d(np.cov(draws.T))
     if found.gaussian is not None and problem._space.is_identity:
         mean, chol = (part[0].numpy() for part in found.gaussian)
         covariance = chol @ chol.T
     diagnostics = {name: float(values[0]) for name, values in found.diagnostics.items()}
     if not found.converged[0]:
-        warnings.warn(f"{method} has not converged: {diagnostics}", stacklevel=2)
+        said = " ".join([f"{method} has not converged: {diagnostics}", *reasons(diagnostics)])
+        warnings.warn(said, stacklevel=2)
     return Fit(
         method=method,
         lam=value,
@@ -144,5 +158,5 @@ def fit(
         elbo=_number(found.variational_energy, -1),
         converged=bool(found.converged[0]),
         diagnostics=diagnostics,
-        _source=(problem, rows, found, seed),
+        _source=Fitted.of(problem, rows, target, found, seed),
     )

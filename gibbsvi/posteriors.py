@@ -25,6 +25,21 @@ class Posteriors:
     gaussian: tuple[Tensor, Tensor] | None = None  # mean and Cholesky factor, in free coordinates
     variational_energy: np.ndarray | None = None  # beta * E_q risk + KL(q || prior), of a VI fit
     exact: dict[str, np.ndarray] = field(default_factory=dict)  # metrics known without the draws
+    free: Tensor | None = None  # the draws in free coordinates, which theta may not determine
+
+    @staticmethod
+    def of(
+        space: Space,
+        u: Tensor,
+        converged: np.ndarray,
+        diagnostics: dict[str, np.ndarray],
+        log_normalizer: np.ndarray | None = None,
+    ) -> Posteriors:
+        return Posteriors(space.to_theta(u), converged, diagnostics, log_normalizer, free=u)
+
+    def free_draws(self, space: Space) -> Tensor:
+        """(r, m, p), in free coordinates."""
+        return (space.to_free(self.draws) if self.free is None else self.free).flatten(1, 2)
 
     @property
     def free_energy(self) -> np.ndarray | None:

@@ -10,18 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.batching import mean_loss, vectorise
+from gibbsvi.batching import Loss, mean_loss, on_any_device, vectorise
 from gibbsvi.problem import Problem
-from gibbsvi.runs import InputError
+from gibbsvi.runs import InputError, out_of_memory
 
 ROWS, POINTS = 203, 32
 SEGMENTS, CELLS = 6, 32
+ROUNDING = 1e-12  # by which a loss may leave its range, as a share of it
+OWN_COLUMN = (
+    "give a row's position, or what it needs of other rows, a column of its own in the data"
+)
 
 
 def _call(what: str, function: Callable[..., Any], *arguments: Any) -> Tensor:
     try:
         return torch.as_tensor(function(*arguments), dtype=torch.float64)
     except Exception as error:
+        if out_of_memory(error):
+            raise
         shapes = " and ".join(str(tuple(a.shape)) for a in arguments if isinstance(a, Tensor))
         raise InputError(
             f"{what} failed on float64 tensors of shape {shapes}: {type(error).__name__}: {error}"
@@ -29,7 +35,10 @@ def _call(what: str, function: Callable[..., Any], *arguments: Any) -> Tensor:
 
 
 def _check_losses(problem: Problem, theta: Tensor, x: Tensor) -> None:
-    first = _call("loss(theta, x)", problem.loss, theta[0], x)
+    given = theta[0].clone(), x.clone()
+    first = _call("loss(theta, x)", problem.loss, *given)
+    if not (torch.equal(given[0], theta[0]) and torch.equal(given[1], x)):
+        raise InputError("loss(theta, x) changes theta or x in place: write a = a - b, not a -= b")
     if first.shape != (len(x),):
         raise InputError(
             f"loss(theta, x) must return one loss for each row, shape {(len(x),)}, "
@@ -38,7 +47,9 @@ def _check_losses(problem: Problem, theta: Tensor, x: Tensor) -> None:
     if len(x) > 1:
         half = _call("loss(theta, x)", problem.loss, theta[0], x[: len(x) // 2])
         if not torch.allclose(half, first[: len(x) // 2], rtol=1e-5, atol=1e-7, equal_nan=True):
-            raise InputError("each loss must depend on theta and its own row alone, without noise")
+            raise InputError(
+                f"each loss must depend on theta and its own row alone, without noise: {OWN_COLUMN}"
+            )
     with warnings.catch_warnings(action="ignore"):
         losses = vectorise(problem.loss, (0, None))(theta, x).double()
     undefined = losses.isnan() | losses.isneginf()
@@ -52,12 +63,40 @@ def _check_losses(problem: Problem, theta: Tensor, x: Tensor) -> None:
         check_range(losses, problem.loss_range)
 
 
-def check_range(losses: Tensor, loss_range: float) -> None:
+def ignores_order(loss: Loss, theta: Tensor, x: Tensor) -> bool:
+    """Whether each row keeps its loss, at each theta (m, p), when the rows are shuffled and cut."""
+    if len(x) < 2:
+        return True
+    order = torch.from_numpy(np.random.default_rng(0).permutation(len(x))).to(x.device)
+    if order[0] == 0:
+        order = order.flip(0)
+    pieces, loss = x[order].tensor_split([len(x) // 3] if len(x) > 5 else []), on_any_device(loss)
+    for point in theta.to(x.device):
+        whole = _call("loss(theta, x)", loss, point, x)[order]
+        apart = torch.cat([_call("loss(theta, x)", loss, point, piece) for piece in pieces])
+        typical = float(whole.nan_to_num(0, 0, 0).abs().mean())
+        if not torch.allclose(apart, whole, rtol=1e-5, atol=1e-5 * typical, equal_nan=True):
+            return False
+    return True
+
+
+def is_row_wise(problem: Problem, data: np.ndarray) -> bool:
+    """Whether the loss sees only its own row, as far as the prior's centre and two draws show."""
+    space = problem._space
+    u = torch.cat([space.centre[None], space.sample(np.random.default_rng(0), 2)])
+    with np.errstate(all="ignore"):
+        return ignores_order(problem.loss, space.to_theta(u), torch.tensor(data))
+
+
+def check_range(losses: Tensor, loss_range: float, theta: Tensor | None = None) -> None:
     low, high = float(losses.min()), float(losses.max())
-    if not (low >= -1e-12 * loss_range and high <= loss_range * (1 + 1e-12)):
+    if not (low >= -ROUNDING * loss_range and high <= loss_range * (1 + ROUNDING)):
+        where = (
+            "" if theta is None else f" at theta = {np.array2string(theta.numpy(), threshold=8)}"
+        )
         raise InputError(
             f"loss_range = {loss_range:g} says that losses lie in [0, {loss_range:g}], "
-            f"but they run from {low:.6g} to {high:.6g}"
+            f"but they run from {low:.6g} to {high:.6g}{where}"
         )
 
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.batching import Batched, Blocks, mean_loss
-from gibbsvi.compiled.blocks import compiled
+from gibbsvi.batching import Batched, Blocks, Forgiving, Loss, mean_loss
+from gibbsvi.compiled.blocks import CompiledBlocks, compiled
+from gibbsvi.probe import is_row_wise
 from gibbsvi.problem import Known, Problem
 from gibbsvi.runs import InputError
 from gibbsvi.space import Space
@@ -34,6 +36,8 @@ class Target:
     risk_blocks: Blocks
     gaussian_blocks: Blocks | None
     nan_losses: np.ndarray  # NaNs met by `risk`, for each data set
+    broken_heights: np.ndarray  # the highest log density at which a gradient was not finite
+    row_wise_loss: Loss | None = None  # a user's loss that is evaluated on rows in pieces
 
     def __len__(self) -> int:
         return len(self.index)
@@ -42,9 +46,23 @@ class Target:
     def stats(self) -> Tensor:
         return self.risk_blocks.stats.cpu()[self.index]
 
-    def take(self, rows: np.ndarray) -> Target:
+    def take(self, rows: np.ndarray) -> Self:
         """Some of the posteriors, by number or by mask. Numbers may repeat."""
         return replace(self, beta=self.beta[torch.from_numpy(rows)], index=self.index[rows])
+
+    def for_search(self, note_gradients: bool = True) -> Self:
+        """The same posteriors, where a loss that is NaN or raises is only a dead end."""
+        nans, heights = _no_notes(len(self.nan_losses))
+        blocks = Forgiving(getattr(self.risk_blocks, "blocks", self.risk_blocks))
+        heights = self.broken_heights if note_gradients else heights
+        return replace(self, risk_blocks=blocks, nan_losses=nans, broken_heights=heights)
+
+    def start_draws(self, rng: np.random.Generator, *shape: int) -> Tensor:
+        """Draws (r, *shape, p) from the density that tempering starts at: here, the prior."""
+        return self.space.sample(rng, len(self), *shape)
+
+    def log_start(self, u: Tensor) -> Tensor:
+        return self.space.log_prior(u)
 
     def risk(self, u: Tensor) -> Tensor:
         """Empirical risks (r, m). A NaN counts as infinite and is noted in `nan_losses`."""
@@ -58,17 +76,64 @@ class Target:
         return values
 
     def log_density(self, u: Tensor) -> Tensor:
-        values = self.space.log_prior(u) - self.beta[:, None] * self.risk(u)
+        values = self.log_start(u) - self.beta[:, None] * self.risk(u)
         return values.nan_to_num(-torch.inf, torch.inf, -torch.inf)
 
-    def score(self, u: Tensor) -> tuple[Tensor, Tensor]:
-        """The log density and its gradient. Searches overshoot, so a NaN is only a dead end."""
+    def _slopes(self, u: Tensor, flat: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         risk, slope = self.risk_blocks.evaluate(u, self.index, gradient=True)
         prior, prior_slope = self.space.prior_score(u.detach())
-        values = prior - self.beta[:, None] * risk
-        slopes = prior_slope - self.beta[:, None, None] * slope
+        values, slopes = -self.beta[:, None] * risk, -self.beta[:, None, None] * slope
+        density = prior + values
+        if flat is None:
+            return density, density, prior_slope + slopes
+        with_prior = slopes + prior_slope.masked_fill(flat[..., None], 0.0)
+        return density, torch.where(flat, values, density), with_prior
+
+    def score(self, u: Tensor, flat: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The log density and its gradient; without the prior where `flat` (r, m) says so.
+
+        Searches overshoot, so a NaN is a dead end. But a gradient that fails at a finite density,
+        and not just at that one point, hides mass from them: that is noted in `broken_heights`.
+        """
+        density, values, slopes = self._slopes(u, flat)
         dead = ~(values + slopes.sum(-1)).isfinite()
+        if not dead.any():
+            return values, slopes
+        broken = dead & density.isfinite()
+        if broken.any():
+            nudge = 1e-9 * (u.abs() + self.space.scale)
+            slopes = torch.where(broken[..., None], self._slopes(u + nudge, flat)[2], slopes)
+            dead = ~(values + slopes.sum(-1)).isfinite()
+            heights = density.masked_fill(~(broken & dead), -torch.inf).amax(1)
+            np.maximum.at(self.broken_heights, self.index, heights.numpy())
         return values.masked_fill(dead, -torch.inf), slopes.masked_fill(dead[..., None], 0.0)
+
+    def _packing(self, owner: np.ndarray) -> tuple[Self, np.ndarray, tuple[np.ndarray, np.ndarray]]:
+        """Points with owners as a batch: its posteriors, which point goes where, and the way back.
+
+        Torch is fastest on many points of one data set, even if some are repeated as padding.
+        """
+        blocks, each = getattr(self.risk_blocks, "blocks", self.risk_blocks), np.arange(len(owner))
+        if isinstance(blocks, CompiledBlocks):
+            return self.take(owner), each[:, None], (each, 0 * each)
+        rows, first, row = np.unique(owner, return_index=True, return_inverse=True)
+        order, column = np.argsort(row, kind="stable"), np.empty_like(each)
+        column[order] = each - np.searchsorted(row[order], row[order])
+        layout = first[:, None].repeat(column.max() + 1, 1)
+        layout[row, column] = each
+        return self.take(rows), layout, (row, column)
+
+    def risk_of(self, points: Tensor, owner: np.ndarray) -> Tensor:
+        """`risk` at points (b, p), each for the posterior that `owner` numbers."""
+        some, layout, back = self._packing(owner)
+        return some.risk(points[torch.from_numpy(layout)])[back]
+
+    def score_of(self, points: Tensor, owner: np.ndarray, flat: Tensor) -> tuple[Tensor, Tensor]:
+        """`score` in the same way."""
+        some, layout, back = self._packing(owner)
+        places = torch.from_numpy(layout)
+        values, slopes = some.score(points[places], flat[places])
+        return values[back], slopes[back]
 
     def gaussian_risk(self, mean: Tensor, chol: Tensor) -> Tensor:
         """The closed form of E_q of the empirical risk: (r, p), (r, p, p) -> (r,)."""
@@ -102,13 +167,18 @@ def _by_columns(data: np.ndarray) -> Tensor:
     return columns.mT
 
 
+def _no_notes(count: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.zeros(count, int), np.full(count, -np.inf)
+
+
 def make_target(
     problem: Problem, data: np.ndarray, lam: float, continuous: bool, device: str = "cpu"
 ) -> Target:
     """The posteriors of a problem on a stack of data sets, (r, n, k)."""
     known, space = problem._known, problem._space
     stats = _by_columns(data)
-    additive = known.summarise is None
+    own = known.risk is None
+    additive = known.summarise is None and (not own or is_row_wise(problem, data[0]))
     stats = (stats if known.summarise is None else known.summarise(stats)).to(device)
     risk = known.risk or _in_free_coordinates(mean_loss(problem.loss), space)
     gaussian = None
@@ -117,10 +187,11 @@ def make_target(
         gaussian = Blocks(function, stats, additive, width=stats.shape[2])
     count, n, _ = data.shape
     beta = torch.full((count,), lam * n, dtype=torch.float64)
-    blocks, nans = Blocks(risk, stats, additive), np.zeros(count, int)
-    if additive and device == "cpu" and (known.risk is None or space.dimension <= MAX_COMPILED):
+    blocks = Blocks(risk, stats, additive)
+    if additive and device == "cpu" and (own or space.dimension <= MAX_COMPILED):
         blocks = compiled(blocks, problem.loss, space, continuous)
-    return Target(space, known, continuous, beta, np.arange(count), blocks, gaussian, nans)
+    notes, loss = _no_notes(count), problem.loss if own and additive else None
+    return Target(space, known, continuous, beta, np.arange(count), blocks, gaussian, *notes, loss)
 
 
 def risk_target(
@@ -130,7 +201,7 @@ def risk_target(
     function = _in_free_coordinates(lambda theta, _: risk(theta), space)
     blocks = Blocks(function, torch.zeros(1, 1, 1), additive=False, width=space.dimension)
     index = np.zeros(len(beta), int)
-    return Target(space, Known(), continuous, beta, index, blocks, None, np.zeros(1, int))
+    return Target(space, Known(), continuous, beta, index, blocks, None, *_no_notes(1))
 
 
 def resolve_device(name: str | None) -> str:

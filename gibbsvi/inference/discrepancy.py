@@ -38,7 +38,7 @@ def discrepancy_vi(
     size = max(draws, 4096)
     closed_form = target.known.posterior
     posterior = closed_form(target, rng, size) if closed_form else smc(target, rng, draws=size)
-    u = target.space.to_free(posterior.draws.flatten(1, 2))
+    u = posterior.free_draws(target.space)
     weights = torch.full_like(u[..., 0], 1 / u.shape[1])
     mean, chol = _match(u, weights, family)
     change = torch.zeros_like(target.beta)

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from gibbsvi.inference import hmc
+from gibbsvi.inference.audit import missed_by_chains
 from gibbsvi.inference.diagnostics import chain_diagnostics, well_mixed
-from gibbsvi.inference.modes import find_modes
+from gibbsvi.inference.modes import EXHAUSTED, Modes, find_modes
 from gibbsvi.inference.proposal import Mixture
 from gibbsvi.inference.widening import widened
 from gibbsvi.posteriors import CHAINS, Posteriors
@@ -60,8 +61,9 @@ class _Attempts:
         self.u = torch.empty(
             count, CHAINS, self.length, target.space.dimension, dtype=torch.float64
         )
-        self.report = {key: np.zeros(count) for key in ("ess", "r_hat", "thinning", "hamiltonian")}
-        self.done = np.zeros(count, bool)
+        names = ("ess", "r_hat", "thinning", "hamiltonian", "missed_mass", "funnel")
+        self.report = {name: np.zeros(count) for name in names}
+        self.done, self.search_failed = np.zeros((2, count), bool)
 
     def _keep(self, rows: np.ndarray, chains: Tensor, thin: int) -> None:
         found = chain_diagnostics(chains.numpy())
@@ -71,9 +73,11 @@ class _Attempts:
 
     def independent(
         self, rows: np.ndarray, starts: int, widen: bool = False
-    ) -> tuple[np.ndarray, Mixture]:
-        """Find modes and propose from them. Returns the rows still undone, and their mixture."""
+    ) -> tuple[np.ndarray, Mixture, Modes]:
+        """Find modes and propose from them. Returns the rows still undone, with their modes."""
         modes = find_modes(self.target.take(rows), self.rng, starts)
+        self.search_failed[rows] = modes.failed
+        self.report["missed_mass"][rows] = modes.unexhausted * (modes.unexhausted > EXHAUSTED)
         if widen:
             modes = widened(self.target.take(rows), modes, self.rng)
         mixture = Mixture.around(self.target.space, modes.mean, modes.chol, modes.log_mass)
@@ -87,12 +91,12 @@ class _Attempts:
                 self._keep(some, chains, thin)
                 self.done[some] &= heaviest <= MAX_WEIGHT * thin
             undone = np.flatnonzero(~self.done[rows])
-            rows, mixture = rows[undone], mixture.take(undone)
+            rows, mixture, modes = rows[undone], mixture.take(undone), modes.take(undone)
             if not len(rows):
                 break
             mixture = mixture.reweighted(self.u[rows].flatten(1, 2))
             hopeful = self.report["ess"][rows] > self.wanted / 5
-        return rows, mixture
+        return rows, mixture, modes
 
     def hamiltonian(self, rows: np.ndarray, mixture: Mixture) -> None:
         self.report["hamiltonian"][rows] = 1
@@ -114,10 +118,16 @@ def mcmc(
 ) -> Posteriors:
     """Sample until the bulk ESS reaches `ess`, or the effort allowed is spent."""
     attempts = _Attempts(target, rng, draws, ESS_SHARE * draws if ess is None else ess)
-    rows, mixture = attempts.independent(np.arange(len(target)), starts)
+    rows, mixture, modes = attempts.independent(np.arange(len(target)), starts)
     if len(rows):
         widen = target.space.dimension > FEW_DIMENSIONS
-        rows, mixture = attempts.independent(rows, MORE_STARTS * starts, widen)
-    if len(rows):
+        rows, mixture, modes = attempts.independent(rows, MORE_STARTS * starts, widen)
+    report = attempts.report
+    if len(rows):  # HMC may stay where it is; the first sampler weighs every mode at every step
         attempts.hamiltonian(rows, mixture)
-    return Posteriors(target.space.to_theta(attempts.u), attempts.done, attempts.report)
+        found = missed_by_chains(
+            target.take(rows), attempts.u[rows], report["ess"][rows], modes, rng
+        )
+        for name, values in found.items():
+            report[name][rows] = np.maximum(report[name][rows], values)
+    return Posteriors.of(target.space, attempts.u, attempts.done & ~attempts.search_failed, report)

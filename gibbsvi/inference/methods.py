@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from gibbsvi.inference import penalties
 from gibbsvi.inference.discrepancy import discrepancy_vi
 from gibbsvi.inference.exact import exact
+from gibbsvi.inference.flags import judged
 from gibbsvi.inference.gaussian_descent import FAMILIES
 from gibbsvi.inference.mcmc import mcmc
 from gibbsvi.inference.pymc_adapter import pymc
@@ -137,6 +138,8 @@ def check_pairing(
             f"{name} needs gradients, and this loss is discontinuous or has none: "
             "use smc, or dvi-kl for a Gaussian approximation"
         )
+    if kind in ("vi", "dvi") and not space.continuous:
+        raise InputError(f"{name} needs a prior whose density has no jumps or gaps: use smc")
     if kind == "gvi" and space.gaussian is None:
         raise InputError(f"{name} needs a Gaussian prior: use vi-full, which takes any prior")
     if name == "gvi-wasserstein" and not space.is_identity:
@@ -155,9 +158,5 @@ def check_pairing(
 
 
 def run_method(name: str, target: Target, seed: int, options: Mapping[str, Any]) -> Posteriors:
-    """Fit every posterior of a batch. A fit with a NaN loss or NaN draws has not converged."""
-    fits = METHODS[name].run(target, np.random.default_rng(seed), **options)
-    nans = target.nan_losses[target.index]
-    sound = (nans == 0) & fits.draws.isfinite().flatten(1).all(1).numpy()
-    report = {**fits.diagnostics, "nan_losses": nans} if nans.any() else fits.diagnostics
-    return replace(fits, converged=fits.converged & sound, diagnostics=report)
+    """Fit every posterior of a batch."""
+    return judged(target, METHODS[name].run(target, np.random.default_rng(seed), **options))

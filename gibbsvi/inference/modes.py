@@ -1,33 +1,72 @@
 """Find each posterior's modes from several starts, and the Gaussian that fits at each.
 
+The search starts from both sides: from the prior's centre and draws, and from the minimisers of the
+empirical risk, which it reaches from `scouts` with the prior switched off. Where that shows more
+than one peak it goes on, from more starts and from mixtures of the peaks' coordinates, until a
+round adds no mass.
+
 Curvature comes from differences of gradients across one posterior standard deviation, not from
 second derivatives. That is the scale which matters, and it also serves losses with kinks.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.inference.lbfgs import Minimum, minimise
+from gibbsvi.inference.lbfgs import minimise
+from gibbsvi.inference.scouts import valleys
 from gibbsvi.space import log_det, whiten
 from gibbsvi.target import Target
 
 CANDIDATES_PER_START = 16
 SAME_MODE = 1.5  # in posterior sds
-NEGLIGIBLE = 25.0  # nats below the best mode, before counting 2 more for each dimension
+NEGLIGIBLE = 16.0  # nats of mass below the best mode
+MAX_MODES = 64
+LATER_STARTS = 16  # at least, in each further round
+FEW_DIMENSIONS = 10  # in which further rounds are cheap
+EXHAUSTED = 0.02  # a round that adds a smaller share of the mass ends the search
 
 
 @dataclass(frozen=True)
 class Modes:
-    """Up to s modes for each posterior. Unused slots have log_mass = -inf."""
+    """Up to s modes for each posterior, the heaviest first. Unused slots have log_mass = -inf."""
 
     mean: Tensor  # (r, s, p)
     chol: Tensor  # (r, s, p, p)
-    log_mass: Tensor  # (r, s): Laplace's estimate, up to a constant
+    log_mass: Tensor  # (r, s): Laplace's estimate of the mode's part of Z
+    unexhausted: Tensor  # (r,): the share of the mass that was new in the last round, or let go
+
+    @property
+    def failed(self) -> np.ndarray:
+        """Whether no start had a finite density and gradient."""
+        return (self.log_mass[:, 0] <= -1e300).numpy()
+
+    def take(self, rows: np.ndarray) -> Modes:
+        return Modes(self.mean[rows], self.chol[rows], self.log_mass[rows], self.unexhausted[rows])
+
+    def beside(self, other: Modes) -> Modes:
+        log_mass = torch.cat([self.log_mass, other.log_mass], 1)
+        mean, chol = torch.cat([self.mean, other.mean], 1), torch.cat([self.chol, other.chol], 1)
+        return replace(self, mean=mean, chol=chol, log_mass=log_mass)
+
+
+@dataclass(frozen=True)
+class _Peaks:
+    """Where climbs ended, in one list for all posteriors."""
+
+    owner: np.ndarray  # (b,)
+    point: Tensor  # (b, p)
+    height: Tensor  # (b,)
+    scale: Tensor  # (b, p): a first guess at the peak's sds
+
+    def take(self, which: Tensor) -> _Peaks:
+        owner = self.owner[which.numpy()]
+        return _Peaks(owner, self.point[which], self.height[which], self.scale[which])
 
 
 def lower_factor(root: Tensor) -> Tensor:
@@ -49,26 +88,44 @@ def spread_out(points: Tensor, scores: Tensor, count: int) -> Tensor:
     return good.gather(1, torch.cat(chosen, 1))[:, :count]
 
 
-def _climb(target: Target, origin: Tensor, frame: Tensor, passes: int) -> tuple[Tensor, Minimum]:
-    """Ascend from origin (r, s, p) in coordinates x, where u = origin + frame x."""
-    count, starts, p = origin.shape
+def _climb(
+    target: Target, owner: np.ndarray, origin: Tensor, frame: Tensor, flat: Tensor, passes: int
+) -> _Peaks:
+    """Ascend from origin (b, p) in coordinates x, where u = origin + frame x.
+
+    The frames are matrices, or their diagonals (b, p). A `flat` climb ignores the prior.
+    """
+
+    def times(vectors: Tensor, frames: Tensor) -> Tensor:
+        return vectors * frames if frames.ndim == 2 else (frames @ vectors[..., None])[..., 0]
 
     def objective(x: np.ndarray, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        # All starts on one data set go together, which costs little more than one of them.
-        rows, row_of = np.unique(which // starts, return_inverse=True)
-        moves = np.zeros((len(rows), starts, p))
-        moves[row_of, which % starts] = x
-        frames = frame[rows]
-        values, slopes = target.take(rows).score(origin[rows] + torch.from_numpy(moves) @ frames.mT)
-        wanted = (row_of, which % starts)
-        return -values.numpy()[wanted], -(slopes @ frames).numpy()[wanted]
+        frames = frame[which]
+        points = origin[which] + times(torch.from_numpy(x), frames)
+        values, slopes = target.score_of(points, owner[which], flat[which])
+        return -values.numpy(), -times(slopes, frames.transpose(1, -1)).numpy()
 
-    found = minimise(objective, np.zeros((count * starts, p)), passes=passes, decrement=0.01)
-    return origin + torch.from_numpy(found.x).view(count, starts, p) @ frame.mT, found
+    with np.errstate(all="ignore"):
+        found = minimise(objective, np.zeros(origin.shape), passes=passes, decrement=0.01)
+    point = origin + times(torch.from_numpy(found.x), frame)
+    width = torch.from_numpy(found.inverse_curvature).sqrt().nan_to_num(1).clamp(1e-12, 1)
+    scale = width[:, None] * (frame if frame.ndim == 2 else frame.norm(dim=-1))
+    return _Peaks(owner, point, torch.from_numpy(-found.value), scale)
+
+
+def _ascend(target: Target, owner: np.ndarray, origin: Tensor, flat: Tensor) -> _Peaks:
+    """Climb at the prior's scale, or at that of the start's distance where it lies far out."""
+    space = target.space
+    scale = torch.maximum(space.scale, (origin - space.centre).abs() / 8)
+    scale[flat] = scale[flat].amax(1, keepdim=True).clamp(max=1).maximum(scale[flat])
+    return _climb(target, owner, origin, scale, flat, 100)
 
 
 def _polish(target: Target, mean: Tensor, frame: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Alternate curvature and ascent until `frame` whitens the posterior at its mode."""
+    """Alternate curvature and ascent until `frame` whitens the posterior at its mode.
+
+    Returns the mode, the Cholesky factor and Laplace's estimate of the log mass.
+    """
     mean, frame = mean.clone(), frame.clone()
     count, p = mean.shape
     height = torch.empty(count, dtype=torch.float64)
@@ -79,7 +136,7 @@ def _polish(target: Target, mean: Tensor, frame: Tensor) -> tuple[Tensor, Tensor
         values, slopes = target.take(rows).score(mean[rows, None] + offsets)
         height[rows] = values[:, -1]
         slopes = slopes @ frame[rows]
-        hessian = (slopes[:, p : 2 * p] - slopes[:, :p]) / 2
+        hessian = ((slopes[:, p : 2 * p] - slopes[:, :p]) / 2).nan_to_num(0).clamp(-1e100, 1e100)
         curvatures, directions = torch.linalg.eigh((hessian + hessian.mT) / 2)
         curvatures = curvatures.abs().clamp(0.01, 1e4)
         curvatures[~values.isfinite().all(1)] = 16.0
@@ -90,53 +147,151 @@ def _polish(target: Target, mean: Tensor, frame: Tensor) -> tuple[Tensor, Tensor
         mean[rows] += (near[:, None, None] * newton @ frame[rows].mT)[:, 0]
         far = rows[~near.numpy()]
         if len(far):
-            mean[far] = _climb(target.take(far), mean[far, None], frame[far], 30)[0][:, 0]
+            with_prior = torch.zeros(len(far), dtype=torch.bool)
+            mean[far] = _climb(target, far, mean[far], frame[far], with_prior, 30).point
         rows = rows[~(near & (curvatures.log().abs().amax(1) < 1.0)).numpy()]
         if not len(rows):
             break
-    return mean, lower_factor(frame), height
+    chol = lower_factor(frame)
+    return mean, chol, height + log_det(chol) + p * math.log(2 * math.pi) / 2
 
 
-def _distinct(modes: Modes) -> Modes:
-    """Count a mode that several starts found only once, and drop the slots that nobody uses."""
-    distance = whiten(modes.mean[:, None], modes.mean, modes.chol).norm(dim=-1)
-    repeats = ((distance < SAME_MODE) & modes.log_mass.isfinite()[..., None]).triu(1).any(1)
-    log_mass, order = modes.log_mass.masked_fill(repeats, -torch.inf).sort(descending=True)
-    used = int(log_mass.isfinite().sum(1).max())
+def _by_owner(owner: np.ndarray, values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """A list as rows: indices (count, most), the largest value first, and which are real."""
+    order = np.lexsort((-values.numpy(), owner))
+    column = np.arange(len(owner)) - np.searchsorted(owner[order], owner[order])
+    table = np.full((count, column.max() + 1), -1)
+    table[owner[order], column] = order
+    return torch.from_numpy(table).clamp(min=0), torch.from_numpy(table >= 0)
+
+
+def _elsewhere(peaks: _Peaks, modes: Modes) -> Tensor:
+    """Whether each peak lies apart from all of its posterior's modes."""
+    table, real = _by_owner(peaks.owner, peaks.height, len(modes.mean))
+    distance = whiten(peaks.point[table][:, None], modes.mean, modes.chol).norm(dim=-1)
+    apart = ~((distance < SAME_MODE) & modes.log_mass.isfinite()[..., None]).any(1)
+    result = torch.zeros_like(peaks.height, dtype=torch.bool)
+    result[table[real]] = apart[real]
+    return result & peaks.height.isfinite()
+
+
+def _with(target: Target, modes: Modes, peaks: _Peaks) -> Modes:
+    """The modes and the polished peaks together. A mode that several found counts once."""
+    if not len(peaks.owner):
+        return modes
+    found = _polish(target.take(peaks.owner), peaks.point, torch.diag_embed(peaks.scale))
+    table, real = _by_owner(peaks.owner, found[2], len(target))
+    mean, chol, log_mass = (part[table] for part in found)
+    log_mass = log_mass.nan_to_num(-torch.inf, -torch.inf, -torch.inf).masked_fill(
+        ~real, -torch.inf
+    )
+    unused = log_mass.isinf()
+    mean = torch.cat([modes.mean, torch.where(unused[..., None], modes.mean[:, :1], mean)], 1)
+    chol = torch.where(unused[..., None, None], modes.chol[:, :1], chol)
+    chol, log_mass = torch.cat([modes.chol, chol], 1), torch.cat([modes.log_mass, log_mass], 1)
+
+    # A spike on top of a broad mode is another mode, so both must find the other near.
+    near = whiten(mean[:, None], mean, chol).norm(dim=-1) < SAME_MODE
+    volume = log_det(chol)
+    near = near & near.mT | (near & ((volume[:, None] - volume[..., None]).abs() < 1))
+    repeats = (near & (log_mass > -1e300)[..., None]).triu(1).any(1)
+    repeats |= log_mass < log_mass.amax(1, keepdim=True) - NEGLIGIBLE
+    log_mass, order = log_mass.masked_fill(repeats, -torch.inf).sort(descending=True)
+    used = min(int(log_mass.isfinite().sum(1).max()), MAX_MODES)
     rows, order = torch.arange(len(order))[:, None], order[:, :used]
-    return Modes(modes.mean[rows, order], modes.chol[rows, order], log_mass[:, :used])
+    let_go = modes.unexhausted + log_mass.softmax(1)[:, used:].sum(1)
+    return Modes(mean[rows, order], chol[rows, order], log_mass[:, :used], let_go)
 
 
-def find_modes(target: Target, rng: np.random.Generator, starts: int) -> Modes:
-    """Climb from the prior's centre and from promising prior draws that lie far apart."""
+def _prior_starts(target: Target, rng: np.random.Generator, starts: int) -> Tensor:
+    """The prior's centre, and promising draws that lie far apart: (r, starts, p)."""
     space, count = target.space, len(target)
-    p = space.dimension
     candidates = space.sample(rng, count, CANDIDATES_PER_START * starts)
     picks = spread_out(candidates / space.scale, target.log_density(candidates), starts - 1)
     drawn = candidates.take_along_dim(picks[..., None], 1)
-    origin = torch.cat([space.centre.expand(count, 1, p), drawn], 1)
-    prior_frame = torch.diag(space.scale)
-    peaks, found = _climb(target, origin, prior_frame.expand(count, p, p), 100)
+    return torch.cat([space.centre.expand(count, 1, -1), drawn], 1)
 
-    heights, order = torch.from_numpy(-found.value).view(count, starts).sort(descending=True)
-    peaks = peaks.take_along_dim(order[..., None], 1)
-    widths = torch.from_numpy(found.inverse_curvature).view(count, starts).gather(1, order)
-    frames = widths.sqrt().clamp(1e-12, 1)[..., None, None] * prior_frame
 
-    mean, chol, height = _polish(target, peaks[:, 0], frames[:, 0])
-    modes = Modes(
-        mean[:, None].repeat(1, starts, 1),
-        chol[:, None].repeat(1, starts, 1, 1),
-        torch.full_like(heights, -torch.inf),
-    )
-    modes.log_mass[:, 0] = (height + log_det(chol)).clamp(min=-1e300)
-    elsewhere = whiten(peaks, mean, chol).norm(dim=-1) > SAME_MODE
-    others = elsewhere & (heights > height[:, None] - NEGLIGIBLE - 2 * p)
-    others[:, 0] = False
-    if not others.any():
-        return Modes(modes.mean[:, :1], modes.chol[:, :1], modes.log_mass[:, :1])
-    rows = others.nonzero()[:, 0].numpy()
-    mean, chol, height = _polish(target.take(rows), peaks[others], frames[others])
-    modes.mean[others], modes.chol[others] = mean, chol
-    modes.log_mass[others] = height + log_det(chol)
-    return _distinct(modes)
+def _crossings(
+    target: Target, modes: Modes, lowest: Tensor, rng: np.random.Generator, size: int
+) -> Tensor:
+    """The best mode with coordinates from elsewhere, as a sparsity prior keeps or drops each.
+
+    First each coordinate alone is switched between the prior's centre and the risk's minimiser.
+    """
+    centre, best, p = target.space.centre, modes.mean[:, :1], target.space.dimension
+    lowest = lowest[:, None]
+    switched = torch.where((best - centre).abs() < (best - lowest).abs(), lowest, centre)
+    alone = torch.eye(p, dtype=torch.bool)[rng.permutation(p)[: 4 * size]]
+    donors = torch.cat([modes.mean[:, :size], switched], 1)
+    donor = torch.from_numpy(rng.integers(donors.shape[1], size=(2, size)))
+    taken = torch.from_numpy(rng.random((size, p)) < 0.5)
+    mixed = torch.where(taken, donors[:, donor[0]], donors[:, donor[1]])
+    return torch.cat([torch.where(alone, switched, best), mixed], 1)
+
+
+def _round(
+    target: Target,
+    rows: np.ndarray,
+    origins: Tensor,
+    modes: Modes | None,
+    rng: np.random.Generator,
+    starts: int,
+) -> tuple[Modes, Tensor, np.ndarray]:
+    """Search some posteriors from origins (len(rows), s, p), and from the valleys of their risks.
+
+    Returns all posteriors' modes, each one's lowest point of the risk, and who has several peaks.
+    """
+    space, count, p = target.space, len(target), target.space.dimension
+    low, low_owner = valleys(target.take(rows), rng, starts)
+    owner = np.concatenate([rows.repeat(origins.shape[1]), rows[low_owner]])
+    flat = torch.arange(len(owner)) >= len(owner) - len(low)
+    climbs = _ascend(target, owner, torch.cat([origins.flatten(0, 1), low]), flat)
+    peaks, minimisers = climbs.take(~flat), climbs.take(flat)
+    if modes is None:
+        best = peaks.take(_by_owner(peaks.owner, peaks.height, count)[0][:, 0])
+        mean, chol, log_mass = _polish(target, best.point, torch.diag_embed(best.scale))
+        log_mass = log_mass.nan_to_num(-1e300, -1e300, -1e300)
+        modes = Modes(mean[:, None], chol[:, None], log_mass[:, None], torch.zeros_like(log_mass))
+
+    lowest, found = modes.mean[:, 0].clone(), [peaks]
+    if len(low):
+        table, real = _by_owner(minimisers.owner, minimisers.height, count)
+        lowest[real[:, 0]] = minimisers.point[table[real[:, 0], 0]]
+        # The prior's mass is at most 1, so a valley holds at most exp(-beta * its least risk).
+        deep = minimisers.height > modes.log_mass[minimisers.owner, 0] - NEGLIGIBLE
+        minimisers = minimisers.take(deep & _elsewhere(minimisers, modes))
+    if len(minimisers.owner):
+        with_prior = torch.zeros(len(minimisers.owner), dtype=torch.bool)
+        found.append(_ascend(target, minimisers.owner, minimisers.point, with_prior))
+
+    several = np.bincount(rows[low_owner], minlength=count) > (2 if p <= 2 else starts)
+    for peaks in found:
+        peaks = peaks.take(_elsewhere(peaks, modes))
+        widest = torch.maximum(space.scale, (peaks.point - space.centre).abs()).log().sum(1) + p
+        if space.gaussian is None or p <= 2:
+            several[peaks.owner] = True
+        plausible = peaks.height + widest > modes.log_mass[peaks.owner, 0] - NEGLIGIBLE
+        modes = _with(target, modes, peaks.take(plausible))
+    return modes, lowest, several | modes.log_mass[:, 1:].isfinite().any(1).numpy()
+
+
+def find_modes(target: Target, rng: np.random.Generator, starts: int) -> Modes:
+    """The modes that hold each posterior's mass, as far as a search from `starts` finds them."""
+    p, search, rows = target.space.dimension, target.for_search(), np.arange(len(target))
+    origins = _prior_starts(target, rng, starts)
+    modes, lowest, several = _round(search, rows, origins, None, rng, starts)
+    rows, size, new = rows[several], max(starts, LATER_STARTS), torch.zeros_like(target.beta)
+    for _ in range(4 if p <= FEW_DIMENSIONS else 2):
+        if not len(rows):
+            break
+        some, before = target.take(rows), modes.log_mass.logsumexp(1)
+        origins = _prior_starts(some, rng, size)
+        if p > 1:
+            crossed = _crossings(some, modes.take(rows), lowest[rows], rng, size)
+            origins = torch.cat([origins, crossed], 1)
+        modes = _round(search, rows, origins, modes, rng, size)[0]
+        new[rows] = -(before - modes.log_mass.logsumexp(1)).expm1()[rows]
+        rows = rows[(new[rows] > EXHAUSTED).numpy()]
+        size = min(2 * size, 256) if p <= 2 else size
+    return replace(modes, unexhausted=(modes.unexhausted + new).clamp(0, 1))

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gibbsvi.inference.audit import missed_by_chains, suspects
 from gibbsvi.inference.modes import find_modes
 from gibbsvi.inference.pymc_sampling import Sample, quiet_pymc, sample_nuts, sample_smc
 from gibbsvi.posteriors import CHAINS, Posteriors
@@ -46,7 +47,8 @@ def _nuts(pm: Any, target: Target, rng: np.random.Generator, draws: int) -> Samp
         pm.Potential("density", TorchDensity(log_density, True)(pm.Flat("z", shape=len(centre))))
     start = [{"z": peaks[chain % len(peaks)]} for chain in range(CHAINS)]
     found = sample_nuts(model, rng, draws, min(MAX_TUNE, max(MIN_TUNE, draws // CHAINS)), start)
-    return replace(found, variables={"u": centre.numpy() + found.variables["z"] @ frame.numpy().T})
+    u = centre.numpy() + found.variables["z"] @ frame.numpy().T
+    return replace(found, variables={"u": u}, converged=found.converged and not modes.failed[0])
 
 
 def _smc(pm: Any, target: Target, rng: np.random.Generator, draws: int) -> Sample:
@@ -75,9 +77,11 @@ def pymc(target: Target, rng: np.random.Generator, *, draws: int) -> Posteriors:
         with pytensor.config.change_flags(mode="FAST_COMPILE", cxx="", floatX="float64"):
             fits = [sample(pm, target.take(np.array([i])), rng, draws) for i in range(len(target))]
     u = torch.from_numpy(np.stack([fit.variables["u"] for fit in fits]))
-    return Posteriors(
-        target.space.to_theta(u),
-        np.array([fit.converged for fit in fits]),
-        {name: np.array([fit.diagnostics[name] for fit in fits]) for name in fits[0].diagnostics},
-        None if target.continuous else np.array([fit.log_normalizer for fit in fits]),
+    report = {
+        name: np.array([fit.diagnostics[name] for fit in fits]) for name in fits[0].diagnostics
+    }
+    report |= missed_by_chains(
+        target, u, report["ess"], suspects(target, u.flatten(1, 2), rng), rng
     )
+    log_z = None if target.continuous else np.array([fit.log_normalizer for fit in fits])
+    return Posteriors.of(target.space, u, np.array([fit.converged for fit in fits]), report, log_z)

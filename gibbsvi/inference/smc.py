@@ -6,20 +6,25 @@ have forgotten where they started. If their mean risk drifts meanwhile, they wer
 which waits for them.
 
 The particles live on CHAINS islands that never exchange members. Disagreement between the islands
-gives R-hat and the standard error of log Z.
+gives R-hat and the standard error of log Z. All of them start from the prior, so all can miss the
+same mode. The result is therefore audited, and where it fails, the run is repeated from the modes.
 """
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gibbsvi.inference.audit import funnel, missed_mass, suspects
 from gibbsvi.inference.bridge import bridge
 from gibbsvi.inference.diagnostics import chain_diagnostics, well_mixed
-from gibbsvi.inference.smc_moves import MAX_STEP, Particles, fit_to_others, move
+from gibbsvi.inference.guided import Guided, guided
+from gibbsvi.inference.modes import EXHAUSTED, Modes
+from gibbsvi.inference.smc_moves import MAX_STEP, Particles, fit_to_others, jump, move
 from gibbsvi.posteriors import CHAINS, Posteriors, choose
 from gibbsvi.target import Target
 
@@ -32,6 +37,7 @@ MAX_STAGES = 1000
 EXTRA_SWEEPS = 12  # at the end, for posteriors whose ESS or R-hat falls short
 ESS_AIM, ESS_NEEDED = 0.5, 0.2  # as shares of the particles
 MIN_OVERLAP = 0.05  # below this, bridge sampling rests on too few draws; 0.5 is perfect
+GUIDED_OVERLAP = 0.4  # a path from the modes is short, and does better than a bridge to one t
 MAX_LOG_Z_ERROR = 1.0
 
 
@@ -78,6 +84,8 @@ def _equilibrate(
         some = particles.take(rows)
         sd, before = torch.std_mean(some.risk, (1, 2))
         fitted = fitted or fit_to_others(some.u, torch.full_like(some.risk, CHAINS / size))
+        if isinstance(target, Guided):
+            jump(target.take(rows), b[rows], some, rng)
         taken, left = move(target.take(rows), b[rows], some, fitted, MEMORY / memory[rows], rng)
         particles.put(rows, some)
         new_sd, after = torch.std_mean(some.risk, (1, 2))
@@ -98,7 +106,7 @@ def _temper(
 ) -> tuple[Particles, Tensor, dict[str, np.ndarray]]:
     """Particles at beta, each island's log Z along the path (NaN if it broke off), and counts."""
     count, length = len(target), draws // CHAINS
-    u = target.space.sample(rng, count, CHAINS, length)
+    u = target.start_draws(rng, CHAINS, length)
     risk = target.risk(u.flatten(1, 2)).reshape(count, CHAINS, length)
     particles = Particles(u, risk, torch.full_like(target.beta, MAX_STEP))
     b, log_z = torch.zeros_like(target.beta), torch.zeros(count, CHAINS, dtype=torch.float64)
@@ -128,10 +136,9 @@ def _mixed(report: dict[str, np.ndarray], ess: float) -> np.ndarray:
     return well_mixed(report, ess) & (report["drifting"] == 0)
 
 
-def run_smc(
-    target: Target, rng: np.random.Generator, draws: int, ess: float = 0
-) -> tuple[Tensor, Tensor, np.ndarray, dict[str, np.ndarray]]:
-    """Particles in free coordinates, their risks, log Z and diagnostics."""
+def _run(
+    target: Target, rng: np.random.Generator, draws: int, ess: float
+) -> tuple[Particles, np.ndarray, dict[str, np.ndarray]]:
     particles, along_path, report = _temper(target, rng, draws)
     arrived = along_path.isfinite().all(1)
     report.update(chain_diagnostics(particles.u.numpy()))
@@ -147,13 +154,53 @@ def run_smc(
             report[name][rows] = values
 
     bridged, overlap = bridge(target, particles, rng)
-    trusted = arrived & (overlap >= MIN_OVERLAP) & bridged.isfinite().all(1)
+    enough = GUIDED_OVERLAP if isinstance(target, Guided) else MIN_OVERLAP
+    trusted = arrived & (overlap >= enough) & bridged.isfinite().all(1)
     path_log_z = along_path.logsumexp(1) - math.log(CHAINS)
     log_z = torch.where(trusted, bridged.mean(1), path_log_z)
     islands = torch.where(trusted[:, None], bridged, along_path)
     report["log_normalizer_se"] = (islands.std(1) / math.sqrt(CHAINS)).numpy()
     report["path_gap"] = (bridged.mean(1) - path_log_z).numpy()
-    return particles.u, particles.risk, log_z.numpy(), report
+    return particles, log_z.numpy(), report
+
+
+def run_smc(
+    target: Target, rng: np.random.Generator, draws: int, ess: float = 0
+) -> tuple[Tensor, Tensor, np.ndarray, dict[str, np.ndarray]]:
+    """Particles in free coordinates, their risks, log Z and diagnostics."""
+
+    def audited(path: Target, plain: Target, modes: Modes | None) -> tuple[Any, ...]:
+        particles, log_z, report = _run(path, rng, draws, ess)
+        u = particles.u.flatten(1, 2)
+        density = path.log_start(u) - path.beta[:, None] * particles.risk.flatten(1)
+        modes = modes or suspects(plain, u, rng)
+        level = log_z, report["log_normalizer_se"]
+        report["missed_mass"] = missed_mass(plain, u, density, level, report["ess"], modes, rng)
+        report["funnel"] = funnel(u, density)
+        return particles, log_z, report, modes
+
+    particles, log_z, report, modes = audited(target, target, None)
+    found = (modes.log_mass > -1e300).sum(1).numpy()
+    stuck = (found > 1) & ~_mixed(report, max(ess, ESS_NEEDED * draws))
+    unstarted = (found > 0) & (report["stages"] == 0)  # the loss is infinite at the prior's draws
+    rows = np.flatnonzero(((report["missed_mass"] > 0) | stuck) & np.isfinite(log_z) | unstarted)
+    report["guided"] = np.isin(np.arange(len(target)), rows) * 1.0
+    if len(rows):
+        some, modes = target.take(rows), modes.take(rows)
+        path = guided(some, modes, particles.u[rows].flatten(1, 2))
+        again, new_log_z, new, _ = audited(path, some, modes)
+        # A run that finds less mass than the first has lost modes that the search did not find.
+        noise = 0.1 + 4 * np.hypot(new["log_normalizer_se"], report["log_normalizer_se"][rows])
+        fall = log_z[rows] - new_log_z
+        lost = -np.expm1(-np.where(fall > noise, fall, 0))
+        unexhausted = modes.unexhausted.numpy() * (modes.unexhausted.numpy() > EXHAUSTED)
+        new["missed_mass"] = np.max([new["missed_mass"], lost, unexhausted], 0)
+        again.risk = some.risk(again.u.flatten(1, 2)).view_as(again.risk)
+        particles.put(rows, again)
+        log_z[rows] = new_log_z
+        for name, values in new.items():
+            report[name][rows] = values
+    return particles.u, particles.risk, log_z, report
 
 
 def smc(
@@ -163,4 +210,4 @@ def smc(
     needed = ESS_NEEDED * draws if ess is None else ess
     u, _, log_z, report = run_smc(target, rng, draws, needed)
     converged = _mixed(report, needed) & (report["log_normalizer_se"] <= MAX_LOG_Z_ERROR)
-    return Posteriors(target.space.to_theta(u), converged, report, log_z)
+    return Posteriors.of(target.space, u, converged, report, log_z)

@@ -87,18 +87,22 @@ def _prior_start(target: Target, family: str) -> Candidates:
 
 def _mode_starts(
     target: Target, family: str, nodes: Tensor | None, rng: np.random.Generator, starts: int
-) -> tuple[Candidates, np.ndarray]:
-    """One candidate at each mode, and one at the prior where a broad Gaussian could compete."""
+) -> tuple[Candidates, np.ndarray, np.ndarray]:
+    """A candidate at each heavy mode, and one at the prior where a broad Gaussian could compete.
+
+    Returns them, their posteriors' numbers, and for which posteriors the search failed.
+    """
     modes = find_modes(target, rng, starts)
     found, p = modes.log_mass.isfinite(), target.space.dimension
+    found[:, starts * (4 if p <= 2 else 1) :] = False
     broad = _prior_start(target, family)
     energy = energy_of(target, penalties.kl, nodes)(broad.mean, broad.chol, np.arange(len(target)))
-    log_z = modes.log_mass.amax(1) + p * math.log(2 * math.pi) / 2
-    competes = energy + log_z < 10 + p
+    competes = energy + modes.log_mass[:, 0] < 10 + p
     owner = torch.cat([found.nonzero()[:, 0], competes.nonzero()[:, 0]]).numpy()
     frame = torch.cat([modes.chol[found], broad.chol[competes]])
     mean = torch.cat([modes.mean[found], broad.mean[competes]])
-    return Candidates.at(mean, restrict(frame, family), None if family == "full" else frame), owner
+    fits = Candidates.at(mean, restrict(frame, family), None if family == "full" else frame)
+    return fits, owner, modes.failed
 
 
 def _cooled_starts(
@@ -189,8 +193,9 @@ def vi(
     """The best Gaussian of a family that several starts find, for each posterior."""
     count, p, rescale = len(target), target.space.dimension, penalty is not penalties.kl
     nodes = None if target.gaussian_blocks else cubature(rng, _node_count(p), p, count)
+    failed = np.zeros(count, bool)
     if target.continuous:
-        fits, owner = _mode_starts(target, family, nodes, rng, starts)
+        fits, owner, failed = _mode_starts(target, family, nodes, rng, starts)
     else:
         fits, owner = _cooled_starts(target, family, rng, starts)
     energy = energy_of(target.take(owner), penalty, None if nodes is None else nodes[owner])
@@ -211,7 +216,7 @@ def vi(
     report.update(gradient=best.slope, objective=best.value)
     return Posteriors(
         gaussian_draws(target.space, best.mean, best.chol, rng, draws),
-        (error <= ACCEPTABLE) & np.isfinite(best.value),
+        (error <= ACCEPTABLE) & np.isfinite(best.value) & ~failed,
         report,
         gaussian=(best.mean, best.chol),
         variational_energy=variational_energy(target, best.mean, best.chol, rng)

@@ -7,6 +7,8 @@ Gaussian is the covariance of the gradient with the point, which gives a fixed-p
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -32,6 +34,6 @@ def widened(target: Target, modes: Modes, rng: np.random.Generator) -> Modes:
         frame = frame @ root
         newton = (slopes.mean(1, keepdim=True) @ root).nan_to_num().clamp(-1, 1)
         mean = mean + (newton @ frame.mT)[:, 0]
-    result = Modes(modes.mean.clone(), modes.chol.clone(), modes.log_mass)
+    result = replace(modes, mean=modes.mean.clone(), chol=modes.chol.clone())
     result.mean[used], result.chol[used] = mean, lower_factor(frame)
     return result

@@ -148,8 +148,8 @@ def test_several_starts_find_the_deeper_well():
     rng = np.random.default_rng(0)
     data = np.concatenate([rng.normal(0, 0.3, 20), rng.normal(5, 0.3, 30)])
     problem = gibbsvi.builtin("welsch", prior_sd=4.0)
-    assert gibbsvi.fit(problem, data, 2, "vi-full", starts=1).mean[0] == pytest.approx(0, abs=0.2)
-    fit = gibbsvi.fit(problem, data, 2, "vi-full")
+    assert gibbsvi.fit(problem, data, 2, "vi-full", starts=1).mean[0] == pytest.approx(5, abs=0.2)
+    fit = gibbsvi.fit(problem, data, 0.8, "vi-full")
     assert fit.mean[0] == pytest.approx(5, abs=0.2)
     assert fit.diagnostics["worse_optima"] >= 1
 

@@ -1,0 +1,112 @@
+"""Points from which to look for mass that the prior's draws never reach.
+
+Some are drawn far more widely than the prior. Others are read off the data, on the guess that theta
+is a location or the coefficients of a regression. A wrong guess costs one evaluation of the risk.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.space import Space, standard_normal
+from gibbsvi.target import Target
+
+WIDER = (1.0, 1e3)  # times the prior's scale
+ABSOLUTE = (0.03, 300.0)  # scales of u, whatever the prior's is
+FEW_COLUMNS = 12  # up to which regressions are also fitted to a few rows, which may hold no outlier
+CONTENDERS = 6  # for each valley sought
+
+
+def log_uniform(rng: np.random.Generator, ends: tuple[float, float], *shape: int) -> Tensor:
+    return torch.from_numpy(rng.uniform(math.log(ends[0]), math.log(ends[1]), shape)).exp()
+
+
+def wide_draws(space: Space, rng: np.random.Generator, count: int, size: int) -> Tensor:
+    """(count, size, p). Every third leaves some coordinates at the prior's centre."""
+    z, half = standard_normal(rng, count, size, space.dimension), size // 2
+    z[:, :half] *= space.scale * log_uniform(rng, WIDER, count, half, 1)
+    z[:, half:] *= log_uniform(rng, ABSOLUTE, count, size - half, 1)
+    if space.dimension > 1:
+        z[:, ::3] *= torch.from_numpy(rng.random(z[:, ::3].shape) < 0.5)
+    return space.centre + z
+
+
+def _locations(rows: Tensor, usual: Tensor, rng: np.random.Generator, size: int) -> Tensor:
+    """theta as a row of the data, or as any of its values with some coordinates left as usual."""
+    (_, n, k), p = rows.shape, len(usual)
+    row, column = rng.integers(n, size=(size, p)), rng.integers(k, size=(size, p))
+    row[::2], column[::2] = row[::2, :1], np.arange(p) % k
+    theta = rows[:, row, column]
+    if p > 1:
+        theta[:, 1::2] = torch.where(
+            torch.from_numpy(rng.random((size // 2, p)) < 0.4), usual, theta[:, 1::2]
+        )
+    return theta
+
+
+def _least_squares(x: Tensor, y: Tensor) -> Tensor:
+    gram = x.mT @ x
+    ridge = torch.diag_embed(1e-10 * gram.diagonal(dim1=-2, dim2=-1) + 1e-300)
+    return torch.linalg.solve_ex(gram + ridge, x.mT @ y[..., None]).result[..., 0]
+
+
+def _regressions(rows: Tensor, usual: Tensor, rng: np.random.Generator, size: int) -> list[Tensor]:
+    """The last column on the others, and the first, with an intercept before, after or nowhere."""
+    (_, n, k), p = rows.shape, len(usual)
+    if not 2 <= k <= p + 1:
+        return []
+    samples = [rows[:, None]]
+    if k <= FEW_COLUMNS:
+        samples.append(rows[:, rng.integers(n, size=(size, k + 1))])
+    found = []
+    for some in samples:
+        for x, y in ((some[..., :-1], some[..., -1]), (some[..., 1:], some[..., 0])):
+            found.append(_least_squares(x, y))
+            if k <= p:
+                with_intercept = _least_squares(torch.nn.functional.pad(x, (1, 0), value=1.0), y)
+                found += [with_intercept, with_intercept.roll(-1, -1)]
+    return [torch.cat([b, usual[b.shape[2] :].expand(*b.shape[:2], -1)], 2) for b in found]
+
+
+def _from_data(target: Target, rng: np.random.Generator, size: int) -> Tensor:
+    space, stats = target.space, target.risk_blocks.stats
+    _, n, k = stats.shape
+    picked = torch.from_numpy(rng.permutation(n)[: 128 + 4 * k]).to(stats.device)
+    rows, usual = stats[:, picked].cpu().double()[target.index], space.to_theta(space.centre)
+    guesses = [_locations(rows, usual, rng, size), *_regressions(rows, usual, rng, size // 4)]
+    u = space.to_free(torch.cat(guesses, 1))
+    u = torch.where(u.isfinite(), u, space.centre)
+    return u * (1 + 1e-9 * standard_normal(rng, *u.shape))  # losses have cusps at the data
+
+
+def valleys(target: Target, rng: np.random.Generator, most: int) -> tuple[Tensor, np.ndarray]:
+    """Up to `most` low points of each risk with hills between them: points (b, p) and owners.
+
+    The lowest scout is taken, and every other from which the way to it never rises is dropped.
+    """
+    effort = most * (2 if target.space.dimension <= 2 else 1)
+    points = wide_draws(target.space, rng, len(target), 10 * effort)
+    if target.known.summarise is None:
+        points = torch.cat([points, _from_data(target, rng, 4 * effort)], 1)
+    risks, order = target.risk(points).topk(CONTENDERS * effort, largest=False)
+    points = points.take_along_dim(order[..., None], 1)
+    left, found, owners = risks < torch.inf, [points[:0, 0]], [np.zeros(0, int)]
+    for _ in range(most):
+        rows = np.flatnonzero(left.any(1))
+        if not len(rows):
+            break
+        first = left.int().argmax(1)
+        lowest = points[torch.arange(len(points)), first]
+        found.append(lowest[rows])
+        owners.append(rows)
+        left[rows, first[rows]] = False
+        owner = left.nonzero()[:, 0].numpy()
+        if len(owner):
+            way = torch.from_numpy(rng.uniform(0.3, 0.7, (len(owner), 1)))
+            between = target.risk_of(torch.lerp(points[left], lowest[owner], way), owner)
+            left[left.clone()] = (between - risks[left]) * target.beta[owner] > 0.01
+    return torch.cat(found), np.concatenate(owners)
