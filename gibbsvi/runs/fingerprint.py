@@ -4,6 +4,9 @@ It follows what the code can reach: bytecode, constants, defaults, closures, the
 names, classes, and the state of objects, arrays and tensors included. Comments, line numbers and
 file names do not count. Library code counts by name alone; records carry the libraries' versions.
 Bytecode differs between minor versions of Python, and so does the digest.
+
+What is imported inside a function, or through a folder without `__init__.py`, is listed apart, by
+module. Stored results are named by the digest of the rest.
 """
 
 from __future__ import annotations
@@ -20,10 +23,13 @@ import sys
 import types
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from importlib.machinery import NamespaceLoader
 from typing import Any
 
 from gibbsvi.runs.checks import InputError
 from gibbsvi.runs.files import file_checksum
+from gibbsvi.runs.imports import imported_by, source_digests
 from gibbsvi.runs.keys import digest
 from gibbsvi.runs.user_code import OUR_PACKAGES, is_user_file, is_user_module
 
@@ -37,19 +43,64 @@ _CLASS_BOOKKEEPING = {
 
 def code_digest(value: object) -> str:
     """The SHA-256 of `value` and of the user's code and data that it reaches."""
+    own, imports = fingerprint(value)
+    return digest([own, imports]) if imports else own
+
+
+def fingerprint(value: object) -> tuple[str, dict[str, str]]:
+    """`code_digest` in two parts: that of `value`, and one for each module that is listed apart."""
+    apart = _Apart()
     try:
-        return _Walk({}).digest(value)
+        own, loaded = _Walk({}, apart).digest(value), {}
+        while names := apart.modules.keys() - loaded.keys():
+            loaded |= {name: _Walk({}, apart).digest(apart.modules[name]) for name in names}
     except RecursionError:
         raise InputError(
             "Your code refers to objects that are nested too deeply to be recognised on a later "
             "run. Let its functions refer to plain numbers and arrays."
         ) from None
+    return own, source_digests(apart.names, apart.counted) | loaded
+
+
+@dataclass
+class _Apart:
+    """What a walk has met, and leaves out of its digest."""
+
+    names: set[str] = field(default_factory=set)  # imported as the code runs
+    counted: set[str] = field(default_factory=set)  # of those, the ones whose own file is in it
+    modules: dict[str, types.ModuleType] = field(default_factory=dict)  # in namespace packages
+
+    def note_imports(self, code: types.CodeType, namespace: Mapping[str, Any]) -> None:
+        names = set(imported_by(code, namespace))
+        self.names |= names
+        self.counted |= {name for name in names & _import_names(code) if _imported_source(name)}
+        for constant in code.co_consts:
+            if isinstance(constant, types.CodeType):
+                self.note_imports(constant, namespace)
+
+    def note_members(self, package: types.ModuleType) -> None:
+        for item in vars(package).values():
+            if isinstance(item, types.ModuleType) and _is_users_namespace(item):
+                self.note_members(item)
+            elif isinstance(item, types.ModuleType) and is_user_module(item.__name__):
+                self.modules[item.__name__] = item
+
+
+def _import_names(code: types.CodeType) -> set[str]:
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"}
+
+
+def _is_users_namespace(module: types.ModuleType) -> bool:
+    """Whether this is a folder of the user's without `__init__.py`."""
+    loader = vars(module).get("__loader__")
+    return isinstance(loader, NamespaceLoader) and any(map(is_user_file, module.__path__))
 
 
 class _Walk:
     """Each object's digest is made from those of its parts. Shared parts are visited once."""
 
-    def __init__(self, known: MutableMapping[int, tuple[object, str]]) -> None:
+    def __init__(self, known: MutableMapping[int, tuple[object, str]], apart: _Apart) -> None:
+        self.apart = apart
         self.known = known  # by id; it holds each object, so that no id is used again
 
     def digest(self, value: Any) -> str:
@@ -66,17 +117,21 @@ class _Walk:
             yield from (type(value).__name__, *value)
         elif type(value) in (set, frozenset):
             # A set has no order, so what one item visits must not be known to the next.
-            digests = (_Walk(ChainMap({}, self.known)).digest(item) for item in value)
+            digests = (_Walk(ChainMap({}, self.known), self.apart).digest(item) for item in value)
             yield from ("set", *sorted(digests))
         elif type(value) in (dict, types.MappingProxyType):
             yield from ("dict", *value.items())
         elif isinstance(value, types.CodeType):
             yield from _code_parts(value)
         elif isinstance(value, types.FunctionType):
+            if is_user_module(value.__globals__.get("__name__")):
+                self.apart.note_imports(value.__code__, value.__globals__)
             yield from _function_parts(value)
         elif isinstance(value, types.MethodType):
             yield from ("method", value.__func__, value.__self__)
         elif isinstance(value, types.ModuleType):
+            if _is_users_namespace(value):
+                self.apart.note_members(value)
             yield from _module_parts(value)
         elif isinstance(value, type):
             yield from _class_parts(value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import site
 import sys
@@ -11,6 +12,7 @@ import sysconfig
 import traceback
 import types
 from collections.abc import Iterator
+from importlib.machinery import NamespaceLoader
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,8 @@ from gibbsvi.runs.checks import InputError, check_choice
 
 _MODULE_PREFIX = "_gibbsvi_user_"
 OUR_PACKAGES = ("gibbsvi", "vae_certificates")
-_neighbours: set[str] = set()  # modules that users' files imported from beside themselves
+_earlier: dict[Path, set[str]] = {}  # the folder of the latest file, and the modules before it
+_appended: set[str] = set()  # the folders that were put on the search path
 
 
 def is_user_module(name: str | None) -> bool:
@@ -106,10 +109,13 @@ def _execute(path: Path, source: bytes) -> types.ModuleType:
 
     module = types.ModuleType(_MODULE_PREFIX + path.stem.replace(".", "_"))
     module.__file__ = str(path)
-    while _neighbours:  # another folder's helpers.py, or an edited one, must not be taken for it
-        sys.modules.pop(_neighbours.pop(), None)
+    # Another folder's helpers.py, or an edited one, must not be taken for this file's.
+    for name in _neighbours():
+        del sys.modules[name]
+    _earlier.clear()
+    importlib.invalidate_caches()
     sys.modules[module.__name__] = module
-    folder, before = str(path.parent), set(sys.modules)
+    folder, _earlier[path.parent] = str(path.parent), set(sys.modules)
     sys.path.insert(0, folder)
     try:
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))
@@ -120,18 +126,38 @@ def _execute(path: Path, source: bytes) -> types.ModuleType:
         raise InputError(f"{where}: {type(error).__name__}: {error}") from error
     finally:
         sys.path.remove(folder)
-        if folder not in sys.path:
-            sys.path.append(folder)  # for imports inside functions
-        _neighbours.update(
-            name for name in set(sys.modules) - before if _lies_in(name, path.parent)
-        )
-    for name in (module.__name__, *_neighbours):
+        _keep_on_path(folder)
+    for name in (module.__name__, *_neighbours()):
         cloudpickle.register_pickle_by_value(sys.modules[name])
     return module
 
 
+def _keep_on_path(folder: str) -> None:
+    """For imports inside functions: after Python's own folders, but before earlier files'."""
+    if folder in _appended or folder not in sys.path:
+        _appended.add(folder)
+        others = [entry for entry in sys.path if entry in _appended and entry != folder]
+        sys.path[:] = [entry for entry in sys.path if entry not in _appended] + [folder, *others]
+
+
+def _neighbours() -> list[str]:
+    """The modules that have been imported from beside the latest file since it began to run."""
+    return [
+        name
+        for folder, before in _earlier.items()
+        for name in set(sys.modules) - before
+        if _lies_in(name, folder)
+    ]
+
+
 def _lies_in(name: str, folder: Path) -> bool:
-    file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+    attributes = getattr(sys.modules[name], "__dict__", {})
+    file = attributes.get("__file__")
+    if isinstance(attributes.get("__loader__"), NamespaceLoader):
+        return (
+            name.partition(".")[0] not in OUR_PACKAGES
+            and folder.joinpath(*name.split(".")).is_dir()
+        )
     if not isinstance(file, str) or not file.endswith(".py") or not os.path.isabs(file):
         return False
     return Path(file).is_relative_to(folder) and is_user_module(name)

@@ -12,23 +12,44 @@ from typing import Any
 from gibbsvi.inference.methods import METHODS, family_of
 from gibbsvi.oracle import has_oracle
 from gibbsvi.problem import Family, Problem
-from gibbsvi.runs import code_digest
+from gibbsvi.runs import digest
+from gibbsvi.runs.fingerprint import fingerprint
 from gibbsvi.schedules import Schedule
 from gibbsvi.study.records import PLAN_FORMAT
+from gibbsvi.study.revisions import MINIMISER_REVISION, revision
 from gibbsvi.study.settings import Settings
 
 BLOCK_VALUES = 2**23  # of data or draws, held by one task
 
 
-def identity(settings: Settings) -> dict[str, Any]:
-    """What would make every stored record wrong if it changed."""
+def identity_and_plan(settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What would make every stored record wrong if it changed, and what is wanted."""
     problem = settings.problem
     source = problem.source if isinstance(problem, Family) else problem._known.source
+    imports: dict[str, str] = {}
     if source is None:
         names = [f.name for f in dataclasses.fields(problem) if f.init and f.name != "name"]
         parts = {name: getattr(problem, name) for name in names}
-        source = {name: code_digest(part) for name, part in parts.items() if part is not None}
-    return {"problem": dict(source), "seed": settings.seed}
+        prints = {name: fingerprint(part) for name, part in parts.items() if part is not None}
+        source = {name: own for name, (own, _) in prints.items()}
+        imports = {name: text for _, found in prints.values() for name, text in found.items()}
+    plan = _make_plan(settings) | {"imports": imports}
+    _name_the_code(plan, problem)
+    return {"problem": dict(source), "seed": settings.seed}, plan
+
+
+def _name_the_code(plan: dict[str, Any], problem: Problem | Family) -> None:
+    """Add to each spec what the identity does not say of the code that its result depends on."""
+    specs = [cell[task] for cell in plan["cells"] for task in ("fit", "bound") if cell[task]]
+    if plan["minimiser"]:
+        for spec in specs:
+            spec["minimiser_revision"] = MINIMISER_REVISION
+        specs.append(plan["minimiser"])
+    for spec in specs:
+        if (number := revision(spec, problem)) > 1:
+            spec["revision"] = number
+        if plan["imports"]:
+            spec["imports"] = digest(plan["imports"])
 
 
 def _truth_spec(settings: Settings) -> dict[str, Any] | None:
@@ -128,7 +149,7 @@ def _notices(settings: Settings) -> list[str]:
     return notices
 
 
-def make_plan(settings: Settings) -> dict[str, Any]:
+def _make_plan(settings: Settings) -> dict[str, Any]:
     return {
         "format": PLAN_FORMAT,
         "name": settings.problem.name,

@@ -15,6 +15,7 @@ from gibbsvi.report import Page, print_table, write_table
 from gibbsvi.runs import Store
 from gibbsvi.study.metric_names import METRICS
 from gibbsvi.study.records import open_store, parts_of
+from gibbsvi.study.revisions import recomputed_notice
 from gibbsvi.study.summary import (
     DIAGNOSTIC_COLUMNS,
     RATE_COLUMNS,
@@ -104,6 +105,8 @@ def _add_study(page: Page, store: Store, tables: Tables, prefix: str) -> None:
     page.heading(f"{prefix}Rates")
     for warning in tables.warnings:
         page.notice(warning)
+    if plan.get("recomputed"):
+        page.notice(recomputed_notice(plan["recomputed"]))
     page.text(" ".join([f"{plan['replicates']:,} data sets for each n.", *plan["notices"]]))
     for index, metric in enumerate(plan["plotted"]):
         stem = store.folder / (f"rates-{metric}" if index else "rates")

@@ -13,17 +13,19 @@ from typing import Any
 from gibbsvi.population import Population
 from gibbsvi.problem import Family, Problem
 from gibbsvi.problems.catalogue import builtin
-from gibbsvi.runs import Execution, Store, run_tasks
+from gibbsvi.runs import Execution, InputError, Store, digest, enough_memory, run_tasks, say
 from gibbsvi.study.files import read_study
-from gibbsvi.study.plan import identity, make_plan
+from gibbsvi.study.plan import identity_and_plan
 from gibbsvi.study.records import KIND, PLAN_FORMAT, all_specs
 from gibbsvi.study.report import Study, collect
+from gibbsvi.study.revisions import corrected_since, recomputed_notice
 from gibbsvi.study.settings import Settings, check_settings
 from gibbsvi.study.tasks import FamilyWork, ProblemWork, as_task, stored_star
 from gibbsvi.target import resolve_device
 
 Folder = str | os.PathLike[str]
 NOT_OPTIONAL = {"problem", "n", "out", "execution"}  # as keys of a study file
+SMALLER = "Lower n, draws or reference_size, or use a machine with more memory."
 OfN = str | float | Callable[[int, float], float]
 
 
@@ -50,6 +52,31 @@ def _compute(settings: Settings, store: Store, execution: Execution, title: str)
     run_tasks(tasks, store, execution, title=title, threads=1)
 
 
+def _carry_on(folder: Folder, identity: dict[str, Any], plan: dict[str, Any]) -> Store:
+    """The store for this plan, which remembers what corrections have made it compute again."""
+    try:
+        earlier = Store.open(folder, KIND)
+    except InputError:  # new, damaged or another kind of run: Store.create tells these apart
+        return Store.create(folder, KIND, identity, plan)
+    if digest(earlier.identity) != digest(identity):
+        return Store.create(folder, KIND, identity, plan)
+    then, now = earlier.plan.get("imports", plan["imports"]), plan["imports"]
+    changed = sorted(name for name in then | now if then.get(name) != now.get(name))
+    if changed and earlier.status(all_specs(earlier.plan)).done:
+        raise InputError(
+            f"{earlier.folder} holds results from other code: your problem imports "
+            f"{', '.join(changed[:6])}, which has changed. Choose another folder, "
+            "or delete this one."
+        )
+    corrected = corrected_since(earlier)
+    names = list(dict.fromkeys([*earlier.plan.get("recomputed", []), *corrected]))
+    store = Store.create(folder, KIND, identity, plan | {"recomputed": names})
+    if corrected:
+        say(recomputed_notice(corrected))
+    return store
+
+
+@enough_memory(SMALLER)
 def run_parts(
     name: str, parts: Mapping[str, Settings], out: Folder | None, execution: Execution | None
 ) -> Study:
@@ -59,16 +86,16 @@ def run_parts(
         resolve_device(execution.device)
     if execution.device == "auto":
         execution = replace(execution, device="cpu")
-    plans = {part: (identity(settings), make_plan(settings)) for part, settings in parts.items()}
+    plans = {part: identity_and_plan(settings) for part, settings in parts.items()}
     with tempfile.TemporaryDirectory() as scratch:
         folder = scratch if out is None else out
         if "" in parts:
-            top = Store.create(folder, KIND, *plans[""])
+            top = _carry_on(folder, *plans[""])
             stores = {"": top}
         else:
             plan = {"format": PLAN_FORMAT, "name": name, "parts": list(parts)}
             top = Store.create(folder, KIND, {"parts": True}, plan)
-            stores = {part: Store.create(top.folder / part, KIND, *plans[part]) for part in parts}
+            stores = {part: _carry_on(top.folder / part, *plans[part]) for part in parts}
         for part, settings in parts.items():
             _compute(settings, stores[part], execution, f"Fitting {part}".strip())
         study = collect(top, write=out is not None)
@@ -119,10 +146,12 @@ def rate_study(
         execution: workers, cluster and device.
     """
     given = dict(locals())
-    settings = check_settings(builtin(problem) if isinstance(problem, str) else problem, given)
+    with enough_memory(SMALLER):
+        settings = check_settings(builtin(problem) if isinstance(problem, str) else problem, given)
     return _warned(run_parts(settings.problem.name, {"": settings}, out, execution))
 
 
+@enough_memory(SMALLER)
 def read_settings(source: Folder) -> tuple[str, dict[str, Settings]]:
     """The name of a preset or file, and the checked settings of each of its parts."""
     parameters = dict(inspect.signature(rate_study).parameters)

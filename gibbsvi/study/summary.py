@@ -15,6 +15,7 @@ from gibbsvi.runs import Record, Store
 from gibbsvi.runs.store import describe_failures
 from gibbsvi.study import verdicts
 from gibbsvi.study.records import CellResults, read_cell
+from gibbsvi.study.revisions import corrected_since, outdated_notice
 from gibbsvi.study.slopes import LogLog, slope_weights
 
 SUMMARY_COLUMNS = [
@@ -223,6 +224,8 @@ def summarise(store: Store) -> Tables:
     checks = pd.DataFrame(diagnostics, columns=DIAGNOSTIC_COLUMNS + extra)
     failures = [record for record in records.values() if record.status == "failed"]
     doubts = _warnings(plan, means, checks) + [line.strip() for line in describe_failures(failures)]
+    if corrected := corrected_since(store):
+        doubts.insert(0, outdated_notice(corrected))
     if bounds_pending:
         doubts.append(f"The bounds of {bounds_pending:,} cells have not been computed yet.")
     environments = {str(record.environment): record.environment for record in records.values()}

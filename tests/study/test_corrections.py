@@ -1,0 +1,56 @@
+"""A study recomputes what corrected code had stored, and survives a task's refusal."""
+
+import dataclasses
+
+import pytest
+
+import gibbsvi
+from gibbsvi.inference import methods
+from gibbsvi.runs import Store
+from gibbsvi.study import report, tasks
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "_add_study", lambda *_: None)
+    settings = {"methods": ["exact", "vi-full"], "replicates": 3, "out": tmp_path}
+    serial = gibbsvi.Execution(jobs=1)
+    return lambda: gibbsvi.rate_study("gaussian-location", [20, 40], **settings, execution=serial)
+
+
+def stored(folder):
+    return {str(record.spec): record for record in Store.open(folder, "rate-study").records()}
+
+
+def test_only_the_corrected_method_is_fitted_again(run, tmp_path, monkeypatch, capsys):
+    run()
+    before, method = stored(tmp_path), methods.METHODS["vi-full"]
+    corrected = dataclasses.replace(method, revision=method.revision + 1)
+    monkeypatch.setitem(methods.METHODS, "vi-full", corrected)
+    (warning,) = gibbsvi.load_study(tmp_path).warnings
+    assert "a correction to gibbsvi (vi-full)" in warning
+    assert run().warnings == ()
+    assert "(vi-full) is recomputed" in capsys.readouterr().err
+    after = stored(tmp_path)
+    new = [after[key].spec for key in after.keys() - before.keys()]
+    assert sorted((spec["method"], spec["n"]) for spec in new) == [("vi-full", 20), ("vi-full", 40)]
+    assert before.keys() < after.keys()
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [(gibbsvi.InputError("the loss left its range"), "left its range"), (MemoryError(), "ran out")],
+)
+def test_a_refused_fit_is_shown_with_its_cause_and_the_rest_is_kept(
+    run, monkeypatch, error, message
+):
+    def refuse_one(name, *arguments):
+        if name == "vi-full":
+            raise error
+        return methods.run_method(name, *arguments)
+
+    monkeypatch.setattr(tasks, "run_method", refuse_one)
+    with pytest.warns(UserWarning, match="failed") as caught:
+        study = run()
+    assert message in str(caught[-1].message)
+    assert study.summary.groupby("method")["failed"].max().to_dict() == {"exact": 0, "vi-full": 3}
