@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from differential_priors import Prior, draw_prior, pick
+from differential_priors import Prior, draw_prior, narrow_prior, pick
 from scipy.special import expit
 
 NAMES = {"torch": torch, "F": torch.nn.functional, "D": torch.distributions, "T": torch.tensor}
@@ -49,6 +49,12 @@ OF_A_NUMBER = (
     "torch.minimum(R ** 2, (R - 4) ** 2 + 0.05)",
     "-torch.logaddexp(-R ** 2 / 2, -(R + 5) ** 2 / 2)",
     "1 - R.clamp(-12, 12).cos()",
+    "(R.abs() > 1).double()",
+)
+WELLS = (
+    *["1 - torch.exp(-R ** 2 / 2)"] * 2,
+    "1 - (1 - (R / 3).square().clamp(max=1)) ** 3",
+    "R.abs().clamp(max=2)",
     "(R.abs() > 1).double()",
 )
 OF_A_LABEL = (
@@ -156,9 +162,20 @@ def _features(rng: np.random.Generator, n: int) -> np.ndarray:
     return x
 
 
+def _conflict(number: int, rng: np.random.Generator, p: int) -> Case:
+    """Clear data where the prior's draws do not reach. Either side may hold the mass, or both."""
+    n, prior = pick(rng, (30, 100, 500 if p == 1 else 150)), narrow_prior(rng, p)
+    x, truth = _features(rng, n), rng.choice([-7, 0, 0.6, 1.5, 5, 9, 14], p).astype(float)
+    x[:, 2] = truth @ [np.ones(n), x[:, 0]][:p] + rng.normal(size=n) * pick(rng, (0.3, 1))
+    source = _written_out(pick(rng, (*WELLS, "R ** 2 / 2", "R.abs()")), MODELS[p][0])
+    return Case(number, source, prior, x, float(pick(rng, (0.3, 1, 3))), truth)
+
+
 def draw_case(number: int) -> Case:
     rng = np.random.default_rng([2024, number])
     p = int(pick(rng, (1, 1, 1, 2, 2)))
+    if number % 7 == 6:
+        return _conflict(number, rng, p)
     n = pick(rng, (1, 3, 10, 30, 30, 100, 100, *((300, 300, 1000) if p == 1 else ())))
     prior, model, x = draw_prior(rng, p), _model(rng, p), _features(rng, n)
     truth = _truth(rng, prior, p)

@@ -25,7 +25,7 @@ class Prior:
 
 
 def pick(rng: np.random.Generator, options: Sequence[Any]) -> Any:
-    return options[rng.integers(len(options))]
+    return options[int(rng.integers(len(options)))]
 
 
 def _beta(w: np.ndarray, a: Any, b: Any) -> np.ndarray:
@@ -54,15 +54,16 @@ WIDTHS = (0.001, 0.05, 0.5, 1, 1, 1, 3, 10, 100)
 SIZES = (0.125, 0.5, 1, 1, 2, 8)
 SHAPES = (0.5, 1, 2, 5, 20)
 SMALL_SHAPES = (0.001, 0.02, 0.2, 0.5, 1, 1, 2, 2, 5, 20)
-# name: (the choices for each of torch's arguments, log density of w, theta of w)
-ON_THE_LINE = {
+# name: (the choices for each of torch's arguments, the log density of w)
+Families = dict[str, tuple[Sequence[Sequence[float]], Callable[..., np.ndarray]]]
+ON_THE_LINE: Families = {
     "Normal": ((PLACES, WIDTHS), stats.norm.logpdf),
     "Laplace": ((PLACES, WIDTHS), lambda w, m, s: -abs(w - m) / s - np.log(2 * s)),
     "StudentT": (((1.5, 3, 7), PLACES, WIDTHS), stats.t.logpdf),
     "Cauchy": ((PLACES, WIDTHS), stats.cauchy.logpdf),
     "Gumbel": ((PLACES, WIDTHS), stats.gumbel_r.logpdf),
 }
-POSITIVE = {  # w = log(theta)
+POSITIVE: Families = {  # w = log(theta)
     "Gamma": ((SMALL_SHAPES, SIZES), lambda w, a, r: stats.loggamma.logpdf(w + np.log(r), a)),
     "Chi2": (((0.1, 1, 2, 6),), lambda w, k: stats.loggamma.logpdf(w - np.log(2), k / 2)),
     "InverseGamma": ((SHAPES, SIZES), lambda w, a, r: stats.loggamma.logpdf(np.log(r) - w, a)),
@@ -76,7 +77,7 @@ POSITIVE = {  # w = log(theta)
     ),
     "FisherSnedecor": (((1, 4, 10), (2, 5, 20)), _of_log(stats.f.logpdf)),
 }
-IN_THE_UNIT = {  # w = logit(theta)
+IN_THE_UNIT: Families = {  # w = logit(theta)
     "Beta": ((SMALL_SHAPES[1:], SMALL_SHAPES[1:]), _beta),
     "Kumaraswamy": ((SHAPES[:4], SHAPES[:4]), _kumaraswamy),
     "ContinuousBernoulli": (((0.125, 0.75),), _continuous_bernoulli),
@@ -231,6 +232,20 @@ PLAIN = (
     pareto,
 )
 JOINT = (correlated, correlated, low_rank, mixture, mixture, dirichlet, logistic_normal)
+
+
+def narrow_prior(rng: np.random.Generator, p: int) -> Prior:
+    """A standard prior, or a sparsity prior: a spike with tails."""
+    spike = (0,), (0.0001, 0.001, 0.01, 0.1)
+    options = [
+        *[("Normal", (0,), (0.5, 1, 1, 2))] * 3,
+        *[("StudentT", (1.5, 3, 7), *spike)] * 2,
+        ("Cauchy", *spike),
+        ("HalfCauchy", spike[1]),
+        ("Laplace", (0,), (0.02, 0.1, 0.5)),
+        ("LogNormal", (-3, -6), (0.5, 1)),
+    ]
+    return family(rng, p, *pick(rng, options))
 
 
 def draw_prior(rng: np.random.Generator, p: int) -> Prior:

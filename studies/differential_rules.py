@@ -156,7 +156,8 @@ class Gaussians:
 
         def cost(free: np.ndarray, shaped: Callable[[Tensor], Any]) -> tuple[float, np.ndarray]:
             point = torch.tensor(free, requires_grad=True)
-            value = -self.objective(method, *shaped(point), nodes).mean()
+            mean, chol = shaped(point)
+            value = -self.objective(method, mean, chol, nodes).mean()
             slope = torch.autograd.grad(value, point)[0]
             return (
                 (value.item(), slope.numpy()) if (value + slope.sum()).isfinite() else (1e30, free)

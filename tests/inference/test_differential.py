@@ -1,0 +1,100 @@
+"""The first cases of studies/differential.py, and checks that its judge can be trusted."""
+
+import math
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import stats
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "studies"))
+
+import differential  # noqa: E402
+import differential_priors as priors  # noqa: E402
+import differential_trial as trials  # noqa: E402
+from differential_cases import Case  # noqa: E402
+from differential_reference import reference  # noqa: E402
+from differential_rules import Gaussians, outside_support, sampler_faults  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*has not converged")
+RNG = np.random.default_rng(0)
+QUICK_CASES, QUICK_MCMC_CASES = 21, 7
+
+
+def test_no_fit_of_the_first_cases_is_wrong_and_converged():
+    rows = pd.DataFrame(
+        row
+        for number in range(QUICK_CASES)
+        for row in trials.trial(
+            number, set(trials.METHODS) - ({"mcmc"} if number >= QUICK_MCMC_CASES else set())
+        )
+    )
+    bad = rows[rows["outcome"].isin(["wrong and converged", "crashed", "no reference"])]
+    assert bad.empty, bad.to_string()
+    total = differential.counts(rows).set_index("method").loc["all fits"]
+    assert total["cases"] == (rows["method"] != "loss").sum()
+    assert total["right"] >= 0.9 * total["cases"], rows[rows["outcome"] != "right"].to_string()
+
+
+def case_of(loss, prior, rows):
+    data = np.pad(np.array(rows, float), ((0, 0), (0, 3 - len(rows[0]))))
+    return Case(0, f"lambda t, x: {loss}", prior, data, 1.0, np.zeros(prior.centres.shape[1]))
+
+
+def test_the_reference_finds_a_thin_ridge_far_from_the_prior():
+    x, prior = np.array([[30.0, 29], [1, -1]]), priors.family(RNG, 2, "Normal", [0], [2])
+    y = x @ [25, -14]
+    found = reference(case_of("(x[:, 2] - x[:, :2] @ t) ** 2 / 2", prior, np.c_[x, y]))
+    covariance = np.linalg.inv(x.T @ x + np.eye(2) / 4)
+    evidence = stats.multivariate_normal(cov=4 * x @ x.T + np.eye(2)).logpdf(y)
+    assert found.log_z == pytest.approx(evidence + math.log(2 * math.pi), abs=0.005)
+    np.testing.assert_allclose(found.mean, covariance @ x.T @ y, atol=0.005)
+    np.testing.assert_allclose(np.cov(found.draws.T), covariance, rtol=0.02)
+
+
+def test_the_reference_weighs_a_tiny_shape_against_a_narrow_step():
+    prior = priors.family(RNG, 1, "Gamma", [0.001], [1])
+    found = reference(case_of("17 * ((t[0] - x[:, 0]).abs() > 0.4).double()", prior, [[7]]))
+    well = np.diff(stats.gamma.cdf([6.6, 7.4], 0.001))[0]
+    whole = well + (1 - well) * math.exp(-17)
+    assert found.log_z == pytest.approx(math.log(whole), abs=0.005)
+    assert (abs(found.draws - 7) < 0.4).mean() == pytest.approx(well / whole, abs=0.005)
+
+
+@pytest.fixture(scope="module")
+def two_wells():
+    """Wells at 0 and 6, with 10% and 90% of the mass."""
+    loss = "torch.minimum((t[0] - x[:, 0]) ** 2 + 2.2, (t[0] - 6) ** 2) + 0 * x[:, 1]"
+    case = case_of(loss, priors.family(RNG, 1, "Normal", [3], [10]), [[0]])
+    return case, reference(case)
+
+
+def test_the_rules_for_draws_notice_each_kind_of_error(two_wells):
+    case, true = two_wells
+    fit = trials.fit_case(case, "exact")
+    assert not sampler_faults(fit, true)
+    assert "P(t[0]" in sampler_faults(replace(fit, draws=fit.draws[fit.draws[:, 0] > 3]), true)[0]
+    assert "mean" in sampler_faults(replace(fit, mean=fit.mean + 0.5), true)[0]
+    assert "sd" in sampler_faults(replace(fit, covariance=2 * fit.covariance), true)[0]
+    assert "log Z" in sampler_faults(replace(fit, log_normalizer=true.log_z + 0.1), true)[0]
+    positive = replace(case, prior=priors.family(RNG, 1, "HalfNormal"))
+    assert outside_support(positive, fit.draws)
+    assert not outside_support(positive, abs(fit.draws))
+
+
+@pytest.mark.parametrize("method", ["vi-full", "gvi-renyi", "dvi-kl"])
+def test_the_rules_for_gaussians_notice_the_wrong_well_and_a_wrong_elbo(two_wells, method):
+    case, true = two_wells
+    fit = trials.fit_case(case, method)
+    problem, data, found, *rest = fit._source
+    judge = Gaussians(case, problem._space, true)
+    assert not judge.faults(fit)
+    assert "the ELBO is" in judge.faults(replace(fit, elbo=fit.elbo - 0.5))[0]
+    mean, chol = torch.zeros(1, 1).double(), torch.full((1, 1, 1), 0.7).double()
+    source = (problem, data, replace(found, gaussian=(mean, chol)), *rest)
+    elbo = judge.measured("vi", mean[0], chol[0])[0]
+    assert judge.faults(replace(fit, elbo=elbo, _source=source))
