@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
+from collections import Counter
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +14,11 @@ import numpy as np
 from gibbsvi.runs import InputError, derive_seed
 from vae_certificates.data import DATASETS, Dataset, binarise, load_dataset
 from vae_certificates.data.dataset import Pixels
+from vae_certificates.near_copies import versions_of_each
+from vae_certificates.split import distinct, fingerprints
 
 Location = str | os.PathLike[str]
+_MANY = 20  # distinct images, whose counts share a factor by chance about once in a million
 
 BINARISATIONS = {
     "as given": "The images are binary as given: a static binarisation.",
@@ -51,7 +57,6 @@ class Images:
         self.name, self.shape, self.digest = dataset.name, dataset.shape, dataset.digest
         self.binarisation = "as given" if dataset.binary else binarisation
         self.notices = (*dataset.notices, f"{self.name}: {BINARISATIONS[self.binarisation]}")
-        self.doubts: dict[str, tuple[str, ...]] = {"drop": (), "keep": ()}
 
     def _read(self) -> Dataset:
         return load_dataset(self.source, self.data_dir, test=self.test_source, size=self.size)
@@ -68,6 +73,27 @@ class Images:
                 raise InputError(f"The images of {self.name} changed while the run was under way.")
             self._dataset = dataset
         return self._dataset
+
+    @cached_property
+    def doubts(self) -> dict[str, list[str]]:
+        """Signs that these are not independent draws, under each value of the setting `copies`."""
+        if self.name in DATASETS:
+            return {"drop": [], "keep": []}
+        train, both, kept = self.dataset.train, [], []
+        prints = fingerprints(train)
+        if (versions := versions_of_each(train[distinct(prints)], self.shape)) > 1:
+            both.append(
+                f"{self.name}: nearly every image is one of {versions} near copies, as if the set "
+                "was repeated and then binarised, turned or given noise. The certificate counts "
+                "them as independent, and does not hold if they are not. Give each image once."
+            )
+        counts = Counter(prints).values()
+        if len(counts) >= _MANY and (repeats := math.gcd(*counts)) > 1:
+            kept.append(
+                f"{self.name}: the whole set is repeated {repeats:,} times, which chance does not "
+                'do. With copies = "keep" every copy counts, and the certificate does not hold.'
+            )
+        return {"drop": both, "keep": both + kept}
 
     def identity(self) -> dict[str, Any]:
         """What decides results: the pixels, their layout and the binarisation."""

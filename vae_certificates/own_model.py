@@ -70,7 +70,7 @@ def prepare(
     return OwnModel(vae, digest([code, weights]), seen.indices, doubts, tuple(outside))
 
 
-def load_model(model: Any, base: Path, spread: str, pixels: int) -> VAE:
+def load_model(model: Any, base: Path, spread: str, pixels: int, device: torch.device = CPU) -> VAE:
     """A private copy, on the CPU and in evaluation mode, of the modules that `model` names."""
     vae = private_copy(_find_model(model, base, 0, spread))
     latent_size(vae, pixels)

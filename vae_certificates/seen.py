@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import reprlib
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,11 @@ import numpy as np
 from torch import Tensor
 
 from gibbsvi.runs import InputError
-from vae_certificates.data import Dataset, load_dataset
+from vae_certificates.data import DATASETS, Dataset, load_dataset
 from vae_certificates.data.dataset import is_binary
 from vae_certificates.images import Images, Location, resolve
-from vae_certificates.split import NO_INDICES, Indices, fingerprints
+from vae_certificates.near_copies import have_near_copies
+from vae_certificates.split import NO_INDICES, Indices, distinct, fingerprints
 
 _SAME_DRAWINGS = {"omniglot", "omniglot-rebuilt"}
 
@@ -34,23 +37,98 @@ def read_seen(
     train = images.dataset.train
     if isinstance(seen, str) and seen.strip().lower() in ("none", "all"):
         return Seen(NO_INDICES if seen.strip().lower() == "none" else np.arange(len(train)))
-    if isinstance(seen, bool | int | float):
-        raise InputError(f'seen must be "none", a list of indices or images, not {seen!r}.')
+    if isinstance(seen, slice):
+        seen = range(len(train))[seen]
     if not isinstance(seen, str | os.PathLike):
-        seen = list(seen) if isinstance(seen, set | frozenset) else seen
-        seen = np.asarray(seen.detach().cpu() if isinstance(seen, Tensor) else seen)
-        if seen.ndim == 1:
-            return Seen(_checked_indices(seen, len(train)))
+        values = _as_array(seen)
+        if values.ndim == 1:
+            indices = _checked_indices(values, len(train))
+            return Seen(indices, (*_range_doubt(seen, values), *_split_doubt(indices, images)))
+        seen = values
     if copies == "keep":
         raise InputError(
             'With copies = "keep", equal pixels do not say which draws the model saw. Give `seen` '
             "as indices."
         )
-    shown = load_dataset(resolve(seen, base), data_dir)
+    try:
+        shown = load_dataset(resolve(seen, base), data_dir)
+    except InputError as error:
+        raise InputError(f"In `seen`: {error}") from error
     _check_matchable(shown, images.dataset)
-    parts = [part for part in (shown.train, shown.test) if part is not None]
-    known = {fingerprint for part in parts for fingerprint in fingerprints(part)}
-    return Seen(np.flatnonzero([each in known for each in fingerprints(train)]).astype(np.int64))
+    return _match(shown, images)
+
+
+def _as_array(seen: Any) -> np.ndarray:
+    if isinstance(seen, Tensor):
+        return seen.detach().cpu().numpy()
+    listed = list(seen) if isinstance(seen, Set | Iterator) else seen
+    try:
+        values = np.asarray(listed)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"`seen` must be one flat list of indices, or one array of images of the same shape, "
+            f"but it is ragged or cannot be read as an array. Join its parts first. ({error})"
+        ) from error
+    if values.ndim == 0 or values.dtype.hasobject:
+        raise InputError(
+            f'seen must be "none", a list of indices or images of one shape, not '
+            f"{reprlib.repr(seen)}."
+        )
+    return values
+
+
+def _range_doubt(seen: Any, values: np.ndarray) -> Iterator[str]:
+    """A list of two, or a tuple of three, can be the arguments of `range`."""
+    sizes = (2, 3) if isinstance(seen, tuple) else (2,)
+    if isinstance(seen, range | Set) or len(values) not in sizes or values.dtype == bool:
+        return
+    if values[1] > values[0] + 1 and (len(values) == 2 or 0 < values[2] < values[1]):
+        given = ", ".join(map(str, values))
+        yield (
+            f"seen = ({given}) is read as {len(values)} single images, not as a range, and the "
+            f"images between them count as unseen. If the model saw those, the certificate does "
+            f"not hold: give range({given}), or in a TOML file every index or the images' path."
+        )
+
+
+def _split_doubt(indices: Indices, images: Images) -> Iterator[str]:
+    """Indices are the user's last word, so near copies on their two sides are not refused."""
+    if images.name in DATASETS or not len(indices):
+        return
+    train = images.dataset.train
+    prints = fingerprints(train)
+    known = [prints[index] for index in indices]
+    parts = indices[distinct(known)], distinct(prints, set(known))
+    if have_near_copies(train[parts[0]], train[parts[1]], images.shape):
+        yield (
+            f"{images.name}: some of the images that count as unseen look like near copies of the "
+            "seen ones. If they are, the certificate does not hold: add them to `seen`."
+        )
+
+
+def _match(shown: Dataset, images: Images) -> Seen:
+    """The images that are among those `shown`. Near copies of the rest are refused."""
+    train = images.dataset.train
+    seen = shown.train if shown.test is None else np.concatenate([shown.train, shown.test])
+    ours, theirs = fingerprints(train), fingerprints(seen)
+    known = set(theirs)
+    indices = np.flatnonzero([each in known for each in ours]).astype(np.int64)
+    unmatched, unseen = distinct(theirs, set(ours)), distinct(ours, known)
+    if have_near_copies(seen[unmatched], train[unseen], images.shape):
+        raise InputError(
+            f"{len(unmatched):,} of the images in `seen` match none of those to certify, yet there "
+            "are near copies among them: the same pictures in another binarisation or scale, or "
+            "transposed, flipped or inverted. They would count as unseen, and the certificate "
+            "would not hold. Give `seen` as indices, or in exactly the form of the others."
+        )
+    if len(indices):
+        return Seen(indices, tuple(_split_doubt(indices, images)))
+    nothing = (
+        f"None of the {len(seen):,} images in `seen` matches an image of {images.name}, so all "
+        f"{len(train):,} count as unseen. If the model saw any of them in another form, the "
+        'certificate does not hold: give their indices. If it saw none, say seen = "none".'
+    )
+    return Seen(indices, (nothing,))
 
 
 def _check_matchable(shown: Dataset, certified: Dataset) -> None:
@@ -78,7 +156,7 @@ def _checked_indices(values: np.ndarray, count: int) -> Indices:
     if values.dtype.kind not in "iu" or values.min() < 0 or values.max() >= count:
         raise InputError(
             f"The indices in `seen` must be whole numbers from 0 to {count - 1:,}, or {count:,} "
-            "true-or-false values."
+            "true-or-false values. For a range, write range(start, stop)."
         )
     if len(values) == count > 2 and values.max() <= 1:
         raise InputError("`seen` looks like a mask of 0s and 1s. Give booleans, or indices.")

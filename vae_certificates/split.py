@@ -8,6 +8,7 @@ wrong for independent draws that coincide by chance, so the setting `copies` can
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,6 +59,12 @@ def fingerprints(images: NDArray[np.float32]) -> list[bytes]:
     blocks = (images[first : first + 1024] for first in range(0, len(images), 1024))
     rows = (row for block in blocks for row in np.rint(block * 255).astype(np.uint8, order="C"))
     return [hashlib.sha256(row.data).digest() for row in rows]
+
+
+def distinct(prints: list[bytes], without: Collection[bytes] = ()) -> Indices:
+    """The index of one image with each fingerprint, apart from the fingerprints `without`."""
+    places = {each: index for index, each in enumerate(prints) if each not in without}
+    return np.array(list(places.values()), dtype=np.int64)
 
 
 def make_split(

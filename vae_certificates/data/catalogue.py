@@ -50,7 +50,13 @@ CATALOGUE = {
     "binarized-mnist": Entry(
         "MNIST in the static binarisation of Larochelle and Murray: 60,000 + 10,000 images",
         ("binarized_mnist", "binarized-mnist"),
-        ("http://www.cs.toronto.edu/~larocheh/public/datasets/binarized_mnist/",),
+        (
+            "https://www.cs.toronto.edu/~larocheh/public/datasets/binarized_mnist/",
+            "http://www.cs.toronto.edu/~larocheh/public/datasets/binarized_mnist/",
+            # A third party's copy, which like the others is used only if its checksums match.
+            "https://github.com/mingzhang-yin/ARM-gradient/raw/"
+            "bac893cfcec486bbd00b755b12cf8402053b0e84/",
+        ),
         (
             RemoteFile(
                 "binarized_mnist_train.amat",
