@@ -21,16 +21,19 @@ WRITTEN_BY = (3, 11)  # a user's own classes are known by their bytecode, which 
 
 
 @pytest.fixture
-def old(tmp_path, monkeypatch):
+def old(request, tmp_path, monkeypatch):
     monkeypatch.setattr(reporting.page, "_add_figures", lambda page, results: None)
-    return shutil.copytree(Path(__file__).parent / "own-vae-1", tmp_path / "old")
+    name = f"own-vae-{getattr(request, 'param', 1)}"
+    return shutil.copytree(Path(__file__).parent / name, tmp_path / "old")
 
 
 def records(folder):
     return {path.name: path.read_bytes() for path in (folder / "records").iterdir()}
 
 
-@pytest.mark.parametrize("name", ["certify", "run"])
+@pytest.mark.parametrize(
+    ("old", "name"), [(1, "certify"), (1, "run"), (2, "run")], indirect=["old"]
+)
 def test_the_table_is_rebuilt_as_it_was(old, name):
     stored = pd.read_csv(old / name / "bounds.csv")
     vae_certificates.report(old / name)
@@ -38,19 +41,18 @@ def test_the_table_is_rebuilt_as_it_was(old, name):
     assert vae_certificates.status(old / name)["certificate"].done == 1
 
 
+@pytest.mark.parametrize("old", [1, 2], indirect=True)
 def test_a_run_verifies_and_resumes_without_new_work(old):
     before = records(old / "run")
-    (model,) = (old / "run" / "models").iterdir()
-    assert vae_certificates.verify(model, model=f"{old}/my_vae.py:build")
+    assert vae_certificates.verify(old / "run", model=f"{old}/my_vae.py:build")
     vae_certificates.run(old / "run.toml", old / "run", execution=SERIAL)
     assert records(old / "run") == before
 
 
 def test_a_certificate_verifies_and_is_not_computed_again(old):
     before = records(old / "certify")
-    (model,) = (old / "certify" / "models").iterdir()
     images, modules = load_object("my_vae.py:IMAGES", old), load_object("my_vae.py:trained", old)()
-    assert vae_certificates.verify(model, images=images, model=modules)
+    assert vae_certificates.verify(old / "certify", images=images, model=modules)
     settings = {"seen": range(10), "posterior_steps": 2, "batch_size": 4}
     vae_certificates.certify(*modules, images, out=old / "certify", execution=SERIAL, **settings)
     after = records(old / "certify")
