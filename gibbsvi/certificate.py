@@ -18,6 +18,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -53,8 +54,7 @@ class Certificate:
     terms: dict[str, float]
 
 
-@dataclass(frozen=True)
-class Fitted:
+class Fitted(NamedTuple):
     """What a certificate needs of a fit. `risks` were taken at `witnesses` when it was made."""
 
     problem: Problem

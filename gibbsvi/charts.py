@@ -50,9 +50,9 @@ def _exp(u: Tensor) -> Tensor:
     return u.clamp(-math.log(HUGE), math.log(HUGE)).exp()
 
 
-def _inside(theta: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """Many losses are undefined on the boundary itself."""
-    return theta.clamp(low.nextafter(high) + 1 / HUGE, high.nextafter(low) - 1 / HUGE)
+def _inside(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """The ends to clamp theta to. Many losses are undefined on the boundary itself."""
+    return low.nextafter(high) + 1 / HUGE, high.nextafter(low) - 1 / HUGE
 
 
 def _interval(low: Any, high: Any) -> tuple[Map, Map, Map]:
@@ -62,12 +62,15 @@ def _interval(low: Any, high: Any) -> tuple[Map, Map, Map]:
     if not (below | above).any():
         return _same, _same, torch.zeros_like
     both, free = below & above, ~(below | above)
-    start, sign = torch.where(below, *ends).nan_to_num(0, 0, 0), torch.where(below, 1.0, -1.0)
-    width = torch.where(both, ends[1] - ends[0], 1.0)
+    start, sign = (
+        torch.where(below, ends[0], ends[1]).nan_to_num(0, 0, 0),
+        torch.where(below, 1.0, -1.0),
+    )
+    width, inside = torch.where(both, ends[1] - ends[0], 1.0), _inside(*ends)
 
     def to_theta(u: Tensor) -> Tensor:
         theta = start + torch.where(both, width * u.sigmoid(), sign * _exp(u))
-        return torch.where(free, u, _inside(theta, *ends))
+        return torch.where(free, u, theta.clamp(*inside))
 
     def to_free(theta: Tensor) -> Tensor:
         rest = torch.where(both, ends[1] - theta, 1.0)
@@ -82,11 +85,11 @@ def _interval(low: Any, high: Any) -> tuple[Map, Map, Map]:
 
 def _uniform(prior: dist.Uniform) -> Chart:
     """The normal distribution function, which makes the prior on u standard normal."""
-    low, high = prior.low, prior.high
+    low, high, inside = prior.low, prior.high, _inside(prior.low, prior.high)
     return replace(
         chart_of(dist.Normal(torch.zeros_like(low), torch.ones_like(low), validate_args=False)),
         # torch's ndtr is 0 below -8.3.
-        to_theta=lambda u: _inside(low + (high - low) / 2 * torch.erfc(u / -(2**0.5)), low, high),
+        to_theta=lambda u: (low + (high - low) / 2 * torch.erfc(u / -(2**0.5))).clamp(*inside),
         to_free=lambda theta: torch.special.ndtri(
             ((theta - low) / (high - low)).clamp(1e-300, 1 - 1e-16)
         ),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -100,7 +101,9 @@ def oracle_value(
     rng, family = np.random.default_rng(0), family_of(method, options)
     from_mode = smooth and target.continuous and space.dimension > MAX_SMC_DIMENSION
     if family is None and not from_mode:
-        return _over_all(target, rng, effort) / beta
+        return (
+            _over_all(replace(target, continuous=smooth and target.continuous), rng, effort) / beta
+        )
     family = family or ("full" if space.dimension <= MAX_FULL_COVARIANCE else "diagonal")
     penalty, start = dominating_penalty(method, options), _start(target, from_mode, rng, effort)
     assert penalty is not None

@@ -119,7 +119,7 @@ def _jumps(risk: Callable[[Tensor], Tensor], start: Tensor, end: Tensor) -> bool
     """
     fractions = torch.linspace(0, 1, CELLS + 1, dtype=torch.float64)[:, None]
     gaps = []
-    for _ in range(6):
+    for _ in range(8):
         points = (start[:, None] + fractions * (end - start)[:, None]).requires_grad_()
         values = risk(points.flatten(0, 1)).view(len(start), -1)
         (slopes,) = torch.autograd.grad(values.sum(), points)
@@ -129,9 +129,8 @@ def _jumps(risk: Callable[[Tensor], Tensor], start: Tensor, end: Tensor) -> bool
         gaps.append(gap)
         each = torch.arange(len(start))
         start, end = points[each, cell], points[each, cell + 1]
-    return bool(
-        ((gaps[-1] > 0.2 * gaps[-2]) & (gaps[-1] > 1e-6 * values.abs().amax(1) + 1e-12)).any()
-    )
+    stays = gaps[-1] > 0.2 * torch.maximum(gaps[-2], gaps[-3] / 4)
+    return bool((stays & (gaps[-1] > 1e-6 * values.abs().amax(1) + 1e-9)).any())
 
 
 def probe(problem: Problem, data: np.ndarray) -> bool:

@@ -4,13 +4,15 @@ Quadrature is the midpoint rule on a grid that is refined only where the posteri
 is regular in v, with u = centre + scale * sinh(v), so that it spans heavy tails and data far from
 the prior, and is fine near the centre. Each level halves the cells that hold mass and their
 neighbours. The change from the last level is the error estimate. A grid can step over a narrow
-mode, so cells where a search found one are halved until they are smaller than it.
+mode, so cells where a search found one are halved until they are smaller than it. Among too many
+cells, as with a narrow well on a wide plateau, those that changed least are left as they are.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -18,9 +20,9 @@ from torch import Tensor
 
 from gibbsvi.inference.audit import suspects
 from gibbsvi.inference.modes import Modes
-from gibbsvi.inference.proposal import moments
+from gibbsvi.inference.proposal import moments, steady_cholesky
 from gibbsvi.posteriors import CHAINS, Posteriors, choose, stratified
-from gibbsvi.space import Space
+from gibbsvi.space import Space, squared_length, whiten
 from gibbsvi.target import Target
 
 HALF_WIDTH = 16.0
@@ -30,37 +32,78 @@ FIRST_CELLS = {1: 1024, 2: 96}  # along each axis
 ALWAYS_KEPT = {1: 128, 2: 512}  # a coarse grid can underrate a narrow mode
 RESOLUTION = {1: 200, 2: 800}  # effective number of cells
 MAX_CELLS = {1: 2**14, 2: 2**16}
+MAX_SETTLED = 8  # levels at which cells are left as they are
 TOLERANCE, ACCEPTABLE = 1e-3, 2e-2  # in log Z, and in mean and sd as shares of the sd
 
 
-def _place(space: Space, cells: Tensor, width: float) -> tuple[Tensor, Tensor]:
-    """Grid positions in free coordinates, and the log volume of a cell there."""
-    v = cells * width - HALF_WIDTH
-    return space.centre + space.scale * v.sinh(), (width * space.scale * v.cosh()).log().sum(-1)
+def _place(space: Space, v: Tensor) -> Tensor:
+    return space.centre + space.scale * v.sinh()
 
 
-def _unresolved(space: Space, modes: Modes, log_z: float, width: float) -> tuple[np.ndarray, float]:
-    """The cells of one posterior's heavy modes that are narrower than a cell, and their share."""
-    heavy = modes.log_mass[0] > max(log_z - HEAVY, -1e300)
-    mean, chol = modes.mean[0, heavy], modes.chol[0, heavy]
-    v = ((mean - space.centre) / space.scale).asinh()
-    narrowest = 1 / torch.cholesky_inverse(chol).diagonal(dim1=1, dim2=2).sqrt()
-    hidden = (width * space.scale * v.cosh() > narrowest).any(1)
-    share = float((modes.log_mass[0, heavy][hidden] - log_z).exp().sum().clamp(max=1))
-    return ((v[hidden] + HALF_WIDTH) / width).floor().long().numpy(), share
+@dataclass(frozen=True)
+class _Cells:
+    """Cells of one width, by their whole-number positions."""
+
+    index: np.ndarray  # (m, p)
+    width: float
+    log_mass: np.ndarray
+
+    @property
+    def v(self) -> Tensor:
+        return torch.from_numpy((self.index + 0.5) * self.width - HALF_WIDTH)
+
+    def take(self, which: np.ndarray) -> _Cells:
+        return _Cells(self.index[which], self.width, self.log_mass[which])
 
 
-def _refine(cells: np.ndarray, log_mass: np.ndarray, hiding: np.ndarray) -> np.ndarray:
-    """The children of the cells that matter or are `hiding` a mode, and of their neighbours."""
-    p = cells.shape[1]
-    level = min(log_mass.max() - NEGLIGIBLE, np.sort(log_mass)[-min(len(cells), ALWAYS_KEPT[p])])
-    around = np.array(list(itertools.product((-1, 0, 1), repeat=p)))
-    parents = (np.concatenate([cells[log_mass >= level], hiding])[:, None] + around).reshape(-1, p)
-    parents = parents[np.lexsort(parents.T)]
-    parents = parents[np.concatenate([[True], np.diff(parents, axis=0).any(1)])]
-    return (2 * parents[:, None] + np.array(list(itertools.product((0, 1), repeat=p)))).reshape(
-        -1, p
-    )
+def _weighed(target: Target, index: np.ndarray, width: float) -> _Cells:
+    v = torch.from_numpy((index + 0.5) * width - HALF_WIDTH)
+    u = _place(target.space, v)
+    prior = target.space.log_prior(u) + (width * target.space.scale * v.cosh()).log().sum(-1)
+    # The grid reaches where losses overflow. A NaN counts against the fit only elsewhere.
+    risk = target.for_search().risk_blocks(u[None], target.index)[0]
+    target.nan_losses[target.index] += int((risk.isnan() & (prior > -20)).sum())
+    log_mass = (prior - target.beta * risk).nan_to_num(-1e300, -1e300, -1e300)
+    return _Cells(index, width, log_mass.numpy())
+
+
+def _hiding(space: Space, modes: Modes, log_z: float, cells: _Cells) -> tuple[np.ndarray, float]:
+    """The cells around heavy modes that are narrower than a cell, and those modes' share of Z."""
+    least = min(log_z, float(modes.log_mass.max())) - HEAVY  # a coarse grid can overrate Z
+    heavy = modes.log_mass[0] > max(least, -1e300)
+    centre = ((modes.mean[0, heavy] - space.centre) / space.scale).asinh()
+    chol = modes.chol[0, heavy] / (space.scale * centre.cosh())[..., None]
+    narrowest = torch.linalg.svdvals(chol.nan_to_num(0, 0, 0))[:, -1]
+    hidden = (narrowest < cells.width) | (centre.abs() > HALF_WIDTH).any(1)
+    blur = cells.width**2 / 9 * torch.eye(space.dimension)
+    around = np.zeros(len(cells.index), bool)
+    for mean, root in zip(centre[hidden], chol[hidden], strict=True):
+        distance = whiten(cells.v, mean, steady_cholesky(root @ root.T + blur))
+        around |= squared_length(distance).numpy() < 36
+    return around, float((modes.log_mass[0, heavy][hidden] - log_z).exp().sum().clamp(max=1))
+
+
+def _names(index: np.ndarray) -> np.ndarray:
+    """One sortable number for each cell."""
+    return index[:, 0] + 1j * index[:, -1]
+
+
+def _with_neighbours(index: np.ndarray) -> np.ndarray:
+    around = np.array(list(itertools.product((-1, 0, 1), repeat=index.shape[1])))
+    index = (index[:, None] + around).reshape(-1, index.shape[1])
+    index = index[np.lexsort(index.T)]
+    return index[np.concatenate([[True], np.diff(index, axis=0).any(1)])]
+
+
+def _changes(cells: _Cells, before: _Cells, log_z: float) -> np.ndarray:
+    """Each cell's part in the last halving's change, as a share of Z. Siblings are adjacent."""
+    siblings = 2 ** cells.index.shape[1]
+    names, wanted = _names(before.index), _names(cells.index[::siblings] // 2)
+    order = np.argsort(names)
+    found = order[np.searchsorted(names, wanted, sorter=order).clip(max=len(names) - 1)]
+    old = np.exp((before.log_mass[found] - log_z).clip(max=5)) * (names[found] == wanted)
+    new = np.exp(cells.log_mass - log_z).reshape(-1, siblings).sum(1)
+    return np.repeat((new - old) / siblings, siblings)
 
 
 def _integrate(
@@ -68,34 +111,50 @@ def _integrate(
 ) -> tuple[Tensor, float, float]:
     """Draws in free coordinates, log Z and its error estimate, for a single posterior."""
     space, p = target.space, target.space.dimension
-    cells = np.indices((FIRST_CELLS[p],) * p).reshape(p, -1).T
-    width, error, previous = 2 * HALF_WIDTH / FIRST_CELLS[p], math.inf, None
+    halves = np.array(list(itertools.product((0, 1), repeat=p)))
+    first = np.indices((FIRST_CELLS[p],) * p).reshape(p, -1).T
+    cells = before = _weighed(target, first, 2 * HALF_WIDTH / FIRST_CELLS[p])
+    settled: list[_Cells] = []
+    error, settled_error, previous = math.inf, 0.0, None
     for level in itertools.count():
-        u, log_volume = _place(space, torch.from_numpy(cells + 0.5), width)
-        # The grid reaches where losses overflow. A NaN counts against the fit only elsewhere.
-        log_prior = space.log_prior(u)
-        risk = target.for_search().risk_blocks(u[None], target.index)[0]
-        target.nan_losses[target.index] += int(
-            (risk.isnan() & (log_prior + log_volume > -20)).sum()
-        )
-        log_mass = (log_prior - target.beta * risk + log_volume).nan_to_num(-1e300, -1e300, -1e300)
+        parts = [*settled, cells]
+        v = torch.cat([part.v for part in parts])
+        log_mass = torch.from_numpy(np.concatenate([part.log_mass for part in parts]))
         weights, log_z = log_mass.softmax(0), float(log_mass.logsumexp(0))
-        mean, covariance = moments(u, weights)
+        mean, covariance = moments(v, weights)
         sd = covariance.diagonal().sqrt()
         if previous is not None:
             shifts = torch.cat([mean - previous[1], sd - previous[2]]).abs() / sd.repeat(2)
             error = max(abs(log_z - previous[0]), float(shifts.nan_to_num(torch.inf).max()))
         resolved = 1 / float(weights.square().sum()) >= RESOLUTION[p]
-        crowded = int((log_mass > log_mass.max() - NEGLIGIBLE).sum()) * 2**p > MAX_CELLS[p]
-        hiding, hidden = _unresolved(space, modes, log_z, width)
-        if (resolved and max(error, hidden) <= TOLERANCE) or crowded or level == 36:
+        hiding, hidden = _hiding(space, modes, log_z, cells)
+        done = resolved and max(error, hidden) <= TOLERANCE
+        if done or level == 36 or len(settled) == MAX_SETTLED:
             break
-        cells, width = _refine(cells, log_mass.numpy(), hiding), width / 2
-        previous = log_z, mean, sd
-    at_edge = torch.from_numpy(np.abs((cells + 0.5) * width - HALF_WIDTH) > HALF_WIDTH - 1).any(1)
-    error = max(error, hidden, 1e3 * float(weights[at_edge].sum()))
-    chosen = torch.from_numpy(cells)[choose(weights, stratified(rng, 1, draws)[0])]
-    return _place(space, chosen + torch.from_numpy(rng.random((draws, p))), width)[0], log_z, error
+
+        kept = np.sort(cells.log_mass)[-min(len(cells.index), ALWAYS_KEPT[p])]
+        matters = hiding | (cells.log_mass >= min(float(log_mass.max()) - NEGLIGIBLE, kept))
+        if settled or matters.sum() * 2**p > MAX_CELLS[p]:
+            changes = _changes(cells, before, log_z) if level else np.exp(cells.log_mass - log_z)
+            urgency = np.abs(changes) + 0.01 * np.exp(cells.log_mass - log_z) + hiding
+            urgent = np.argsort(-urgency)[: MAX_CELLS[p] // 2 ** (p + 1)]
+            matters = np.isin(_names(cells.index), _names(_with_neighbours(cells.index[urgent])))
+            settled.append(cells.take(~matters))
+            left = changes[~matters]
+            settled_error += abs(left.sum()) + float(np.linalg.norm(left))
+            parents = cells.index[matters]
+        else:
+            parents = _with_neighbours(cells.index[matters])
+        before, previous = cells, (log_z, mean, sd)
+        children = (2 * parents[:, None] + halves).reshape(-1, p)
+        cells = _weighed(target, children, cells.width / 2)
+
+    at_edge = (v.abs() > HALF_WIDTH - 1).any(1)
+    error = max(error + settled_error, hidden, 1e3 * float(weights[at_edge].sum()))
+    widths = np.repeat([part.width for part in parts], [len(part.index) for part in parts])
+    chosen = choose(weights, stratified(rng, 1, draws)[0])
+    within = (rng.random((draws, p)) - 0.5) * widths[chosen.numpy(), None]
+    return _place(space, v[chosen] + torch.from_numpy(within)), log_z, error
 
 
 def quadrature(target: Target, rng: np.random.Generator, draws: int) -> Posteriors:

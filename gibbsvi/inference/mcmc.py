@@ -3,8 +3,9 @@
 Gradients locate the modes. Most posteriors of a sweep are then close to the Laplace mixture, so an
 independence Metropolis sampler mixes well, and all its proposals can be scored in one pass over
 the data. Where it does not, a mode may have been missed, so the search is repeated from more
-starts. Posteriors that it still serves badly go on to Hamiltonian Monte Carlo. Every earlier
-attempt is warm-up for the next; the draws returned all come from one fixed kernel.
+starts, and in few dimensions the proposal is reshaped. Posteriors that it still serves badly go on
+to Hamiltonian Monte Carlo. Every earlier attempt is warm-up for the next; the draws returned all
+come from one fixed kernel.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.inference import hmc
+from gibbsvi.inference import hmc, tiling
 from gibbsvi.inference.audit import missed_by_chains
 from gibbsvi.inference.diagnostics import chain_diagnostics, well_mixed
 from gibbsvi.inference.modes import EXHAUSTED, Modes, find_modes
@@ -81,8 +82,13 @@ class _Attempts:
         if widen:
             modes = widened(self.target.take(rows), modes, self.rng)
         mixture = Mixture.around(self.target.space, modes.mean, modes.chol, modes.log_mass)
+        return self.propose(rows, mixture, modes, (1, 3))
+
+    def propose(
+        self, rows: np.ndarray, mixture: Mixture, modes: Modes, thinning: tuple[int, ...]
+    ) -> tuple[np.ndarray, Mixture, Modes]:
         hopeful = np.ones(len(rows), bool)
-        for thin in (1, 3):
+        for thin in thinning:
             if hopeful.any():
                 some, proposal = rows[hopeful], mixture.take(np.flatnonzero(hopeful))
                 chains, heaviest = _independence(
@@ -122,6 +128,9 @@ def mcmc(
     if len(rows):
         widen = target.space.dimension > FEW_DIMENSIONS
         rows, mixture, modes = attempts.independent(rows, MORE_STARTS * starts, widen)
+    if len(rows) and target.space.dimension <= tiling.MAX_DIMENSION:
+        mixture = tiling.tiled(target.take(rows), mixture, rng)
+        rows, mixture, modes = attempts.propose(rows, mixture, modes, (1, 3, 10))
     report = attempts.report
     if len(rows):  # HMC may stay where it is; the first sampler weighs every mode at every step
         attempts.hamiltonian(rows, mixture)

@@ -129,7 +129,7 @@ def _polish(target: Target, mean: Tensor, frame: Tensor) -> tuple[Tensor, Tensor
     mean, frame = mean.clone(), frame.clone()
     count, p = mean.shape
     height = torch.empty(count, dtype=torch.float64)
-    rows = np.arange(count)
+    rows, idle = np.arange(count), np.zeros(count, int)  # idle: climbs that gained nothing
     for _ in range(16):
         axes = frame[rows].mT
         offsets = torch.cat([axes, -axes, torch.zeros_like(axes[:, :1])], 1)
@@ -145,11 +145,14 @@ def _polish(target: Target, mean: Tensor, frame: Tensor) -> tuple[Tensor, Tensor
         newton = slopes[:, -1:] @ root
         near = newton.norm(dim=(1, 2)) < 0.5
         mean[rows] += (near[:, None, None] * newton @ frame[rows].mT)[:, 0]
-        far = rows[~near.numpy()]
+        far = rows[~near.numpy() & (idle[rows] < 2)]
         if len(far):
             with_prior = torch.zeros(len(far), dtype=torch.bool)
-            mean[far] = _climb(target, far, mean[far], frame[far], with_prior, 30).point
-        rows = rows[~(near & (curvatures.log().abs().amax(1) < 1.0)).numpy()]
+            top = _climb(target, far, mean[far], frame[far], with_prior, 30)
+            mean[far] = top.point
+            idle[far] += (~(top.height > height[far] + 0.2)).numpy()
+        arrived = near.numpy() | (idle[rows] >= 2)  # at a kink or a cusp the slope never vanishes
+        rows = rows[~(arrived & (curvatures.log().abs().amax(1) < 1.0).numpy())]
         if not len(rows):
             break
     chol = lower_factor(frame)

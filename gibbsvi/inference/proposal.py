@@ -17,6 +17,7 @@ from gibbsvi.posteriors import choose
 from gibbsvi.space import Space, log_det, squared_length, standard_normal, whiten
 
 PRIOR_SHARE = 0.02
+BLOCK = 2**20  # values held at once, of all points against all components
 
 
 def degrees_of_freedom(p: int) -> int:
@@ -96,11 +97,14 @@ class Mixture:
         return parts + self.shares.log()[..., None]
 
     def log_density(self, points: Tensor) -> Tensor:
-        return self.log_parts(points).logsumexp(1)
+        return torch.cat([self.log_parts(some).logsumexp(1) for some in self._blocks(points)], 1)
+
+    def _blocks(self, points: Tensor) -> tuple[Tensor, ...]:
+        return points.split(max(64, BLOCK // self.mean.numel()), 1)
 
     def reweighted(self, draws: Tensor) -> Mixture:
         """Move the shares toward the part of the posterior's draws that each component explains."""
-        explained = self.log_parts(draws).softmax(1).mean(-1).nan_to_num()
-        shares = explained + 0.25 * self.shares
+        parts = [self.log_parts(some).softmax(1).sum(-1) for some in self._blocks(draws)]
+        shares = torch.stack(parts).sum(0).nan_to_num() / draws.shape[1] + 0.25 * self.shares
         shares[:, -1].clamp_(min=PRIOR_SHARE)
         return replace(self, shares=shares / shares.sum(1, keepdim=True))
