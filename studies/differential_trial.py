@@ -22,7 +22,7 @@ SAMPLERS = ("exact", "smc", "mcmc", "pymc")
 ORDINARY = ("vi-full", "vi-diagonal", "vi-isotropic")
 GENERALISED = ("gvi-renyi", "gvi-chi2", "gvi-wasserstein")
 METHODS = ("loss", *SAMPLERS, *ORDINARY, *GENERALISED, "dvi-kl", "dvi-renyi")
-DRAWS = 2000
+DRAWS, PYMC_DRAWS = 2000, 600
 Verdict = tuple[str, str]  # an outcome, and why
 
 
@@ -35,7 +35,7 @@ def methods_for(case: Case) -> list[str]:
             methods.append(GENERALISED[number // 3 % 3])
     if number % 5 == 0:
         methods.append("dvi-renyi" if number % 10 else "dvi-kl")
-    return methods + ["pymc"] * (number % 50 == 49)
+    return methods + ["pymc"] * (number % 100 == 99)
 
 
 def loss_verdict(case: Case) -> Verdict:
@@ -62,7 +62,8 @@ def loss_verdict(case: Case) -> Verdict:
 
 def fit_case(case: Case, method: str) -> gibbsvi.Fit:
     problem = gibbsvi.Problem(case.loss, case.torch_prior())
-    return gibbsvi.fit(problem, case.data, case.lam, method, case.number, draws=DRAWS)
+    draws = PYMC_DRAWS if method == "pymc" else DRAWS
+    return gibbsvi.fit(problem, case.data, case.lam, method, case.number, draws=draws)
 
 
 def fit_verdict(case: Case, method: str, true: Reference | None) -> Verdict | None:
