@@ -50,8 +50,9 @@ def code_digest(value: object) -> str:
 def fingerprint(value: object) -> tuple[str, dict[str, str]]:
     """`code_digest` in two parts: that of `value`, and one for each module that is listed apart."""
     apart = _Apart()
+    loaded: dict[str, str] = {}
     try:
-        own, loaded = _Walk({}, apart).digest(value), {}
+        own = _Walk({}, apart).digest(value)
         while names := apart.modules.keys() - loaded.keys():
             loaded |= {name: _Walk({}, apart).digest(apart.modules[name]) for name in names}
     except RecursionError:

@@ -10,8 +10,13 @@ from gibbsvi.runs.checks import InputError
 
 REMEDY = "Run fewer jobs at once, make the task smaller, or use a machine with more memory."
 # torch raises plain RuntimeErrors: its words on Linux, on Windows, on a GPU and from C++.
-_SIGNS = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
-_SIGNS += ("status_alloc_failed",)
+_SIGNS = (
+    "can't allocate memory",
+    "not enough memory",
+    "out of memory",
+    "status_alloc_failed",
+    "bad_alloc",
+)
 
 
 def out_of_memory(error: BaseException) -> bool:
