@@ -24,6 +24,9 @@ from gibbsvi.charts import Chart, chart_of
 from gibbsvi.runs import InputError
 
 MAX_DIMENSION = 2000
+# A loss may cancel the prior, and far out the rounding of their sum would pass for mass. So the log
+# prior is steeper by this share, which is more than rounding and less than any fit could show.
+STEEPER = 1e-12
 _GLOBAL_GENERATOR = threading.Lock()
 
 
@@ -186,14 +189,15 @@ class Space:
         """Normalised log density of the prior on u: (..., p) -> (...)."""
         if self.gaussian is None:
             parts = self._chart.log_density(u)
-            return parts.sum(-1) if parts.ndim == u.ndim else parts
-        return self._log_height - squared_length(self._whiten(u)) / 2
+            return (parts.sum(-1) if parts.ndim == u.ndim else parts) * (1 + STEEPER)
+        return self._log_height - squared_length(self._whiten(u)) * ((1 + STEEPER) / 2)
 
     def prior_score(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """`log_prior` and its gradient."""
         if self.gaussian is not None:
             z = self._whiten(u)
-            return self._log_height - squared_length(z) / 2, -z @ self._whitener.T
+            values = self._log_height - squared_length(z) * ((1 + STEEPER) / 2)
+            return values, -z @ self._whitener.T
         with torch.enable_grad():
             u = u.detach().requires_grad_()
             values = self.log_prior(u)

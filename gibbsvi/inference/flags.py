@@ -11,6 +11,7 @@ import torch
 from gibbsvi.posteriors import Posteriors
 from gibbsvi.probe import OWN_COLUMN, ignores_order
 from gibbsvi.runs import InputError
+from gibbsvi.space import STEEPER
 from gibbsvi.target import Target
 
 CHECKED_DRAWS = 256
@@ -26,6 +27,8 @@ FLAGS = {
     "standardised parameter by its scale (a non-centred model).",
     "beyond_floats": "Draws lie nearer to the boundary of the prior's support than a float can "
     "say, and the loss still changes there: put the prior on a logarithm or a logit.",
+    "cancelled_prior": "The loss cancels the prior so nearly that rounding decides where the "
+    "draws lie. The posterior may have no finite mass.",
 }
 
 
@@ -60,6 +63,12 @@ def _beyond_floats(target: Target, fits: Posteriors) -> np.ndarray:
     return shares * (shares > 0.01)
 
 
+def _cancelled_prior(target: Target, fits: Posteriors) -> np.ndarray:
+    u = fits.free_draws(target.space)
+    spread = target.space.log_prior(u[:, :: max(1, u.shape[1] // 16)]).nan_to_num(0, 0, 0).std(1)
+    return (spread * STEEPER > 1e-3).double().numpy()
+
+
 def judged(target: Target, fits: Posteriors) -> Posteriors:
     """The fits, with those that carry a flag or have draws that are not finite unconverged."""
     finite = fits.draws.isfinite().flatten(1).all(1).numpy()
@@ -72,6 +81,7 @@ def judged(target: Target, fits: Posteriors) -> Posteriors:
         "nan_losses": target.nan_losses[target.index],
         "nan_gradients": _nan_gradients(target, fits),
         "beyond_floats": _beyond_floats(target, fits),
+        "cancelled_prior": _cancelled_prior(target, fits),
     }
     raised = np.any([report[name] > 0 for name in FLAGS if name in report], 0)
     shown = {name: values for name, values in report.items() if name not in FLAGS or values.any()}
