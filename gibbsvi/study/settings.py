@@ -8,7 +8,8 @@ from typing import Any
 
 from gibbsvi.fitting import check_lam, check_seed
 from gibbsvi.inference.methods import METHODS, check_pairing, method_options
-from gibbsvi.probe import check_pointwise, probe
+from gibbsvi.loss_range import check_range_under_prior
+from gibbsvi.probe import OWN_COLUMN, check_pointwise, is_row_wise, probe
 from gibbsvi.problem import Family, Problem, simulate
 from gibbsvi.runs import InputError, check_choice, check_keys, check_number, derive_seed
 from gibbsvi.schedules import Schedule, parse_schedule
@@ -81,7 +82,15 @@ def _examine(problem: Problem, largest: int, seed: int) -> tuple[bool, int]:
             raise InputError(f"excess_risk(theta_star) must be 0, not {at_star:.4g}")
     if problem.renyi is not None:
         check_pointwise("renyi(theta, alpha)", problem.renyi, problem, 0.5)
-    return probe(problem, data), data.shape[1]
+    continuous = probe(problem, data)
+    bounded = problem.loss_range is not None or problem.renyi is not None
+    if (bounded or problem.excess_risk is None) and not is_row_wise(problem, data):
+        raise InputError(
+            "a study's bounds and its estimate of the risk need a loss of each row alone, and "
+            f"this one depends on where the row stands: {OWN_COLUMN}"
+        )
+    check_range_under_prior(problem, data)
+    return continuous, data.shape[1]
 
 
 def _methods(

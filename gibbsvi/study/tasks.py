@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gibbsvi import bounds
 from gibbsvi.inference.methods import run_method
+from gibbsvi.loss_range import check_range_at
 from gibbsvi.metrics import Subject, measure
 from gibbsvi.oracle import oracle_value
 from gibbsvi.population import Population
@@ -22,6 +23,7 @@ from gibbsvi.target import make_target, resolve_device
 
 OVERHEAD = 30_000  # costs are rough running times, in rows of one VI fit
 COSTS = {"exact": 0.2, "smc": 3.0, "pymc": 200.0, "dvi-kl": 20.0, "dvi-renyi": 20.0}
+CHECKED_DRAWS = 8  # of each fit, at which every row is held to the loss's range
 
 
 def _data_seeds(seed: int, spec: Mapping[str, Any]) -> list[int]:
@@ -103,9 +105,11 @@ class ProblemWork:
         data = np.stack([simulate(problem, seed, n) for seed in _data_seeds(self.seed, spec)])
         device = resolve_device(context.device)
         target = make_target(problem, data, lam, self.population.continuous, device)
-        del data
         seed = derive_seed("fit", self.seed, method, n, lam, spec["start"])
         fits = run_method(method, target, seed, spec["options"])
+        u = fits.free_draws(target.space)
+        check_range_at(problem, data, u[:, :: max(1, u.shape[1] // CHECKED_DRAWS)])
+        del data, u
         subject = Subject(self.population, self.star, target, fits, lam, spec.get("radius"))
         rng = np.random.default_rng(derive_seed("metrics", seed))
         arrays = measure(subject, spec["metrics"], rng)
