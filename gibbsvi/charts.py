@@ -41,6 +41,10 @@ class Chart:
     continuous: bool = True  # whether the density of u is
     foreign: bool = False  # whether it rests on a density and a support that the user wrote
 
+    @property
+    def is_identity(self) -> bool:
+        return self.to_theta is _same
+
 
 def _float64(value: Any) -> Tensor:
     return torch.as_tensor(value, dtype=torch.float64)

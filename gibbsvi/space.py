@@ -129,7 +129,7 @@ class Space:
                 "the prior draws values that are not finite, lie outside the support that it "
                 "declares, or have no density"
             )
-        self.is_identity = torch.equal(theta, probe)
+        self.is_identity = self._chart.is_identity
         low, centre, high = probe.quantile(torch.tensor([0.16, 0.5, 0.84]).double(), dim=0)
         self.centre, self.scale = centre, (high - low) / 2
         if self._chart.foreign:

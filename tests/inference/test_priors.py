@@ -174,6 +174,14 @@ def test_log_z_under_a_beta_whose_draws_round_to_one(method):
     assert fit.log_normalizer == pytest.approx(exact, abs=0.05)
 
 
+def test_a_transform_that_no_prior_draw_shows_is_still_applied():
+    """cdist keeps the loss from the compiler. The data pull u to where |u| is not u."""
+    prior = Transformed(dist.Normal(pair(4.0), 1.0), dist.AbsTransform())
+    loss = lambda t, x: torch.cdist(x, t[None])[:, 0] ** 2 / 2  # noqa: E731
+    fit = gibbsvi.fit(gibbsvi.Problem(loss, prior), np.full(100, -3.0), 1, "smc", draws=800)
+    assert fit.mean[0] == pytest.approx(1 / 296, rel=0.2)
+
+
 def test_a_sparse_dirichlet_is_conjugate():
     shapes, counts = np.full(3, 0.01), np.array([7, 2, 0])
     problem = gibbsvi.Problem(lambda t, x: -x @ t.log(), dist.Dirichlet(torch.tensor(shapes)))
