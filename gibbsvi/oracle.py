@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from gibbsvi.inference import penalties
+from gibbsvi.inference.energy import Penalty, cubature, energy_of
 from gibbsvi.inference.exact import exact
 from gibbsvi.inference.gaussian_descent import Candidates, descend, restrict
 from gibbsvi.inference.methods import MAX_FULL_COVARIANCE, METHODS, dominating_penalty, family_of
@@ -23,7 +24,6 @@ from gibbsvi.inference.modes import find_modes
 from gibbsvi.inference.penalties import Gaussian
 from gibbsvi.inference.proposal import moments, steady_cholesky
 from gibbsvi.inference.smc import run_smc
-from gibbsvi.inference.vi import Penalty, cubature, energy_of
 from gibbsvi.space import Space
 from gibbsvi.target import Target, risk_target
 

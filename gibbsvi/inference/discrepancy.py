@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gibbsvi.inference.energy import ELBO_ERROR, variational_energy
 from gibbsvi.inference.proposal import moments, steady_cholesky
 from gibbsvi.inference.smc import smc
-from gibbsvi.inference.vi import variational_energy
 from gibbsvi.posteriors import Posteriors, gaussian_draws
 from gibbsvi.space import whiten
 from gibbsvi.target import Target
@@ -54,11 +54,10 @@ def discrepancy_vi(
                 break
     effective = (1 / weights.square().sum(1)).numpy()
     enough = effective >= DRAWS_PER_DIMENSION * target.space.dimension
-    has_energy = target.continuous or target.gaussian_blocks is not None
-    return Posteriors(
-        gaussian_draws(target.space, mean, chol, rng, draws),
-        posterior.converged & (change.numpy() <= TOLERANCE) & enough,
-        {**posterior.diagnostics, "tilted_ess": effective},
-        gaussian=(mean, chol),
-        variational_energy=variational_energy(target, mean, chol, rng) if has_energy else None,
-    )
+    converged = posterior.converged & (change.numpy() <= TOLERANCE) & enough
+    report, energy = {**posterior.diagnostics, "tilted_ess": effective}, None
+    theta = gaussian_draws(target.space, mean, chol, rng, draws)
+    if target.continuous or target.gaussian_blocks is not None:
+        energy, report["elbo_error"] = variational_energy(target, mean, chol, rng)
+        converged &= report["elbo_error"] <= ELBO_ERROR
+    return Posteriors(theta, converged, report, gaussian=(mean, chol), variational_energy=energy)

@@ -18,6 +18,7 @@ from gibbsvi.inference.proposal import Mixture, moments, steady_cholesky
 from gibbsvi.target import Target
 
 PRIOR, EARLIER_DRAWS = 0.15, 0.15  # their shares of g; the modes have the rest
+SURROUNDINGS = (2.0, 4.0, 10.0)  # times as wide as the earlier draws
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ def guided(target: Target, modes: Modes, earlier: Tensor) -> Guided:
     chol = steady_cholesky(covariance)
     lost = ~(mean.isfinite().all(1) & (chol.diagonal(dim1=1, dim2=2) > 0).all(1))
     mean[lost], chol[lost] = modes.mean[lost, 0], modes.chol[lost, 0]
+    if not target.continuous:  # a step loss has islands near one another, which no climb finds
+        wider = chol[:, None] * torch.tensor(SURROUNDINGS).double()[:, None, None]
+        log_mass = modes.log_mass.amax(1, keepdim=True).clamp(min=-1e299).expand(wider.shape[:2])
+        around = mean[:, None].expand(wider.shape[:3])
+        modes = modes.beside(replace(modes, mean=around, chol=wider, log_mass=log_mass))
     # Laplace's masses can be far out, so half of the modes' share is dealt evenly.
     used = (modes.log_mass > -1e300).double()
     shares = modes.log_mass.softmax(1) + used / used.sum(1, keepdim=True)

@@ -11,13 +11,14 @@ import numpy as np
 
 from gibbsvi.inference import penalties
 from gibbsvi.inference.discrepancy import discrepancy_vi
+from gibbsvi.inference.energy import Penalty
 from gibbsvi.inference.exact import exact
 from gibbsvi.inference.flags import judged
 from gibbsvi.inference.gaussian_descent import FAMILIES
 from gibbsvi.inference.mcmc import mcmc
 from gibbsvi.inference.pymc_adapter import pymc
 from gibbsvi.inference.smc import smc
-from gibbsvi.inference.vi import Penalty, vi
+from gibbsvi.inference.vi import vi
 from gibbsvi.posteriors import CHAINS, MAX_DRAWS, Posteriors
 from gibbsvi.problem import Family, Problem
 from gibbsvi.runs import InputError, check_choice, check_keys, check_number

@@ -20,12 +20,16 @@ from torch import Tensor
 
 from gibbsvi.inference.lbfgs import minimise
 from gibbsvi.inference.scouts import valleys
+from gibbsvi.inference.shoulders import MAX_SHOULDERS, shoulders
 from gibbsvi.space import log_det, whiten
 from gibbsvi.target import Target
 
 CANDIDATES_PER_START = 16
 SAME_MODE = 1.5  # in posterior sds
+SAME_WIDTH = 8.0  # times as wide
 NEGLIGIBLE = 16.0  # nats of mass below the best mode
+SPIKE = 3.0  # nats above the points one sd away, where a Gaussian has 0.5 and a kink 1
+NARROWER = 1e-3  # the first guess at a spike's width, as a share of its mode's
 MAX_MODES = 64
 LATER_STARTS = 16  # at least, in each further round
 FEW_DIMENSIONS = 10  # in which further rounds are cheap
@@ -53,6 +57,14 @@ class Modes:
         log_mass = torch.cat([self.log_mass, other.log_mass], 1)
         mean, chol = torch.cat([self.mean, other.mean], 1), torch.cat([self.chol, other.chol], 1)
         return replace(self, mean=mean, chol=chol, log_mass=log_mass)
+
+    def heaviest(self, most: int) -> Modes:
+        """Sorted, and cut to as many slots as are used. What is cut counts as unexhausted."""
+        log_mass, order = self.log_mass.sort(descending=True, stable=True)
+        used = min(int(log_mass.isfinite().sum(1).max()), most)
+        rows, order = torch.arange(len(order))[:, None], order[:, :used]
+        let_go = self.unexhausted + log_mass.softmax(1)[:, used:].sum(1)
+        return Modes(self.mean[rows, order], self.chol[rows, order], log_mass[:, :used], let_go)
 
 
 @dataclass(frozen=True)
@@ -121,20 +133,28 @@ def _ascend(target: Target, owner: np.ndarray, origin: Tensor, flat: Tensor) -> 
     return _climb(target, owner, origin, scale, flat, 100)
 
 
-def _polish(target: Target, mean: Tensor, frame: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Alternate curvature and ascent until `frame` whitens the posterior at its mode.
+def _polish(target: Target, peaks: _Peaks) -> tuple[Tensor, Tensor, Tensor, _Peaks]:
+    """Alternate curvature and ascent until a frame whitens the posterior at each peak.
 
-    Returns the mode, the Cholesky factor and Laplace's estimate of the log mass.
+    Returns the modes, Cholesky factors and Laplace's estimates of the log mass. Gradients one sd
+    away do not see a spike between them, so the last part lists those that the heights betray.
     """
-    mean, frame = mean.clone(), frame.clone()
+    target, mean, frame = target.take(peaks.owner), peaks.point.clone(), peaks.scale.diag_embed()
     count, p = mean.shape
-    height = torch.empty(count, dtype=torch.float64)
+    height, spike = torch.empty(2, count, dtype=torch.float64)
+    summit, highest = mean.clone(), peaks.height.clone()
     rows, idle = np.arange(count), np.zeros(count, int)  # idle: climbs that gained nothing
     for _ in range(16):
         axes = frame[rows].mT
         offsets = torch.cat([axes, -axes, torch.zeros_like(axes[:, :1])], 1)
         values, slopes = target.take(rows).score(mean[rows, None] + offsets)
         height[rows] = values[:, -1]
+        summit, highest = (
+            torch.where((height > highest)[:, None], mean, summit),
+            highest.fmax(height),
+        )
+        drops = values[:, -1:] - values[:, :p].maximum(values[:, p : 2 * p])
+        spike[rows] = ((drops - 0.5) * (drops > SPIKE)).nan_to_num(0, 0, 0).sum(1)
         slopes = slopes @ frame[rows]
         hessian = ((slopes[:, p : 2 * p] - slopes[:, :p]) / 2).nan_to_num(0).clamp(-1e100, 1e100)
         curvatures, directions = torch.linalg.eigh((hessian + hessian.mT) / 2)
@@ -155,8 +175,10 @@ def _polish(target: Target, mean: Tensor, frame: Tensor) -> tuple[Tensor, Tensor
         rows = rows[~(arrived & (curvatures.log().abs().amax(1) < 1.0).numpy())]
         if not len(rows):
             break
-    chol = lower_factor(frame)
-    return mean, chol, height + log_det(chol) + p * math.log(2 * math.pi) / 2
+    chol, height = lower_factor(frame), height - spike
+    spikes = _Peaks(peaks.owner, summit, highest, NARROWER * chol.norm(dim=-1))
+    log_mass = height + log_det(chol) + p * math.log(2 * math.pi) / 2
+    return mean, chol, log_mass, spikes.take((highest - height > SPIKE - 0.5) & height.isfinite())
 
 
 def _by_owner(owner: np.ndarray, values: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -178,13 +200,13 @@ def _elsewhere(peaks: _Peaks, modes: Modes) -> Tensor:
     return result & peaks.height.isfinite()
 
 
-def _with(target: Target, modes: Modes, peaks: _Peaks) -> Modes:
+def _with(target: Target, modes: Modes, peaks: _Peaks, depth: int = 2) -> Modes:
     """The modes and the polished peaks together. A mode that several found counts once."""
     if not len(peaks.owner):
         return modes
-    found = _polish(target.take(peaks.owner), peaks.point, torch.diag_embed(peaks.scale))
-    table, real = _by_owner(peaks.owner, found[2], len(target))
-    mean, chol, log_mass = (part[table] for part in found)
+    mean, chol, log_mass, spikes = _polish(target, peaks)
+    table, real = _by_owner(peaks.owner, log_mass, len(target))
+    mean, chol, log_mass = mean[table], chol[table], log_mass[table]
     log_mass = log_mass.nan_to_num(-torch.inf, -torch.inf, -torch.inf).masked_fill(
         ~real, -torch.inf
     )
@@ -193,17 +215,16 @@ def _with(target: Target, modes: Modes, peaks: _Peaks) -> Modes:
     chol = torch.where(unused[..., None, None], modes.chol[:, :1], chol)
     chol, log_mass = torch.cat([modes.chol, chol], 1), torch.cat([modes.log_mass, log_mass], 1)
 
-    # A spike on top of a broad mode is another mode, so both must find the other near.
+    # A spike on top of a broad mode is another mode, so their widths must agree too.
     near = whiten(mean[:, None], mean, chol).norm(dim=-1) < SAME_MODE
-    volume = log_det(chol)
-    near = near & near.mT | (near & ((volume[:, None] - volume[..., None]).abs() < 1))
+    volume, widths = log_det(chol), chol.norm(dim=-1).log()
+    alike = torch.cdist(widths, widths, p=math.inf) < math.log(SAME_WIDTH)
+    near &= (near.mT & alike) | ((volume[:, None] - volume[..., None]).abs() < 1)
     repeats = (near & (log_mass > -1e300)[..., None]).triu(1).any(1)
     repeats |= log_mass < log_mass.amax(1, keepdim=True) - NEGLIGIBLE
-    log_mass, order = log_mass.masked_fill(repeats, -torch.inf).sort(descending=True)
-    used = min(int(log_mass.isfinite().sum(1).max()), MAX_MODES)
-    rows, order = torch.arange(len(order))[:, None], order[:, :used]
-    let_go = modes.unexhausted + log_mass.softmax(1)[:, used:].sum(1)
-    return Modes(mean[rows, order], chol[rows, order], log_mass[:, :used], let_go)
+    log_mass = log_mass.masked_fill(repeats, -torch.inf)
+    modes = Modes(mean, chol, log_mass, modes.unexhausted).heaviest(MAX_MODES)
+    return _with(target, modes, spikes, depth - 1) if depth else modes
 
 
 def _prior_starts(target: Target, rng: np.random.Generator, starts: int) -> Tensor:
@@ -253,9 +274,10 @@ def _round(
     peaks, minimisers = climbs.take(~flat), climbs.take(flat)
     if modes is None:
         best = peaks.take(_by_owner(peaks.owner, peaks.height, count)[0][:, 0])
-        mean, chol, log_mass = _polish(target, best.point, torch.diag_embed(best.scale))
+        mean, chol, log_mass, spikes = _polish(target, best)
         log_mass = log_mass.nan_to_num(-1e300, -1e300, -1e300)
         modes = Modes(mean[:, None], chol[:, None], log_mass[:, None], torch.zeros_like(log_mass))
+        modes = _with(target, modes, spikes)
 
     lowest, found = modes.mean[:, 0].clone(), [peaks]
     if len(low):
@@ -297,4 +319,6 @@ def find_modes(target: Target, rng: np.random.Generator, starts: int) -> Modes:
         new[rows] = -(before - modes.log_mass.logsumexp(1)).expm1()[rows]
         rows = rows[(new[rows] > EXHAUSTED).numpy()]
         size = min(2 * size, 256) if p <= 2 else size
+    more = shoulders(search, modes.mean, modes.chol, modes.log_mass, rng)
+    modes = modes.beside(Modes(*more, modes.unexhausted)).heaviest(MAX_MODES + MAX_SHOULDERS)
     return replace(modes, unexhausted=(modes.unexhausted + new).clamp(0, 1))

@@ -6,7 +6,9 @@ is a location or the coefficients of a regression. A wrong guess costs one evalu
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ from gibbsvi.target import Target
 WIDER = (1.0, 1e3)  # times the prior's scale
 ABSOLUTE = (0.03, 300.0)  # scales of u, whatever the prior's is
 FEW_COLUMNS = 12  # up to which regressions are also fitted to a few rows, which may hold no outlier
+SUBSETS = 3  # of the columns, tried as features beside the last ones
 CONTENDERS = 6  # for each valley sought
 
 
@@ -54,21 +57,33 @@ def _least_squares(x: Tensor, y: Tensor) -> Tensor:
     return torch.linalg.solve_ex(gram + ridge, x.mT @ y[..., None]).result[..., 0]
 
 
+def _designs(k: int, p: int, thorough: bool) -> Iterator[tuple[int, list[int], bool]]:
+    """Ways to read k columns as a regression: its response, features, and if it has an intercept.
+
+    Where there are more columns than coefficients, the loss must leave some of them out.
+    """
+    for response in range(k) if thorough and k <= 4 else {0, k - 1}:
+        others = [column for column in range(k) if column != response]
+        for intercept in (False, True):
+            count = min(len(others), p - intercept)
+            if count and (count == len(others) or thorough or not intercept):
+                first = itertools.islice(itertools.combinations(others, count), SUBSETS)
+                for features in sorted({*first, tuple(others[-count:])}):
+                    yield response, list(features), intercept
+
+
 def _regressions(rows: Tensor, usual: Tensor, rng: np.random.Generator, size: int) -> list[Tensor]:
-    """The last column on the others, and the first, with an intercept before, after or nowhere."""
+    """Least squares on all rows and on a few, with an intercept before, after or nowhere."""
     (_, n, k), p = rows.shape, len(usual)
-    if not 2 <= k <= p + 1:
-        return []
-    samples = [rows[:, None]]
-    if k <= FEW_COLUMNS:
-        samples.append(rows[:, rng.integers(n, size=(size, k + 1))])
+    few = rng.integers(n, size=(size, min(k, p + 1) + 1))
+    samples = [rows[:, None]] + ([rows[:, few]] if min(k, p + 1) <= FEW_COLUMNS else [])
     found = []
-    for some in samples:
-        for x, y in ((some[..., :-1], some[..., -1]), (some[..., 1:], some[..., 0])):
-            found.append(_least_squares(x, y))
-            if k <= p:
-                with_intercept = _least_squares(torch.nn.functional.pad(x, (1, 0), value=1.0), y)
-                found += [with_intercept, with_intercept.roll(-1, -1)]
+    for response, features, intercept in _designs(k, p, p <= 3 or k > p + 1 or size > 8):
+        for some in samples:
+            x = torch.nn.functional.pad(some[..., features], (int(intercept), 0), value=1.0)
+            found.append(_least_squares(x, some[..., response]))
+            if intercept:
+                found.append(found[-1].roll(-1, -1))
     return [torch.cat([b, usual[b.shape[2] :].expand(*b.shape[:2], -1)], 2) for b in found]
 
 

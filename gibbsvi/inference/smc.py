@@ -39,6 +39,7 @@ ESS_AIM, ESS_NEEDED = 0.5, 0.2  # as shares of the particles
 MIN_OVERLAP = 0.05  # below this, bridge sampling rests on too few draws; 0.5 is perfect
 GUIDED_OVERLAP = 0.4  # a path from the modes is short, and does better than a bridge to one t
 MAX_LOG_Z_ERROR = 1.0
+MAX_PATH_GAP = 3.0  # beyond it, the particles fell into a well that the path had not weighed
 
 
 def _next_rise(risk: Tensor, remaining: Tensor) -> Tensor:
@@ -182,6 +183,8 @@ def run_smc(
     particles, log_z, report, modes = audited(target, target, None)
     found = (modes.log_mass > -1e300).sum(1).numpy()
     stuck = (found > 1) & ~_mixed(report, max(ess, ESS_NEEDED * draws))
+    if not target.continuous:  # then only the path can have weighed the modes against each other
+        stuck |= report["path_gap"] > MAX_PATH_GAP
     unstarted = (found > 0) & (report["stages"] == 0)  # the loss is infinite at the prior's draws
     rows = np.flatnonzero(((report["missed_mass"] > 0) | stuck) & np.isfinite(log_z) | unstarted)
     report["guided"] = np.isin(np.arange(len(target)), rows) * 1.0

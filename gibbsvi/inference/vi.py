@@ -13,7 +13,6 @@ optimum as beta rises from 1, then restarts from good points nearby.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -21,60 +20,27 @@ import torch
 from torch import Tensor
 
 from gibbsvi.inference import penalties
+from gibbsvi.inference.energy import (
+    ELBO_ERROR,
+    MAX_DOUBLINGS,
+    MAX_NODE_VALUES,
+    Penalty,
+    cubature,
+    energy_of,
+    node_count,
+    tail_error,
+    variational_energy,
+)
 from gibbsvi.inference.gaussian_descent import Candidates, Energy, descend, restrict
 from gibbsvi.inference.modes import find_modes, spread_out
-from gibbsvi.posteriors import Posteriors, gaussian_draws, sobol_normal
-from gibbsvi.space import log_det, squared_length, standard_normal, whiten
+from gibbsvi.posteriors import Posteriors, gaussian_draws
+from gibbsvi.space import standard_normal, whiten
 from gibbsvi.target import Target
-
-Penalty = Callable[[penalties.Gaussian, penalties.Gaussian], Tensor]
 
 CLOSED_TOLERANCE = 1e-4  # tolerances are whitened slopes, so shares of a standard deviation
 NODE_TOLERANCE = 3e-3
 SETTLED, ACCEPTABLE = 0.01, 0.05
-MAX_DOUBLINGS = 6
-MAX_NODE_VALUES = 2**22  # for one posterior
-STRETCHES = 4
 COOLING = 6.0
-
-
-def cubature(rng: np.random.Generator, size: int, p: int, *sets: int) -> Tensor:
-    """Points (*sets, size, p) in mirrored pairs with unit covariance, so exact for every cubic.
-
-    Whitening a small set shortens its tails, which would bias every fit alike. So the radii are
-    stretched until their fourth moment is the normal's too.
-    """
-    half = sobol_normal(rng, *sets, size // 2, p)
-    origin = torch.zeros(p, dtype=torch.float64)
-    for stretches_left in range(STRETCHES, -1, -1):
-        half = whiten(half, origin, torch.linalg.cholesky(half.mT @ half / (size // 2)))
-        if stretches_left:
-            squares = squared_length(half)[..., None]
-            spread = squares.var(-2, correction=0, keepdim=True)
-            half = half * squares ** (((2 * p / spread).log() / 4).clamp(-0.3, 0.3))
-    return torch.cat([half, -half], -2)
-
-
-def energy_of(target: Target, penalty: Penalty, nodes: Tensor | None) -> Energy:
-    """The objective, by the closed form (nodes=None) or by a mean over standard normal nodes.
-
-    Nodes are (m, p), or (r, m, p) with a set for each posterior.
-    """
-    space = target.space
-
-    def energy(mean: Tensor, chol: Tensor, rows: np.ndarray) -> Tensor:
-        some = target.take(rows)
-        if nodes is None:
-            value = some.beta * some.gaussian_risk(mean, chol)
-        else:
-            points = mean[:, None] + (nodes if nodes.ndim == 2 else nodes[rows]) @ chol.mT
-            value = some.beta * some.risk_blocks(points, some.index).mean(1)
-        if space.gaussian is not None:
-            return value + penalty((mean, chol), space.gaussian)
-        entropy = log_det(chol) + space.dimension * math.log(2 * math.pi * math.e) / 2
-        return value - entropy - space.log_prior(points).mean(1)
-
-    return energy
 
 
 def _prior_start(target: Target, family: str) -> Candidates:
@@ -167,20 +133,6 @@ def _settle(
     return moved
 
 
-def variational_energy(
-    target: Target, mean: Tensor, chol: Tensor, rng: np.random.Generator
-) -> np.ndarray:
-    """beta * E_q(empirical risk) + KL(q || prior) of given Gaussians."""
-    p = target.space.dimension
-    nodes = None if target.gaussian_blocks else cubature(rng, 16 * _node_count(p), p, len(target))
-    return energy_of(target, penalties.kl, nodes)(mean, chol, np.arange(len(target))).numpy()
-
-
-def _node_count(p: int) -> int:
-    """In few dimensions small sets all look alike, so their error does not average out."""
-    return max(16, 256 >> p, 1 << math.ceil(math.log2(3 * p)))
-
-
 def vi(
     target: Target,
     rng: np.random.Generator,
@@ -192,7 +144,7 @@ def vi(
 ) -> Posteriors:
     """The best Gaussian of a family that several starts find, for each posterior."""
     count, p, rescale = len(target), target.space.dimension, penalty is not penalties.kl
-    nodes = None if target.gaussian_blocks else cubature(rng, _node_count(p), p, count)
+    nodes = None if target.gaussian_blocks else cubature(rng, node_count(p), p, count)
     failed = np.zeros(count, bool)
     if target.continuous:
         fits, owner, failed = _mode_starts(target, family, nodes, rng, starts)
@@ -214,12 +166,16 @@ def vi(
         report["quadrature_error"] = _settle(target, best, family, penalty, nodes.shape[1], rng)
         error = np.maximum(best.slope, report["quadrature_error"])
     report.update(gradient=best.slope, objective=best.value)
+    converged, free_energy = (error <= ACCEPTABLE) & np.isfinite(best.value) & ~failed, best.value
+    if rescale:
+        free_energy, report["elbo_error"] = variational_energy(target, best.mean, best.chol, rng)
+    elif nodes is not None:
+        report["elbo_error"] = tail_error(target, best.mean, best.chol)
+    converged &= report.get("elbo_error", 0) <= ELBO_ERROR
     return Posteriors(
         gaussian_draws(target.space, best.mean, best.chol, rng, draws),
-        (error <= ACCEPTABLE) & np.isfinite(best.value) & ~failed,
+        converged,
         report,
         gaussian=(best.mean, best.chol),
-        variational_energy=variational_energy(target, best.mean, best.chol, rng)
-        if rescale
-        else best.value,
+        variational_energy=free_energy,
     )

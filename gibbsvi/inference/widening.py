@@ -12,8 +12,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from gibbsvi.inference.energy import cubature
 from gibbsvi.inference.modes import Modes, lower_factor
-from gibbsvi.inference.vi import cubature
 from gibbsvi.target import Target
 
 ITERATIONS = 5

@@ -7,7 +7,7 @@ from scipy import integrate, linalg, stats
 
 import gibbsvi
 from gibbsvi.inference import penalties
-from gibbsvi.inference.vi import cubature
+from gibbsvi.inference.energy import cubature
 from gibbsvi.problems import linear_losses
 from gibbsvi.target import make_target
 

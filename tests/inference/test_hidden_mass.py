@@ -102,6 +102,46 @@ def test_a_robust_regression_far_from_the_prior(method):
     np.testing.assert_allclose(fit.mean, slopes, atol=0.1)
 
 
+@pytest.mark.parametrize("method", ["smc", "mcmc"])
+def test_a_regression_that_leaves_a_column_unused(method):
+    data = np.c_[NOISE[:80, :2] + 2, 9 + 14 * (NOISE[:80, 0] + 2) + NOISE[:80, 2] / 4]
+    loss = lambda t, x: BOUNDED["tukey"](x[:, 2] - t[0] - t[1] * x[:, 0])  # noqa: E731
+    problem = gibbsvi.Problem(loss, dist.Normal(torch.zeros(2), 1.0))
+    np.testing.assert_allclose(gibbsvi.fit(problem, data, 6, method).mean, [9, 14], atol=0.3)
+
+
+@pytest.mark.parametrize("method", ["smc", "mcmc"])
+def test_a_far_spike_is_weighed_with_the_well_that_it_stands_in(method):
+    """exp(-loss) is 1 plus two Gaussian bumps at one place, so each has a Gaussian integral."""
+    centre, heights, variances = np.full(2, 6.0), np.array([25.0, 31.0]), np.array([0.01, 1e-8])
+
+    def loss(theta, x):
+        bumps = torch.tensor(heights) - distances(theta, x)[:, None] / torch.tensor(variances)
+        return -torch.nn.functional.softplus(bumps.logsumexp(1) + 15)
+
+    masses = np.exp(heights + 15 - 36 / (1 + variances)) * variances / (1 + variances)
+    problem = gibbsvi.Problem(loss, dist.Normal(torch.zeros(2), 1.0))
+    fit = gibbsvi.fit(problem, centre[None], 1, method, draws=2000)
+    assert fit.converged
+    assert (fit.draws[:, 0] > 5).mean() == pytest.approx(1 - 1 / (1 + masses.sum()), abs=0.06)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_vi_finds_a_spike_at_the_centre_of_a_slab(seed):
+    parts = dist.Normal(torch.zeros(2), torch.tensor([1e-4, 0.1]))
+    prior = dist.MixtureSameFamily(dist.Categorical(torch.tensor([0.95, 0.05])), parts)
+    fit = gibbsvi.fit(gibbsvi.Problem(distances, prior), np.zeros(3), 1, "vi-full", seed)
+    assert fit.elbo == pytest.approx(math.log(0.95), abs=0.02)
+
+
+@pytest.mark.parametrize(("edge", "trusted"), [(3.6, False), (9.0, True)])
+@pytest.mark.parametrize("method", ["vi-full", "dvi-kl"])
+def test_an_elbo_that_a_cliff_in_the_tail_decides_is_flagged(method, edge, trusted):
+    loss = lambda t, x: 1e9 * (t[0] - edge).relu() + 0 * x[:, 0]  # noqa: E731
+    fit = gibbsvi.fit(gibbsvi.Problem(loss, dist.Normal(0.0, 1.0)), np.zeros(1), 1, method)
+    assert fit.converged == trusted == (fit.diagnostics["elbo_error"] < 0.1)
+
+
 def test_a_loss_may_raise_where_only_the_search_goes():
     def loss(theta, x):
         if theta.abs().max() > 30:
