@@ -24,6 +24,7 @@ from vae_certificates.devices import own_random_state
 
 P_MIN = 0.005
 ARCHITECTURES = ("mlp", "conv")
+ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh}
 MAX_WIDTH = 16_384
 CHANNELS = (16, 32)
 
@@ -82,16 +83,18 @@ def rate(mean: Tensor, log_sd: Tensor) -> Tensor:
 
 
 class Perceptron(nn.Sequential):
-    """Three linear layers with ReLUs between them. The training recipe sets the dropout rate."""
+    """Three linear layers with activations between them. A recipe sets the dropout rate."""
 
-    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
+    def __init__(self, inputs: int, hidden: int, outputs: int, activation: str = "relu") -> None:
         super().__init__(
-            *_dense(inputs, hidden), *_dense(hidden, hidden), nn.Linear(hidden, outputs)
+            *_dense(inputs, hidden, activation),
+            *_dense(hidden, hidden, activation),
+            nn.Linear(hidden, outputs),
         )
 
 
-def _dense(inputs: int, outputs: int) -> tuple[nn.Module, ...]:
-    return nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(0.0)
+def _dense(inputs: int, outputs: int, activation: str) -> tuple[nn.Module, ...]:
+    return nn.Linear(inputs, outputs), ACTIVATIONS[activation](), nn.Dropout(0.0)
 
 
 class GaussianEncoder(nn.Module):
@@ -109,16 +112,18 @@ class GaussianEncoder(nn.Module):
 class Downsampler(nn.Module):
     """Two convolutions of stride 2, then two linear layers."""
 
-    def __init__(self, shape: tuple[int, int, int], hidden: int, outputs: int) -> None:
+    def __init__(
+        self, shape: tuple[int, int, int], hidden: int, outputs: int, activation: str = "relu"
+    ) -> None:
         super().__init__()
         self.shape = shape
         self.layers = nn.Sequential(
             nn.Conv2d(shape[0], CHANNELS[0], 4, stride=2, padding=1),
-            nn.ReLU(),
+            ACTIVATIONS[activation](),
             nn.Conv2d(*CHANNELS, 4, stride=2, padding=1),
-            nn.ReLU(),
+            ACTIVATIONS[activation](),
             nn.Flatten(),
-            *_dense(math.prod(_coarse_shape(shape)), hidden),
+            *_dense(math.prod(_coarse_shape(shape)), hidden, activation),
             nn.Linear(hidden, outputs),
         )
 
@@ -131,22 +136,38 @@ class Downsampler(nn.Module):
 class Upsampler(nn.Module):
     """The mirror image of `Downsampler`."""
 
-    def __init__(self, inputs: int, hidden: int, shape: tuple[int, int, int]) -> None:
+    def __init__(
+        self, inputs: int, hidden: int, shape: tuple[int, int, int], activation: str = "relu"
+    ) -> None:
         super().__init__()
         self.shape = shape
         coarse = _coarse_shape(shape)
         self.layers = nn.Sequential(
-            *_dense(inputs, hidden),
-            *_dense(hidden, math.prod(coarse)),
+            *_dense(inputs, hidden, activation),
+            *_dense(hidden, math.prod(coarse), activation),
             nn.Unflatten(1, coarse),
             nn.ConvTranspose2d(CHANNELS[1], CHANNELS[0], 4, stride=2, padding=1),
-            nn.ReLU(),
+            ACTIVATIONS[activation](),
             nn.ConvTranspose2d(CHANNELS[0], shape[0], 4, stride=2, padding=1),
         )
 
     def forward(self, z: Tensor) -> Tensor:
         _, height, width = self.shape
         return self.layers(z)[:, :, :height, :width].flatten(1)
+
+
+BUILT_IN_LAYERS = (
+    *(VAE, GaussianEncoder, Perceptron, Downsampler, Upsampler, *ACTIVATIONS.values()),
+    *(
+        nn.Sequential,
+        nn.Linear,
+        nn.Conv2d,
+        nn.ConvTranspose2d,
+        nn.Dropout,
+        nn.Flatten,
+        nn.Unflatten,
+    ),
+)
 
 
 def _coarse_shape(shape: tuple[int, int, int]) -> tuple[int, int, int]:
@@ -170,12 +191,14 @@ def build_vae(
     hidden: int = 400,
     latents: int = 50,
     seed: int = 0,
+    activation: str = "relu",
 ) -> VAE:
     """A VAE for images of this shape, with PyTorch's usual initial weights drawn from `seed`.
 
     The defaults give the paper's network.
     """
     architecture = check_choice("architecture", architecture, ARCHITECTURES)
+    activation = check_choice("activation", activation, ACTIVATIONS)
     hidden = check_number("hidden", hidden, low=1, high=MAX_WIDTH, integer=True)
     latents = check_number("latents", latents, low=1, high=MAX_WIDTH, integer=True)
     sides = [
@@ -185,11 +208,11 @@ def build_vae(
     with own_random_state(torch.device("cpu"), derive_seed("initial weights", seed)):
         if architecture == "mlp":
             pixels = math.prod(sides)
-            encoder = GaussianEncoder(Perceptron(pixels, hidden, 2 * latents))
-            return VAE(encoder, Perceptron(latents, hidden, pixels))
+            encoder = GaussianEncoder(Perceptron(pixels, hidden, 2 * latents, activation))
+            return VAE(encoder, Perceptron(latents, hidden, pixels, activation))
         picture = picture_shape(sides, "The convolutional architecture")
-        encoder = GaussianEncoder(Downsampler(picture, hidden, 2 * latents))
-        return VAE(encoder, Upsampler(latents, hidden, picture))
+        encoder = GaussianEncoder(Downsampler(picture, hidden, 2 * latents, activation))
+        return VAE(encoder, Upsampler(latents, hidden, picture, activation))
 
 
 def latent_size(vae: VAE, pixels: int) -> int:

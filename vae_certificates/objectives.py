@@ -2,8 +2,9 @@
 
 A prior is learnt on a VAE objective: the reconstruction loss plus beta times a KL in latent space.
 A posterior N(mu, s^2 I) over the weights is learnt on a PAC-Bayes bound, in which it pays its KL
-to the prior N(w0, sigma^2 I). Encoder and decoder each have their own s and sigma. Source, unless
-another is named: "On PAC-Bayesian reconstruction guarantees for VAEs", sections 2 to 4.
+to the prior N(w0, sigma^2 I). Encoder and decoder each have their own sigma, and either one s
+each or one for every weight. Source, unless another is named: "On PAC-Bayesian reconstruction
+guarantees for VAEs", sections 2 to 4.
 
 Any function here also takes a leading axis of models. Pairs are (encoder, decoder).
 """
@@ -57,8 +58,13 @@ def weight_kl(distance: Tensor, rho: Tensor, sigma: Tensor, sizes: Tensor) -> Te
     With `distance` = |mu - w0|^2 over N = `sizes` weights, it is
     distance/(2 sigma^2) + N (s^2/sigma^2 + log(sigma^2/s^2) - 1)/2.
     """
-    log_ratio = 2 * (rho - sigma.log())
-    return distance / (2 * sigma.square()) + sizes * (torch.expm1(log_ratio) - log_ratio) / 2
+    return distance / (2 * sigma.square()) + sizes * noise_kl(rho - sigma.log())
+
+
+def noise_kl(stretch: Tensor) -> Tensor:
+    """KL(N(0, s^2) || N(0, sigma^2)) for each `stretch` = log(s/sigma)."""
+    log_ratio = 2 * stretch
+    return (torch.expm1(log_ratio) - log_ratio) / 2
 
 
 def bound_objective(name: str, losses: Tensor, kl: Tensor, n: Tensor, delta: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from vae_certificates.training import (
     train_stack,
 )
 from vae_certificates.training.cuda_graph import capture
+from vae_certificates.training.engines import Method
 from vae_certificates.training.stack import Stack
 
 OBJECTIVES = PRIOR_OBJECTIVES + BOUND_OBJECTIVES
@@ -41,6 +42,9 @@ BASE = Recipe(
     attenuation=1e-4,
     precision="float32",
 )
+AUTHORS = replace(BASE, objective="quadratic", posterior_noise="per-weight", attenuate="kl")
+AUTOGRAD = Method("autograd", "float32")
+TANH = build_vae(SHAPE, hidden=24, latents=4, activation="tanh")
 
 
 class Tape(TorchDispatchMode):
@@ -69,14 +73,19 @@ class Tape(TorchDispatchMode):
                     old.detach().copy_(new)
 
 
+def case(vae, objective):
+    return (TANH, AUTHORS) if objective == "authors" else (vae, replace(BASE, objective=objective))
+
+
 @pytest.mark.parametrize(
     ("objective", "models", "precision"),
     [(objective, 3, "float32") for objective in OBJECTIVES]
-    + [("beta-vae", 1, "float32"), ("quadratic", 1, "bfloat16")],
+    + [("beta-vae", 1, "float32"), ("quadratic", 1, "bfloat16"), ("authors", 3, "bfloat16")],
 )
 def test_the_step_stays_on_the_device(vae, objective, models, precision):
     """The meta device has no values, so reading one back raises an error."""
-    recipe = replace(BASE, objective=objective, precision=precision, steps=1)
+    vae, recipe = case(vae, objective)
+    recipe = replace(recipe, precision=precision, steps=1)
     images = torch.empty(230, 30, device="meta")
     stack = Stack([vae] * models, [recipe] * models, images, SHAPE)
     with Tape():
@@ -90,9 +99,10 @@ def test_the_step_stays_on_the_device(vae, objective, models, precision):
         assert devices == {"meta"}, operator
 
 
-@pytest.mark.parametrize("objective", ["beta-vae", "marginal-kl", "quadratic"])
+@pytest.mark.parametrize("objective", ["beta-vae", "marginal-kl", "quadratic", "authors"])
 def test_replaying_a_captured_step_equals_running_it(vae, bars, objective, monkeypatch):
-    recipes = [replace(BASE, objective=objective, seed=seed, steps=20) for seed in range(2)]
+    vae, recipe = case(vae, objective)
+    recipes = [replace(recipe, seed=seed, steps=20) for seed in range(2)]
     images = torch.from_numpy(0.8 * bars + 0.1)
     eager, replayed = (Stack([vae] * 2, recipes, images, SHAPE) for _ in range(2))
     stand_ins = {
@@ -126,15 +136,38 @@ def test_every_row_of_the_bfloat16_weights_is_aligned(models, sizes):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.parametrize("objective", [*OBJECTIVES, "authors"])
 def test_a_stack_on_a_device_trains_as_lone_models_on_the_cpu(vae, bars, objective, device):
-    recipes = [replace(BASE, objective=objective, seed=seed) for seed in range(2)]
+    vae, recipe = case(vae, objective)
+    recipes = [replace(recipe, seed=seed) for seed in range(2)]
     results = train_stack([Job(vae, each) for each in recipes], bars, shape=SHAPE, device=device)
     for recipe, result in zip(recipes, results, strict=True):
         assert ("CUDA graph" in result.method) == (device == "cuda")
         expected = train(vae, bars, recipe, shape=SHAPE, device="cpu")
         for name in ("objective", "loss"):
             np.testing.assert_allclose(result.curves[name], expected.curves[name], rtol=2e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("direction", [1, -1])
+def test_a_checkpoint_moves_between_devices(bars, tmp_path, device, direction):
+    """On the CPU, another engine stands in for the other device."""
+
+    def stop(_):
+        raise KeyboardInterrupt
+
+    first, second = [device, "cpu"][::direction]
+    recipe, options = replace(AUTHORS, dropout=0), {"shape": SHAPE, "checkpoint_seconds": 0}
+    with pytest.MonkeyPatch.context() as patch:
+        if device == "cpu":
+            patch.setattr("vae_certificates.training.stack.choose_method", lambda *_: AUTOGRAD)
+        with pytest.raises(KeyboardInterrupt):
+            train(TANH, bars, recipe, device=first, checkpoint=tmp_path, progress=stop, **options)
+    moved = train(TANH, bars, recipe, device=second, checkpoint=tmp_path, **options)
+    assert moved.notices[0].startswith("Up to step 50 training ran on")
+    unbroken = train(TANH, bars, recipe, device="cpu", **options)
+    torch.testing.assert_close(moved.weights, unbroken.weights, rtol=0, atol=1e-3)
+    torch.testing.assert_close(moved.noise_of_each, unbroken.noise_of_each, rtol=1e-3, atol=0)
 
 
 class Rows(nn.Module):

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from vae_certificates.model import build_vae
 from vae_certificates.training import BOUND_OBJECTIVES, PRIOR_OBJECTIVES, Recipe
 from vae_certificates.training.stack import Stack
 
@@ -56,12 +57,16 @@ def disagreement(tested, reference):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("objective", PRIOR_OBJECTIVES + BOUND_OBJECTIVES)
+@pytest.mark.parametrize("objective", [*PRIOR_OBJECTIVES, *BOUND_OBJECTIVES, "authors"])
 @pytest.mark.parametrize(
     ("precision", "models"), [("float32", 2), ("bfloat16", 1), ("bfloat16", 2)]
 )
 def test_a_devices_steps_are_the_cpus(vae, bars, objective, precision, models, device):
-    recipe = replace(BASE, objective=objective, precision=precision)
+    changes = {"objective": objective}
+    if objective == "authors":
+        vae = build_vae(30, hidden=24, latents=4, activation="tanh")
+        changes = {"objective": "quadratic", "posterior_noise": "per-weight", "attenuate": "kl"}
+    recipe = replace(BASE, precision=precision, **changes)
     tested, reference = stacks(vae, bars, recipe, device, models)
     assert (tested.graph is not None) == (device == "cuda")
     if device == "cpu":  # other kernels, which sum in another order, as a GPU's do

@@ -26,6 +26,7 @@ from vae_certificates.training import (
 
 PRIOR = Recipe(steps=170, batch_size=16, dropout=0.2, shift=1, binarise=True, decay="cosine")
 POSTERIOR = replace(PRIOR, objective="two-roots", n_bound=100, attenuation=1e-4)
+AUTHORS = replace(POSTERIOR, posterior_noise="per-weight", attenuate="kl")
 OPTIONS = {"shape": (5, 6), "device": "cpu", "checkpoint_seconds": 0}
 
 
@@ -48,10 +49,13 @@ def interrupt(vae, images, recipe, folder, blocks):
 def assert_identical(resumed, unbroken):
     torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=0)
     np.testing.assert_equal(resumed.curves, unbroken.curves)
+    torch.testing.assert_close(resumed.noise_of_each, unbroken.noise_of_each, rtol=0, atol=0)
     assert resumed.noise == unbroken.noise
 
 
-@pytest.mark.parametrize("recipe", [PRIOR, POSTERIOR], ids=["prior", "posterior"])
+@pytest.mark.parametrize(
+    "recipe", [PRIOR, POSTERIOR, AUTHORS], ids=["prior", "posterior", "per-weight"]
+)
 @pytest.mark.parametrize("network", ["vae", "own_vae"])
 def test_a_resumed_training_is_the_unbroken_one(
     network, recipe, bars, tmp_path, request, monkeypatch
@@ -142,6 +146,27 @@ def test_another_trainings_checkpoint_is_refused(vae, bars, tmp_path):
     for name, *arguments in others:
         with pytest.raises(InputError, match=f"differs in {name}\\."):
             train(*arguments, checkpoint=tmp_path, **OPTIONS)
+
+
+@pytest.mark.parametrize("recipes", [(POSTERIOR, AUTHORS), (AUTHORS, POSTERIOR)])
+def test_a_field_at_its_default_tells_checkpoints_apart_too(vae, bars, tmp_path, recipes):
+    interrupt(vae, bars, recipes[0], tmp_path, 1)
+    with pytest.raises(InputError, match="differs in posterior_noise, attenuate\\."):
+        train(vae, bars, recipes[1], checkpoint=tmp_path, **OPTIONS)
+
+
+def test_another_machines_last_bits_do_not_disown_a_checkpoint(vae, bars, tmp_path):
+    interrupt(vae, bars, POSTERIOR, tmp_path, 1)
+    elsewhere, edited = copy.deepcopy(vae), copy.deepcopy(vae)
+    for weights in elsewhere.parameters():
+        weights.data.nextafter_(torch.ones(()))
+    elsewhere.decoder[0].from_a_later_pytorch = True
+    edited.decoder[3].weight.data[5, 5] += 0.1
+    with pytest.raises(InputError, match="differs in the initial network"):
+        train(edited, bars, POSTERIOR, checkpoint=tmp_path, **OPTIONS)
+    fractions = []
+    train(elsewhere, bars, POSTERIOR, checkpoint=tmp_path, progress=fractions.append, **OPTIONS)
+    assert fractions[0] == 100 / 170
 
 
 def test_a_newer_format_is_refused(vae, bars, tmp_path, monkeypatch):

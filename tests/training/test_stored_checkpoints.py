@@ -20,6 +20,7 @@ COMMON = {"steps": 80, "batch_size": 8, "n_bound": 40, "attenuation": 0.01}
     [
         ("checkpoint-1/float32", {"precision": "float32"}, 1e-4),
         ("checkpoint-1/bfloat16", {"precision": "bfloat16"}, 3e-3),
+        ("checkpoint-2", {"precision": "float32", "posterior_noise": "per-weight"}, 1e-4),
     ],
 )
 def test_a_stored_checkpoint_resumes(folder, options, tolerance, tmp_path):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from vae_certificates.model import VAE, clamped_loss, latent_size, loss_range, rate
-from vae_certificates.objectives import bound_objective, marginal_rate, training_loss, weight_kl
+from vae_certificates.objectives import bound_objective, marginal_rate, training_loss
 from vae_certificates.training.feed import LATENTS, WEIGHTS, Feed
 from vae_certificates.training.state import State
 
@@ -52,9 +52,15 @@ class AutogradStep:
             self.state.gradients[0].mul_(self.free)
 
     def objective(self, position: Tensor, rho: Tensor | None = None, *, measure: bool) -> Tensor:
-        """The objective on the current batch, in nats per image."""
+        """The objective on the current batch, in nats per image. `rho` may be the `stretch`."""
         state, feed, recipe = self.state, self.feed, self.recipe
-        noise = state.weight_noise[0] if rho is None else rho.exp()
+        if rho is None:
+            noise = list(state.weight_noise[0])
+        elif recipe.per_weight:
+            parts = zip(state.sigma[0], rho.split(state.layout.sizes), strict=True)
+            noise = [sigma * stretch.exp() for sigma, stretch in parts]
+        else:
+            noise = list(rho.exp())
         weights = position if state.centre is None else state.centre[0] + position
         if recipe.noisy:
             draws = feed.draw(WEIGHTS, state.layout.size)[0].split(state.layout.sizes)
@@ -69,11 +75,10 @@ class AutogradStep:
             marginal = recipe.objective == "marginal-kl"
             rates = marginal_rate(z, mean, log_sd, feed.count) if marginal else rate(mean, log_sd)
             objective = losses.mean() + recipe.beta * rates.mean()
-            kl = noise.new_zeros(2)
+            kl = position.new_zeros(2)
         else:
-            distance = torch.stack([p.square().sum() for p in position.split(state.layout.sizes)])
-            kl = weight_kl(distance, rho, state.sigma[0], state.sizes)
-            attenuated = weight_kl(recipe.attenuation * distance, rho, state.sigma[0], state.sizes)
+            terms = state.sums(position.square()), state.noise_price(rho)
+            kl, attenuated = state.kl(*terms), state.attenuated_kl(*terms)[0]
             scale = loss_range(feed.pixels, recipe.p_min)
             objective = scale * bound_objective(
                 recipe.objective, losses / scale, attenuated, state.n[0], state.delta[0]
@@ -83,7 +88,7 @@ class AutogradStep:
             with torch.no_grad():
                 loss = clamped_loss(logits, x, recipe.p_min).mean()
                 shown = objective + (loss - losses.mean())  # curves show the clamped loss
-                values = [shown, loss, rate(mean, log_sd).mean(), kl.sum(), noise[0], noise[1]]
+                values = [shown, loss, rate(mean, log_sd).mean(), kl.sum(), *state.noise()[0]]
                 self.measures.copy_(torch.stack(values))
         return objective
 

@@ -7,6 +7,7 @@ has no check of its own against a flipped bit. The folder keeps the latest file 
 from __future__ import annotations
 
 import contextlib
+import copy
 import hashlib
 import io
 import os
@@ -16,26 +17,33 @@ from typing import Any
 
 import torch
 
-from gibbsvi.runs import InputError, atomic_write
+from gibbsvi.runs import InputError, atomic_write, code_digest
+from vae_certificates.model import BUILT_IN_LAYERS, VAE
+from vae_certificates.training.perceptron import is_altered
 
-VERSION = 1
+VERSION = 2  # format 1 has none of the recipe's LATER_FIELDS, and no outline
+NETWORK = "the initial network"
+SAMPLED = 256  # weights of each parameter in an outline
 NAMES = ("checkpoint.bin", "checkpoint-previous.bin")
 HEADER = re.compile(rb"gibbsvi-checkpoint ([0-9]{1,6}) ([0-9a-f]{64})")
 
+Outline = tuple[str, torch.Tensor]
+
 
 class Checkpoints:
-    """The checkpoints in `folder` of the training that `identity` describes."""
+    """The checkpoints in `folder` of the training of `vae` that `identity` describes."""
 
-    def __init__(self, folder: str | os.PathLike[str], identity: dict[str, Any]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], identity: dict[str, Any], vae: VAE) -> None:
         self.latest, self.previous = (Path(folder) / name for name in NAMES)
-        self.identity = identity
+        start = copy.deepcopy(vae).cpu().eval()
+        self.identity, self.outline = identity | {NETWORK: code_digest(start)}, _outline(start)
         self.step: int | None = None  # of the latest good checkpoint
         self._latest_is_good = False
 
     def save(self, content: dict[str, Any]) -> None:
         """Store `content`. A kill or a full disk at any moment leaves a good checkpoint good."""
         stream = io.BytesIO()
-        torch.save({**content, "identity": self.identity}, stream)
+        torch.save({**content, "identity": self.identity, "outline": self.outline}, stream)
         body = stream.getvalue()
         header = f"gibbsvi-checkpoint {VERSION} {hashlib.sha256(body).hexdigest()}\n"
         if self._latest_is_good:
@@ -55,20 +63,43 @@ class Checkpoints:
                 continue
             content = _read(path)
             if content is not None:
-                self._check_identity(path, content["identity"])
+                self._check_identity(path, content["identity"], content.get("outline"))
                 self.step, self._latest_is_good = content["step"], path == self.latest
                 break
             damaged.append(path)
         outcome = "started again" if content is None else f"resumed from step {self.step}"
         return content, [f"{path.name} was damaged; training {outcome}." for path in damaged]
 
-    def _check_identity(self, path: Path, stored: dict[str, Any]) -> None:
-        changed = [name for name, value in self.identity.items() if stored.get(name) != value]
+    def _check_identity(self, path: Path, stored: dict[str, Any], outline: Outline | None) -> None:
+        ours = self.identity
+        changed = [name for name in ours | stored if stored.get(name) != ours.get(name)]
+        if NETWORK in changed and _agree(outline, self.outline):
+            changed.remove(NETWORK)
         if changed:
             raise InputError(
                 f"{path} belongs to another training: it differs in {', '.join(changed)}. "
                 "Use another folder, or delete the checkpoints to start again."
             )
+
+
+def _outline(vae: VAE) -> Outline | None:
+    """What recognises a network that `build_vae` made on another machine: its layers, and a sample
+    and the norm of each parameter. Its digest would not: that changes with PyTorch's version, and
+    with the last bit of a normal draw. Other networks have none, since their code counts too."""
+    for module in vae.modules():
+        if type(module) not in BUILT_IN_LAYERS or is_altered(module):
+            return None
+    flat = [parameter.detach().double().flatten() for parameter in vae.parameters()]
+    parts = [
+        part for each in flat for part in (each[:: 1 + len(each) // SAMPLED], each.norm()[None])
+    ]
+    return repr(vae), torch.cat(parts)
+
+
+def _agree(first: Outline | None, second: Outline | None) -> bool:
+    if first is None or second is None or first[0] != second[0]:
+        return False
+    return torch.allclose(first[1], second[1], rtol=1e-5, atol=1e-7)
 
 
 def _read(path: Path) -> dict[str, Any] | None:

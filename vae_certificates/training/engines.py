@@ -40,8 +40,8 @@ def choose_method(vae: VAE, recipe: Recipe, device: torch.device) -> Method:
     if recipe.engine == "compiled":
         if recipe.precision == "bfloat16" or not _compilable(sizes, recipe, device):
             raise InputError(
-                f"The compiled engine runs in float32 on the CPU, with batches and layers of at "
-                f"most {WIDEST:,}. Set engine to 'auto' or 'fast'."
+                "The compiled engine runs in float32 on the CPU, with ReLUs, per-network noise, "
+                f"and batches and layers of at most {WIDEST:,}. Set engine to 'auto' or 'fast'."
             )
         return Method("compiled", "float32")
     precision = recipe.precision
@@ -52,7 +52,8 @@ def choose_method(vae: VAE, recipe: Recipe, device: torch.device) -> Method:
 
 
 def _compilable(sizes: Sizes, recipe: Recipe, device: torch.device) -> bool:
-    return device.type == "cpu" and max(*sizes, 2 * sizes.latents, recipe.batch_size) <= WIDEST
+    narrow = max(*sizes.widths[0], recipe.batch_size) <= WIDEST
+    return device.type == "cpu" and narrow and sizes.activation == "relu" and not recipe.per_weight
 
 
 def _repays_compiling(sizes: Sizes, recipe: Recipe) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vae_certificates.model import logit_limit, loss_range, rate
-from vae_certificates.objectives import LARGEST_LOSS, bound_objective, marginal_rate, weight_kl
+from vae_certificates.objectives import LARGEST_LOSS, bound_objective, marginal_rate
 from vae_certificates.training.autograd_step import MEASURES
 from vae_certificates.training.feed import DROPOUT, LATENTS, WEIGHTS, Feed
 from vae_certificates.training.perceptron import (
@@ -24,6 +24,7 @@ from vae_certificates.training.perceptron import (
     sparse_if_quicker,
 )
 from vae_certificates.training.state import State
+from vae_certificates.training.weight_noise import NoiseOfEachWeight, SharedNoise, dots
 
 SATURATED = 30.0  # beyond this logit the sigmoid is flat to 1e-13, and would later be denormal
 
@@ -44,8 +45,9 @@ class FastStep:
         self.layers, self.slopes = blocks(self.drawn, sizes), blocks(state.gradients[0], sizes)
         self.narrow = [aligned_like(layer, dtype) for layer in self.layers if dtype != layer.dtype]
         weights, gradients = self.narrow or self.layers, self.narrow or self.slopes
-        self.encoder = BatchedPerceptron(weights[:3], gradients[:3], feed.batch)
-        self.decoder = BatchedPerceptron(weights[3:], gradients[3:], feed.batch)
+        self.encoder = BatchedPerceptron(weights[:3], gradients[:3], feed.batch, sizes.activation)
+        self.decoder = BatchedPerceptron(weights[3:], gradients[3:], feed.batch, sizes.activation)
+        self.noise = NoiseOfEachWeight(state) if self.recipe.per_weight else SharedNoise(state)
         self.dropping = any(recipe.dropout for recipe in feed.recipes)
         self.drop_rate = state.dropout[:, None, None]
         self.drop_gain = 1 / (1 - self.drop_rate)
@@ -53,12 +55,12 @@ class FastStep:
         self.pixel_buffers = state.position.new_empty(3, *self.losses.shape, sizes.pixels).unbind()
         self.positions, self.gradients = self._pair(state.position), self._pair(state.gradients[0])
         self.scale = loss_range(sizes.pixels, self.recipe.p_min)
-        self.stiffness, self.log_sigma = state.attenuation / state.sigma.square(), state.sigma.log()
+        self.stiffness = state.attenuation / state.sigma.square()
 
     def __call__(self, measure: bool) -> None:
         state, feed, bound = self.state, self.feed, self.recipe.trains_bound
-        x, noise = feed.x(), state.noise()
-        draws = self._draw_weights(noise)
+        x = feed.x()
+        self._draw_weights()
         encoder_dropout, decoder_dropout = self._dropouts()
 
         pixels = sparse_if_quicker(x.to(self.dtype), self.sizes.hidden)
@@ -68,10 +70,10 @@ class FastStep:
         logits = self.decoder.forward(z.to(self.dtype), decoder_dropout).float()
 
         error, losses = self._errors(logits, x, with_losses=bound or measure)
-        distance = marginal = None
+        terms = marginal = None
         if bound:
-            distance = torch.stack([_dot(part, part) for part in self.positions], dim=1)
-            kl = weight_kl(state.attenuation * distance, state.rho, state.sigma, state.sizes)
+            terms = dots(self.positions, self.positions), self.noise.price()
+            kl = state.attenuated_kl(*terms)
             scaled = losses / self.scale
             d_losses, d_kl = bound_slopes(self.recipe.objective, scaled, kl, state.n, state.delta)
             error.mul_(d_losses[..., None])
@@ -87,29 +89,27 @@ class FastStep:
         for slope, narrow in zip(self.slopes, self.narrow, strict=False):
             slope.copy_(narrow)
         if bound:
-            self._add_weight_terms(draws, noise, self.scale * d_kl)
+            self._add_weight_terms(self.scale * d_kl)
 
         if measure:
-            values = measure_step(state, losses, rate(mean, log_sd), distance, marginal, self.scale)
-            torch.stack(values, dim=1, out=self.measures)
+            values = measure_step(state, losses, rate(mean, log_sd), terms, marginal, self.scale)
+            torch.stack([*values, *self.noise.levels().unbind(1)], dim=1, out=self.measures)
 
     def _pair(self, flat: Tensor) -> tuple[Tensor, ...]:
         return flat.split(self.state.layout.sizes, dim=1)
 
-    def _draw_weights(self, noise: Tensor) -> tuple[Tensor, ...]:
-        """Set the weights to their mean + noise * draws, and return the pair of draws."""
+    def _draw_weights(self) -> None:
+        """Set the weights to their mean + noise."""
         state = self.state
-        draws: tuple[Tensor, ...] = ()
         if self.recipe.noisy:
-            draws = self._pair(self.feed.draw(WEIGHTS, state.layout.size))
-            parts = zip(self.positions, draws, self._pair(self.drawn), strict=True)
+            draws, scales = self.noise.scaled(self.feed.draw(WEIGHTS, state.layout.size))
+            parts = zip(self.positions, self._pair(draws), self._pair(self.drawn), strict=True)
             for part, (position, draw, drawn) in enumerate(parts):
-                torch.addcmul(position, draw, noise[:, part, None], out=drawn)
+                torch.addcmul(position, draw, scales[:, part, None], out=drawn)
             if state.centre is not None:
                 self.drawn.add_(state.centre)
         for narrow, layer in zip(self.narrow, self.layers, strict=False):
             narrow.copy_(layer)
-        return draws
 
     def _dropouts(self) -> list[Dropout | None]:
         if not self.dropping:
@@ -156,39 +156,32 @@ class FastStep:
         parts = [d_z.addcmul(weight, d_mean), (d_z * spread).addcmul_(weight, d_log_sd)]
         return torch.cat(parts, dim=-1), marginal
 
-    def _add_weight_terms(self, draws: tuple[Tensor, ...], noise: Tensor, d_kl: Tensor) -> None:
-        """Add the KL's pull to the weights' gradient, and set rho's, which also scales the noise.
-
-        d(KL)/d(mu) = attenuation (mu - w0)/sigma^2, and d(KL)/d(rho) = N (s^2/sigma^2 - 1).
-        """
-        state = self.state
-        pull, along = d_kl * self.stiffness, []
+    def _add_weight_terms(self, d_kl: Tensor) -> None:
+        """Set the noise's gradient, then add the pull attenuation (mu - w0)/sigma^2 to mu's."""
+        self.noise.differentiate(d_kl * self.state.noise_attenuation)
+        pull = d_kl * self.stiffness
         for part, gradient in enumerate(self.gradients):
-            along.append(_dot(gradient, draws[part]))
             gradient.addcmul_(self.positions[part], pull[:, part, None])
-        d_rho = d_kl * state.sizes * torch.expm1(2 * (state.rho - self.log_sigma))
-        torch.addcmul(d_rho, noise, torch.stack(along, dim=1), out=state.gradients[1])
 
 
 def measure_step(
     state: State,
     losses: Tensor,
     rates: Tensor,
-    distance: Tensor | None,
+    terms: tuple[Tensor, Tensor] | None,
     marginal: Tensor | None,
     scale: float,
 ) -> list[Tensor]:
-    """The MEASURES, each (G,). Only a bound has a `distance`, and a marginal KL its value."""
+    """The MEASURES but the noise, each (G,). A bound has its KL's `terms`, as `State.kl` takes."""
     loss, mean_rate = losses.mean(-1), rates.mean(-1)
-    if distance is None:
+    if terms is None:
         objective = loss + state.beta * (mean_rate if marginal is None else marginal)
         whole_kl = torch.zeros_like(loss)
     else:
-        kl = weight_kl(state.attenuation * distance, state.rho, state.sigma, state.sizes)
-        name = state.recipe.objective
+        name, kl = state.recipe.objective, state.attenuated_kl(*terms)
         objective = scale * bound_objective(name, losses / scale, kl, state.n, state.delta)
-        whole_kl = weight_kl(distance, state.rho, state.sigma, state.sizes).sum(-1)
-    return [objective, loss, mean_rate, whole_kl, *state.noise().unbind(1)]
+        whole_kl = state.kl(*terms).sum(-1)
+    return [objective, loss, mean_rate, whole_kl]
 
 
 def bound_slopes(
@@ -208,8 +201,3 @@ def bound_slopes(
     outer = (losses.mean(-1, keepdim=True) + complexity).sqrt()
     both = root + outer
     return both / (batch * outer), both.square() / (2 * n * root * outer)
-
-
-def _dot(left: Tensor, right: Tensor) -> Tensor:
-    """The dot product of each pair of rows. A lone pair needs no temporary."""
-    return torch.dot(left[0], right[0])[None] if len(left) == 1 else (left * right).sum(1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import logging
 import math
 from typing import Any
@@ -12,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.runs import code_digest
 from vae_certificates.devices import own_random_state
 from vae_certificates.model import VAE, clamped_loss, latent_size
 from vae_certificates.training.autograd_step import MEASURES
@@ -44,9 +42,7 @@ class History:
         self.checkpoints: Checkpoints | None = None
         self._stored: dict[str, Any] | None = None
         if job.checkpoint is not None:
-            network = code_digest(copy.deepcopy(job.vae).cpu().eval())
-            identity = {**dataclasses.asdict(job.recipe), **data, "the initial network": network}
-            self.checkpoints = Checkpoints(job.checkpoint, identity)
+            self.checkpoints = Checkpoints(job.checkpoint, job.recipe.identity() | data, job.vae)
             self._read_checkpoint(self.checkpoints)
         if starts_at_random(job.vae, job.recipe) and self._stored is None:
             self.notices.append("The weights were all zero, so training started at random ones.")
@@ -135,6 +131,9 @@ class History:
             noise = np.broadcast_to(
                 recipe.sigma if recipe.trains_bound else recipe.weight_noise, 2
             ).tolist()
+        each = None
+        if recipe.per_weight:
+            each = stack.state.layout.unflatten(stack.state.noise_of_each(self.index).cpu())
         return Trained(
             weights=dict(self._network(stack).state_dict()),
             noise=(noise[0], noise[1]),
@@ -143,4 +142,5 @@ class History:
             method=stack.describe(),
             notices=tuple(self.notices),
             seconds=self.seconds,
+            noise_of_each=each,
         )

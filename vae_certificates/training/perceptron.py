@@ -14,20 +14,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vae_certificates.model import VAE, GaussianEncoder, Perceptron
+from vae_certificates.model import ACTIVATIONS, VAE, GaussianEncoder, Perceptron
 
-LAYERS = [nn.Linear, nn.ReLU, nn.Dropout] * 2 + [nn.Linear]
+LAYERS = {
+    (nn.Linear, kind, nn.Dropout) * 2 + (nn.Linear,): name for name, kind in ACTIVATIONS.items()
+}
 ALIGNMENT = 16  # bytes; cuBLAS keeps its quickest kernels for matrices whose rows start on these
 SPARSE_DENSITY = 0.22  # of the input; above it the dense product is as quick
 SPARSE_WORK = 8_000_000  # multiplications; below it listing the ink costs more than it saves
 
 
 class Sizes(NamedTuple):
-    """The widths of the built-in fully connected VAE."""
+    """The widths of the built-in fully connected VAE, and what lies between its layers."""
 
     pixels: int
     hidden: int
     latents: int
+    activation: str
 
     @property
     def widths(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -40,13 +43,14 @@ def perceptron_sizes(vae: VAE) -> Sizes | None:
     """The sizes of a network that `build_vae` made as "mlp"; None for any other, or if altered."""
     if type(vae) is not VAE or type(vae.encoder) is not GaussianEncoder:
         return None
-    for network in (vae.encoder.network, vae.decoder):
-        if type(network) is not Perceptron or [type(layer) for layer in network] != LAYERS:
-            return None
-    if any(_altered(module) for module in vae.modules()):
+    first, second = (
+        LAYERS.get(tuple(map(type, network))) if type(network) is Perceptron else None
+        for network in (vae.encoder.network, vae.decoder)
+    )
+    if first is None or first != second or any(is_altered(module) for module in vae.modules()):
         return None
     matrices = [layer.weight for layer in vae.modules() if isinstance(layer, nn.Linear)]
-    sizes = Sizes(matrices[0].shape[1], matrices[0].shape[0], matrices[2].shape[0] // 2)
+    sizes = Sizes(matrices[0].shape[1], matrices[0].shape[0], matrices[2].shape[0] // 2, first)
     expected = [
         shape
         for widths in sizes.widths
@@ -56,7 +60,8 @@ def perceptron_sizes(vae: VAE) -> Sizes | None:
     return sizes if [tuple(p.shape) for p in vae.parameters()] == expected else None
 
 
-def _altered(module: nn.Module) -> bool:
+def is_altered(module: nn.Module) -> bool:
+    """Whether a layer has what `build_vae` gives none: hooks, frozen weights, dropout, buffers."""
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
     frozen = any(not parameter.requires_grad for parameter in module.parameters(recurse=False))
     dropping = isinstance(module, nn.Dropout) and module.p > 0
@@ -74,14 +79,19 @@ class Dropout(NamedTuple):
 class BatchedPerceptron:
     """Reads `weights` and writes `gradients`, both as `blocks`. They may be the same memory."""
 
-    def __init__(self, weights: Sequence[Tensor], gradients: Sequence[Tensor], batch: int) -> None:
+    def __init__(
+        self, weights: Sequence[Tensor], gradients: Sequence[Tensor], batch: int, activation: str
+    ) -> None:
+        self.tanh = activation == "tanh"
         self.layers, self.gradients = (
             [(block[:, :-1], block[:, -1:]) for block in each] for each in (weights, gradients)
         )
         self.outputs = [block.new_empty(len(block), batch, block.shape[2]) for block in weights]
         self.errors = [torch.empty_like(hidden) for hidden in self.outputs[:-1]]
-        self.keep = torch.empty_like(self.outputs[0])
-        self.input: Tensor | Ink = self.keep
+        # Each hidden layer's dropout mask, and for tanh its values before they are dropped.
+        self.keep = [torch.empty_like(hidden) for hidden in self.errors]
+        self.undropped = [torch.empty_like(hidden) for hidden in self.errors if self.tanh]
+        self.input: Tensor | Ink = weights[0]
         self.dropout: Dropout | None = None
 
     def forward(self, x: Tensor | Ink, dropout: Dropout | None) -> Tensor:
@@ -93,12 +103,32 @@ class BatchedPerceptron:
             else:
                 torch.baddbmm(bias, x, matrix, out=out)
             if number < len(self.errors):
-                out.relu_()
-                if dropout is not None:
-                    torch.ge(dropout.uniforms[:, number], dropout.rate, out=self.keep)
-                    out.mul_(self.keep).mul_(dropout.gain)
+                self._activate(number)
             x = out
         return out
+
+    def _activate(self, number: int) -> None:
+        out, dropout, keep = self.outputs[number], self.dropout, self.keep[number]
+        if self.tanh:
+            active = torch.tanh(out, out=out if dropout is None else self.undropped[number])
+        else:
+            active = out.relu_()
+        if dropout is not None:
+            torch.ge(dropout.uniforms[:, number], dropout.rate, out=keep)
+            torch.mul(active, keep, out=out).mul_(dropout.gain)
+
+    def _through_activation(self, number: int) -> None:
+        """Take a hidden layer's error back through its dropout and its activation."""
+        error, out, aten = self.errors[number], self.outputs[number], torch.ops.aten
+        if not self.tanh:  # a unit passes the error on if it was positive, and so also not dropped
+            aten.threshold_backward.grad_input(error, out, 0, grad_input=error)
+        elif self.dropout is None:
+            aten.tanh_backward.grad_input(error, out, grad_input=error)
+        else:
+            aten.tanh_backward.grad_input(error, self.undropped[number], grad_input=error)
+            error.mul_(self.keep[number])
+        if self.dropout is not None:
+            error.mul_(self.dropout.gain)
 
     def backward(self, error: Tensor, *, to_input: bool) -> Tensor:
         """Fill the gradient from `error`, d/d(output). With `to_input`, return d/d(input)."""
@@ -108,10 +138,7 @@ class BatchedPerceptron:
             # First the last use of this layer's weights, which its gradient may overwrite.
             if number:
                 error = torch.bmm(above, self.layers[number][0].mT, out=self.errors[number - 1])
-                # A unit passes the error on if it was positive, and so also not dropped.
-                torch.ops.aten.threshold_backward.grad_input(error, below, 0, grad_input=error)
-                if self.dropout is not None:
-                    error.mul_(self.dropout.gain)
+                self._through_activation(number - 1)
             elif to_input:
                 error = torch.bmm(above, self.layers[number][0].mT)
             matrix_gradient, bias_gradient = self.gradients[number]

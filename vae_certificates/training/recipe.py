@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from gibbsvi.runs import InputError, check_choice, check_flag, check_number
@@ -16,7 +16,12 @@ CHOICES = {
     "clamp": ("auto", "none", "hard", "leaky"),
     "engine": ("auto", "compiled", "fast", "autograd"),
     "precision": ("auto", "float32", "bfloat16"),
+    "posterior_noise": ("per-network", "per-weight"),
+    "attenuate": ("distance", "kl"),
+    "zero_start": ("random", "zero"),
 }
+# Fields that the first stored formats lack. At these defaults they stay out of keys and files.
+LATER_FIELDS = {"posterior_noise": "per-network", "attenuate": "distance", "zero_start": "random"}
 RANGES: dict[str, dict[str, Any]] = {
     "steps": {"low": 0, "high": 10**9, "integer": True},
     "seed": {"low": 0, "integer": True},
@@ -62,6 +67,10 @@ class Recipe:
     # How the step is computed.
     engine: str = "auto"
     precision: str = "auto"
+    # Read by the bound objectives too.
+    posterior_noise: str = "per-network"
+    attenuate: str = "distance"
+    zero_start: str = "random"
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {
@@ -91,6 +100,16 @@ class Recipe:
             raise InputError(f"{name} needs a bounded loss: set clamp to 'hard' or 'leaky'.")
         if self.weight_noise != (0.0, 0.0):
             raise InputError(f"{name} learns its weight noise, from sigma: drop weight_noise.")
+
+    def identity(self) -> dict[str, Any]:
+        """The fields as they are stored, and hashed into a task's key."""
+        fields = asdict(self).items()
+        return {k: v for k, v in fields if k not in LATER_FIELDS or v != LATER_FIELDS[k]}
+
+    @property
+    def per_weight(self) -> bool:
+        """Whether every weight learns a noise level of its own."""
+        return self.trains_bound and self.posterior_noise == "per-weight"
 
     @property
     def trains_bound(self) -> bool:
@@ -127,8 +146,8 @@ def _pair(name: str, value: object, low: float) -> tuple[float, float]:
 def stack_key(recipe: Recipe) -> tuple[object, ...]:
     """What recipes must share to be trained as one batched network.
 
-    They may differ in seed, beta, dropout, sigma, attenuation, n_bound, delta, shift_probability
-    and the amount of weight noise.
+    They may differ in seed, beta, dropout, sigma, attenuation, attenuate, n_bound, delta,
+    shift_probability, zero_start and the amount of weight noise.
     """
     return (
         recipe.objective,
@@ -141,6 +160,7 @@ def stack_key(recipe: Recipe) -> tuple[object, ...]:
         recipe.p_min,
         recipe.clamp_rule,
         recipe.noisy,
+        recipe.per_weight,
         recipe.engine,
         recipe.precision,
     )

@@ -34,6 +34,8 @@ class Trained:
     method: str  # engine, precision and device, in words
     notices: tuple[str, ...]
     seconds: float  # summed over resumptions; the models of a stack share theirs equally
+    # With per-weight noise, each parameter's s. `noise` then holds their root mean squares.
+    noise_of_each: dict[str, Tensor] | None = None
 
 
 class Diverged(RuntimeError):

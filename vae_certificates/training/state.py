@@ -13,6 +13,7 @@ from torch.optim.adam import adam
 
 from vae_certificates.devices import lasting_copy
 from vae_certificates.model import VAE, clamped_normal_weights
+from vae_certificates.objectives import noise_kl
 from vae_certificates.training.recipe import Recipe
 
 NEGLIGIBLE = 1e-30
@@ -52,6 +53,9 @@ class State:
     The weights' mean is `centre + position`. For a bound objective `centre` is the prior's, so
     `position` is the small difference that the KL measures, at full precision. For a prior
     objective there is no centre, and `position` is the weights.
+
+    A bound objective also learns its noise s: as `rho` = log s for each of the pair, or as
+    `stretch` = log(s/sigma) for each weight.
     """
 
     def __init__(
@@ -69,6 +73,8 @@ class State:
         self.beta, self.dropout = setting("beta"), setting("dropout")  # (G,)
         self.n, self.delta = setting("n_bound"), setting("delta")  # (G,)
         self.attenuation = setting("attenuation")[:, None]  # (G, 1)
+        whole = torch.tensor([[recipe.attenuate == "kl"] for recipe in recipes]).to(device)
+        self.noise_attenuation = self.attenuation.where(whole, 1.0)  # (G, 1)
         self.sigma, self.weight_noise = setting("sigma"), setting("weight_noise")  # (G, 2)
         self.sizes = torch.tensor(layout.sizes, dtype=torch.float32).to(device)
 
@@ -80,9 +86,12 @@ class State:
         bound = self.recipe.trains_bound
         self.centre = lasting_copy(given, device) if bound else None
         self.position = lasting_copy(start - given if bound else start, device)  # (G, N)
-        self.rho = self.sigma.log()  # (G, 2): log s, learnt by the bound objectives
+        self.rho = self.sigma.log()  # (G, 2)
+        self.stretch = lasting_copy(given, device).zero_() if self.recipe.per_weight else None
 
-        self.learnt = [self.position, self.rho] if bound else [self.position]
+        self.learnt = [self.position]
+        if bound:
+            self.learnt.append(self.rho if self.stretch is None else self.stretch)
         self.gradients, self.first_moments, self.second_moments = (
             [lasting_copy(tensor, device).zero_() for tensor in self.learnt] for _ in range(3)
         )
@@ -90,8 +99,34 @@ class State:
         self.step_size = self.position.new_zeros(())
 
     def noise(self) -> Tensor:
-        """The standard deviations of the weights, (G, 2)."""
+        """The standard deviations of the weights, (G, 2), or their root mean squares."""
+        if self.stretch is not None:
+            return self.sigma * (self.sums((2 * self.stretch).exp()) / self.sizes).sqrt()
         return self.rho.exp() if self.recipe.trains_bound else self.weight_noise
+
+    def noise_of_each(self, index: int) -> Tensor:
+        """One model's s for each weight, (N,), if it learns them."""
+        assert self.stretch is not None
+        parts = zip(self.sigma[index], self.stretch[index].split(self.layout.sizes), strict=True)
+        return torch.cat([sigma * stretch.exp() for sigma, stretch in parts])
+
+    def sums(self, values: Tensor) -> Tensor:
+        """From a number for each weight, (..., N), to their sum in each of the pair, (..., 2)."""
+        return torch.stack([part.sum(-1) for part in values.split(self.layout.sizes, -1)], -1)
+
+    def noise_price(self, learnt: Tensor) -> Tensor:
+        """The part of the KL that `rho` or `stretch` costs, (G, 2)."""
+        if self.stretch is None:
+            return self.sizes * noise_kl(learnt - self.sigma.log())
+        return self.sums(noise_kl(learnt))
+
+    def kl(self, distance: Tensor, noise_price: Tensor) -> Tensor:
+        """The posterior's KL from the prior, (G, 2), given `distance` = |mu - w0|^2."""
+        return distance / (2 * self.sigma.square()) + noise_price
+
+    def attenuated_kl(self, distance: Tensor, noise_price: Tensor) -> Tensor:
+        """What the objective takes for the KL."""
+        return self.kl(self.attenuation * distance, self.noise_attenuation * noise_price)
 
     def mean(self, index: int) -> Tensor:
         """One model's weights without noise, (N,)."""
@@ -127,7 +162,8 @@ class State:
 
         Once in a block of steps is enough, and leaves the process's floating-point mode alone.
         """
-        for moment in (self.first_moments[0], self.second_moments[0]):
+        large = 1 if self.stretch is None else 2
+        for moment in (*self.first_moments[:large], *self.second_moments[:large]):
             torch.hardshrink(moment, NEGLIGIBLE, out=moment)
 
     def changing(self) -> list[Tensor]:
@@ -151,6 +187,9 @@ class State:
 def starts_at_random(vae: VAE, recipe: Recipe) -> bool:
     """Whether training starts from a clamped-normal draw instead of the network's own weights.
 
-    With every weight zero, all hidden units are alike and no gradient reaches them.
+    With every weight zero, all hidden units are alike and no gradient reaches them. Only a
+    posterior's noise tells them apart, so only a posterior may be asked to start there.
     """
+    if recipe.trains_bound and recipe.zero_start == "zero":
+        return False
     return recipe.steps > 0 and not any(parameter.any() for parameter in vae.parameters())

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from vae_certificates.model import logit_limit, loss_range, rate
-from vae_certificates.objectives import weight_kl
 from vae_certificates.training.autograd_step import MEASURES
 from vae_certificates.training.compiled import layer
 from vae_certificates.training.compiled.marginal import marginal_slopes
@@ -86,11 +85,11 @@ class CompiledStep:
 
         if measure:
             rates = rate(torch.from_numpy(mean), torch.from_numpy(log_sd))[None]
-            distance = self.distance if recipe.trains_bound else None
-            values = measure_step(state, self.losses, rates, distance, marginal, self.scale)
-            torch.stack(values, dim=1, out=self.measures)
+            terms = (self.distance, state.noise_price(state.rho)) if recipe.trains_bound else None
+            values = measure_step(state, self.losses, rates, terms, marginal, self.scale)
+            torch.stack([*values, *state.noise().unbind(1)], dim=1, out=self.measures)
         if recipe.trains_bound:
-            self._update_rho(d_kl)
+            self._update_rho(d_kl * state.noise_attenuation.numpy()[0])
 
     def _set_scalars(self) -> None:
         """Count the step, and fold Adam's bias corrections into its step size and epsilon."""
@@ -106,7 +105,7 @@ class CompiledStep:
     def _weigh_bound(self, error: np.ndarray) -> np.ndarray:
         """Scale the error and set the KL's pull; gives d(objective)/d(KL) for the pair."""
         state, name = self.state, self.recipe.objective
-        kl = weight_kl(state.attenuation * self.distance, state.rho, state.sigma, state.sizes)
+        kl = state.attenuated_kl(self.distance, state.noise_price(state.rho))
         d_losses, d_kl = bound_slopes(name, self.losses / self.scale, kl, state.n, state.delta)
         error *= d_losses.numpy().T
         slope: np.ndarray = self.scale * d_kl.numpy()[0]
