@@ -7,6 +7,7 @@ the `Store` does not hold yet, so starting, resuming and extending a run are one
 from gibbsvi.runs.checks import InputError, check_choice, check_flag, check_keys, check_number
 from gibbsvi.runs.command import run_cli
 from gibbsvi.runs.console import say
+from gibbsvi.runs.deadline import OutOfTime, time_limit
 from gibbsvi.runs.execution import Execution
 from gibbsvi.runs.files import atomic_write, check_writable, file_checksum, replace_file
 from gibbsvi.runs.fingerprint import code_digest
@@ -22,6 +23,7 @@ from gibbsvi.runs.user_code import load_object
 __all__ = [
     "Execution",
     "InputError",
+    "OutOfTime",
     "Output",
     "Record",
     "RunError",
@@ -50,4 +52,5 @@ __all__ = [
     "run_cli",
     "run_tasks",
     "say",
+    "time_limit",
 ]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from gibbsvi.runs.checks import InputError
 from gibbsvi.runs.console import say
+from gibbsvi.runs.deadline import OutOfTime, time_limit
 from gibbsvi.runs.files import is_disk_full
 from gibbsvi.runs.memory import out_of_memory, shortage
 from gibbsvi.runs.tasks import RunError
@@ -23,8 +24,9 @@ _CARRY_ON = "Finished work is kept, and the same command carries on from there."
 def run_cli(app: App, arguments: Sequence[str] | None = None) -> int:
     """Run the command that `arguments` name, and return its exit status.
 
-    0 is success; 1 means failed tasks or a run cut short; 2 is bad input; 130 is Ctrl-C. A command
-    returns None, a status of its own, or something with a count in `.failed`, such as a RunSummary.
+    0 is success; 1 means failed tasks or a run cut short; 2 is bad input; 3 is --stop-after;
+    130 is Ctrl-C. A command returns None, a status of its own, or something with a count in
+    `.failed`, such as a RunSummary.
     """
     from cyclopts import CycloptsError
 
@@ -34,7 +36,8 @@ def run_cli(app: App, arguments: Sequence[str] | None = None) -> int:
     tokens = list(sys.argv[1:] if arguments is None else arguments)
     try:
         command, bound, _ = app.parse_args(tokens, print_error=False, exit_on_error=False)
-        result = command(*bound.args, **bound.kwargs)
+        with time_limit(bound.arguments.get("execution")):  # one limit for all that it runs
+            result = command(*bound.args, **bound.kwargs)
         sys.stdout.flush()
     except (InputError, CycloptsError) as error:
         say(f"Error: {error}")
@@ -45,6 +48,9 @@ def run_cli(app: App, arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `... | head`; Python would complain again while exiting
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OutOfTime as error:
+        say(f"Paused: {error} {_CARRY_ON}")
+        return 3
     except RunError as error:
         say(f"Stopped: {error} {_CARRY_ON}")
         return 1

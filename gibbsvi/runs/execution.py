@@ -15,6 +15,7 @@ _ONLY_FOR = {
     "time": "slurm",
     "memory": "slurm",
     "gpus": "slurm",
+    "stop_after": "local",
 }
 
 
@@ -42,6 +43,8 @@ class Execution:
         Slurm memory of each job, such as 8G or 500M.
     gpus
         Slurm GPUs for each job. The device is then cuda.
+    stop_after
+        Save and exit with status 3 within this time, such as 9m or 4h. The same command goes on.
     """
 
     jobs: int | None = None
@@ -53,6 +56,7 @@ class Execution:
     time: str | None = None
     memory: str | None = None
     gpus: int | None = None
+    stop_after: str | None = None
 
     def __post_init__(self) -> None:
         checked: dict[str, object] = {
@@ -66,7 +70,8 @@ class Execution:
             object.__setattr__(self, name, value)
         for name, executor in _ONLY_FOR.items():
             if getattr(self, name) is not None and self.executor != executor:
-                raise InputError(f"--{name} has no effect without --executor {executor}.")
+                flag = name.replace("_", "-")
+                raise InputError(f"--{flag} has no effect without --executor {executor}.")
         if self.executor == "dask" and not self.scheduler:
             raise InputError("--executor dask needs --scheduler ADDRESS, of a running scheduler.")
         if self.partition is not None and not re.fullmatch(r"\w[\w.,-]*", self.partition, re.ASCII):
@@ -77,6 +82,8 @@ class Execution:
             object.__setattr__(self, "device", _device_for(self.gpus, self.device))
         slurm_minutes(self.time)
         slurm_megabytes(self.memory)
+        if self.stop_after is not None:
+            limit_in_seconds(self.stop_after)
 
 
 def _check_device(device: object) -> str:
@@ -94,6 +101,18 @@ def _device_for(gpus: int, device: str) -> str:
     if int(device.partition(":")[2] or 0) >= gpus:
         raise InputError(f"With --gpus {gpus} a job has no {device}: its cards count from 0.")
     return device
+
+
+def limit_in_seconds(limit: object) -> float:
+    """`stop_after`, from 90s, 9m, 1.5h, 2d or 1h30m. The unit is needed."""
+    text, term = str(limit).lower().replace(" ", ""), r"(\d{1,7}(?:\.\d+)?)(s|m|h|d)(?:in|ec)?"
+    if len(text) > 40 or not re.fullmatch(f"(?:{term})+", text, re.ASCII):
+        raise InputError(
+            f"Cannot read --stop-after {limit!r}. Write it with a unit: 90s, 9m or 4h."
+        )
+    units = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+    seconds = sum(float(number) * units[unit] for number, unit in re.findall(term, text))
+    return check_number("--stop-after, in seconds,", seconds, low=1)
 
 
 def slurm_minutes(time: object) -> int:

@@ -22,6 +22,7 @@ from gibbsvi.runs import machine
 from gibbsvi.runs.backlog import Backlog
 from gibbsvi.runs.checks import InputError
 from gibbsvi.runs.console import say
+from gibbsvi.runs.deadline import OutOfTime
 from gibbsvi.runs.execution import Execution
 from gibbsvi.runs.memory import REMEDY
 from gibbsvi.runs.progress import Tally
@@ -66,7 +67,10 @@ def run_locally(
     crew = _Crew(work, tally, packed, threads, len(devices))
     with crew.serving(others, at_once=not works_here):
         if works_here:
-            work.run(crew.one_by_one(), devices[0], threads)
+            try:
+                work.run(crew.one_by_one(), devices[0], threads)
+            except OutOfTime:
+                crew.late.set()
         crew.wait()
 
 
@@ -82,6 +86,8 @@ class _Crew:
         self.threads, self.size = threads, size
         self.queue = Backlog(work.units)
         self.stop = threading.Event()
+        self.late = threading.Event()  # no more is handed out, and busy workers stop by themselves
+        self.busy: set[_Worker] = set()
         self.errors: list[BaseException] = []
 
     @contextlib.contextmanager
@@ -109,7 +115,8 @@ class _Crew:
     def wait(self) -> None:
         """Return when all is stored, or raise what stopped a worker's feeder."""
         while not self.stop.wait(_POLL_SECONDS):
-            pass
+            if self.late.is_set() and not self.busy:
+                raise OutOfTime
         if self.errors:
             raise self.errors[0]
 
@@ -130,13 +137,18 @@ class _Crew:
                 if self.stop.wait(_FIRST_LOOK_SECONDS) or self._is_worth_starting(rank):
                     break
             budget = 0.0
-            while self.queue and not self.stop.is_set():
+            while self.queue and not self.stop.is_set() and not self.late.is_set():
                 worker.start()  # before taking work, which others may finish meanwhile
                 batch, began = self.queue.take(budget, self.size), time.monotonic()
+                self.busy.add(worker)
                 self._see_through(worker, batch, device)
+                self.busy.discard(worker)
                 budget = self.queue.next_budget(batch, time.monotonic() - began)
         except _Stopped:
             pass
+        except OutOfTime:
+            self.late.set()
+            self.busy.discard(worker)
         except BaseException as error:
             self.errors.append(error)
             self.stop.set()

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from gibbsvi.runs import machine
 from gibbsvi.runs.console import duration, say
+from gibbsvi.runs.deadline import OutOfTime, Watch, time_limit
 from gibbsvi.runs.execution import Execution
 from gibbsvi.runs.files import is_disk_full, writing
 from gibbsvi.runs.keys import digest
@@ -30,7 +31,8 @@ def run_tasks(
 
     A task that raises is recorded as failed, and the others go on. `threads` pins each task's
     thread count, which makes its numbers the same however it is executed; without it the tasks
-    share the cores. RunError means that the run itself was cut short, and can be repeated.
+    share the cores. RunError means that the run itself was cut short, and can be repeated. So
+    does its subclass OutOfTime, which `execution.stop_after` raises.
     """
     execution = execution or Execution()
     tasks = list(tasks)
@@ -43,8 +45,17 @@ def run_tasks(
     stored = f", {reused:,} already stored" if reused else ""
     say(f"{title}: {tally.records:,} {'task' if tally.records == 1 else 'tasks'} to run{stored}.")
     try:
-        with enough_memory(), showing(tally, title):
-            _execute(Work(store, units), tally, execution, threads, len(tasks))
+        with time_limit(execution) as deadline, enough_memory(), showing(tally, title):
+            work = Work(store, units, deadline and Watch(deadline))
+            if deadline is not None:
+                deadline.begun = True
+            _execute(work, tally, execution, threads, len(tasks))
+    except OutOfTime:
+        left = store.status(spec for unit in units for spec in unit.specs.values()).pending
+        if left:
+            raise OutOfTime(
+                f"The time is up. {title}: {left:,} of {tally.records:,} tasks left."
+            ) from None
     except Exception as error:
         if is_disk_full(error):
             raise RunError(

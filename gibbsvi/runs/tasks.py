@@ -48,7 +48,10 @@ class TaskContext:
         return self._claim_folder()
 
     def progress(self, fraction: float) -> None:
-        """Say how much of the task is done, resumed work included. Cheap enough for every step."""
+        """Say how much of the task is done, resumed work included. Cheap enough for every step.
+
+        It raises when the run is to stop. A task that can save its state should do so then.
+        """
         self._report(fraction)
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from gibbsvi.runs import machine
 from gibbsvi.runs.checks import InputError
 from gibbsvi.runs.console import say
+from gibbsvi.runs.deadline import OutOfTime, Watch
 from gibbsvi.runs.files import PARTIAL_SUFFIX, Unwritable, file_checksum, is_disk_full, writing
 from gibbsvi.runs.memory import out_of_memory, shortage
 from gibbsvi.runs.progress import Beacon, Unwanted
@@ -36,6 +37,7 @@ class Work:
 
     store: Store
     units: list[Unit]
+    watch: Watch | None = None
 
     def pack(self) -> bytes:
         """These units with the code that they close over. What they share is written once."""
@@ -70,15 +72,27 @@ class Work:
     ) -> None:
         """Store a record for every spec of these units, whether it succeeds or fails.
 
-        `is_wanted` is asked between units and as they report progress; a no ends the work.
+        `is_wanted` is asked between units and as they report progress; a no ends the work. So is
+        the watch, whose no raises OutOfTime.
         """
         with machine.thread_limit(threads), contextlib.suppress(Unwanted):
             for index in indices:
                 if not is_wanted():
                     return
+                self._check_time()
                 unit = self.units[index]
                 with Beacon(self.store.folder, unit.name, is_wanted) as beacon:
-                    _Attempt(self.store, unit, device, threads, beacon).run()
+                    report = functools.partial(self._report, beacon)
+                    _Attempt(self.store, unit, device, threads, report).run()
+
+    def _report(self, beacon: Beacon, fraction: float) -> None:
+        beacon.report(fraction)
+        if fraction not in (beacon.first, 1):  # at either end a stop would gain nothing
+            self._check_time()
+
+    def _check_time(self) -> None:
+        if self.watch is not None and self.watch.is_due():
+            raise OutOfTime
 
     def is_stored(self, index: int) -> bool:
         """Whether every spec of this unit has a record. Stale ones were removed at the start."""
@@ -99,9 +113,11 @@ class _Attempt:
     one, which is harmless: they rename the same numbers into place.
     """
 
-    def __init__(self, store: Store, unit: Unit, device: str, threads: int, beacon: Beacon) -> None:
+    def __init__(
+        self, store: Store, unit: Unit, device: str, threads: int, report: Callable[[float], None]
+    ) -> None:
         self.store, self.unit, self.device, self.threads = store, unit, device, threads
-        self.beacon = beacon
+        self.report = report
         self.held = contextlib.ExitStack()
         self.claimed = False
         self.specs: dict[str, Spec] = {}
@@ -120,10 +136,9 @@ class _Attempt:
 
     def _compute_and_store(self) -> None:
         started = time.perf_counter()
-        report = self.beacon.report
         contexts = [
             TaskContext(
-                spec, self.device, self.threads, functools.partial(self._claim, spec), report
+                spec, self.device, self.threads, functools.partial(self._claim, spec), self.report
             )
             for spec in self.specs.values()
         ]

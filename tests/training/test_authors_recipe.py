@@ -102,10 +102,11 @@ def test_each_step_has_plain_pytorchs_gradient(bars, engine, activation, changes
         assert float(stack.differentiate.measures[0, 0]) == pytest.approx(value.item(), rel=1e-4)
         # Adam's first moment shows the gradient, even that of the compiled engine.
         for old, new, gradient in zip(before, state.first_moments, expected, strict=True):
-            lengths = layout.lengths if len(gradient) > 2 else 1
+            # A shared s sums N terms s^2/sigma^2 - 1, each of which float32 rounds by 1e-7.
+            lengths, floor = (layout.lengths, 0) if len(gradient) > 2 else (1, 1e-5)
             found = (new[0] - 0.9 * old) / 0.1
             for ours, theirs in zip(found.split(lengths), gradient.split(lengths), strict=True):
-                assert (ours - theirs).norm() < 1e-3 * theirs.norm()
+                assert (ours - theirs).norm() < 1e-3 * theirs.norm() + floor
 
     trained = train(vae, bars, recipe, device="cpu")
     assert not trained.notices

@@ -54,7 +54,8 @@ def train(
     The network's weights are the start and, for a bound objective, the prior's centre. `shape` is
     that of one image, which shifts need. With a `checkpoint` folder, the same call resumes an
     interrupted training and gives the numbers of an unbroken one. `progress` is told the fraction
-    done. The loss on the `monitor` images is added to the curves, and has no effect on training.
+    done; if it raises, a checkpoint is written first. The loss on the `monitor` images is added to
+    the curves, and has no effect on training.
     """
     (outcome,) = train_stack(
         [Job(vae, recipe, checkpoint)],
@@ -148,7 +149,12 @@ def _run(
                 history.save(stack)
         if due:
             saved_at = time.monotonic()
-        report()
+        try:
+            report()
+        except BaseException:  # the caller asks for a stop, and between blocks nothing need be lost
+            for history in live:
+                history.save(stack)
+            raise
 
 
 def _divergences(stack: Stack, measures: list[list[float]]) -> list[str | None]:
