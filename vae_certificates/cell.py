@@ -13,13 +13,21 @@ from typing import Any, TypeVar
 import torch
 
 from gibbsvi.runs import InputError, derive_seed, digest
+from vae_certificates.certificate import baseline_indices
 from vae_certificates.grid import Grid
 from vae_certificates.images import Images, Location, resolve
 from vae_certificates.model import VAE, build_vae, clamped_normal_weights, zero_weights
 from vae_certificates.own_model import CPU, OwnModel, check_use, prepare
-from vae_certificates.settings import Settings
-from vae_certificates.split import NO_INDICES, Split, fingerprints, make_split
+from vae_certificates.settings import Settings, layers_of
+from vae_certificates.split import (
+    NO_INDICES,
+    Indices,
+    Split,
+    fingerprints,
+    make_split,
+)
 from vae_certificates.training import Recipe, train
+from vae_certificates.training.recipe import LATER_FIELDS
 
 MAX_WEIGHTS = 1_000_000_000
 T = TypeVar("T")
@@ -51,7 +59,13 @@ class Cell:
         if self.own:
             spread = self.identity["settings"].get("spread")
             return {"own": self.own.digest} | ({"spread": spread} if spread else {})
-        return {key: getattr(self.settings, key) for key in ("architecture", "hidden", "latents")}
+        return layers_of(self.identity["settings"])
+
+    def training_indices(self, stage: str) -> Indices | None:
+        """The images that the "prior" or the "posterior" trains on, or None for all of them."""
+        if stage == "prior":
+            return self.split.prior
+        return baseline_indices(self.identity["settings"], len(self.images.dataset.train))
 
     def network(self) -> VAE:
         """A new network, with the weights from which training starts."""
@@ -59,8 +73,7 @@ class Cell:
         if self.own:
             vae = copy.deepcopy(self.own.vae)
         else:
-            shape = self.images.shape
-            vae = build_vae(shape, s.architecture, hidden=s.hidden, latents=s.latents, seed=s.seed)
+            vae = build_vae(self.images.shape, **self.network_identity, seed=s.seed)
         if s.starts_clamped:
             vae.load_state_dict(clamped_normal_weights(vae, s.seed))
         if not s.is_baseline and s.prior != "beta-vae":
@@ -82,11 +95,13 @@ class Cell:
             values = {"objective": s.objective if s.is_baseline else "beta-vae"}
         else:
             names += ["objective", "delta", "attenuation"]
+            names += [name for name in LATER_FIELDS if name in self.identity["settings"]]
+            others = len(self.split.prior) + self.split.copies if s.objective_n == "all" else 0
             values = {
                 "learning_rate": s.posterior_learning_rate,
                 "dropout": s.posterior_dropout,
                 "sigma": s.sigmas,
-                "n_bound": len(self.split.bound),
+                "n_bound": len(self.split.bound) + others,  # a certificate counts the first alone
             }
         return Recipe(
             steps=steps,
@@ -103,8 +118,12 @@ def build_cells(grid: Grid, data_dir: Location | None, device: torch.device = CP
     The user's own modules are tried on `device`.
     """
     builder = _Builder(grid, data_dir, device)
-    cells = (builder.cell(settings) for settings in grid.cells)
-    return list({digest(cell.identity): cell for cell in cells}.values())
+    distinct: dict[str, Cell] = {}
+    for cell in map(builder.cell, grid.cells):
+        key = digest(cell.identity)
+        if key not in distinct or cell.settings.order <= distinct[key].settings.order:
+            distinct[key] = cell
+    return list(distinct.values())
 
 
 class _Builder:
@@ -142,10 +161,12 @@ class _Builder:
         )
         cell = Cell(s, images, split, own)
         _check_network(cell)
+        cell.training_indices("posterior")  # which refuses a fraction that leaves no images
         for recipe in filter(None, map(cell.recipe, ("prior", "posterior"))):
             demands = recipe.dropout > 0, recipe.shift, recipe.engine, recipe.precision
             rehearse = partial(_rehearse, cell, recipe, self.device if own else CPU)
-            self.once(rehearse, own, images, s.architecture, *demands)
+            layers = s.architecture, s.activation, recipe.per_weight
+            self.once(rehearse, own, images, *layers, *demands)
         return cell
 
     def images(self, s: Settings) -> Images:

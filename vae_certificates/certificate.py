@@ -4,6 +4,7 @@ certificate.json        the claims, their terms, and what identifies data, split
 prior.safetensors       w0
 posterior.safetensors   mu
 certified.safetensors   w = mu + noise, the network that the certificate is about
+noise.safetensors       s, if the posterior learnt one for each weight
 evidence.npz            each bound image's loss, and the split
 """
 
@@ -12,8 +13,10 @@ from __future__ import annotations
 import io
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +30,22 @@ from vae_certificates.images import Images, constant_decoder_loss
 from vae_certificates.model import VAE, loss_range
 from vae_certificates.probes import check_independence
 from vae_certificates.scoring import Scores, score, score_stochastic
-from vae_certificates.split import Split
+from vae_certificates.split import Indices, Split, split_indices
 from vae_certificates.tried import draw_key
-from vae_certificates.weights import Pair, Weights, divergences, save_weights
+from vae_certificates.weights import (
+    PARTS,
+    Pair,
+    Weights,
+    divergences,
+    root_mean_square,
+    save_weights,
+)
 
-FORMAT = 2
-_FORMAT_OF_SETTING = {"spread": 2}
+FORMAT = 3
+_FORMAT_OF_SETTING = {"spread": 2, "activation": 3, "posterior_noise": 3, "baseline_fraction": 3}
 CERTIFICATE = "certificate.json"
 EVIDENCE = "evidence.npz"
+NOISE = "noise.safetensors"
 NETWORKS = ("prior", "posterior", "certified")
 # Stored losses are raised by this fraction, which is far more than float32 arithmetic differs
 # between machines. So a verifier elsewhere can insist that the claim covers its own losses in full.
@@ -51,6 +62,7 @@ class Networks:
     posterior: Weights
     certified: Weights
     learnt_noise: Pair
+    noise_of_each: Weights | None = None  # it then stands in for `learnt_noise`
 
 
 @dataclass(frozen=True)
@@ -72,6 +84,19 @@ def spread_of(identity: Mapping[str, Any]) -> str:
     return identity["settings"].get("spread", "log-sd")
 
 
+def baseline_indices(settings: Mapping[str, Any], count: int) -> Indices | None:
+    """The images that a baseline with these settings in effect trains on; None for all of them."""
+    if "baseline_fraction" not in settings:
+        return None
+    chosen, _ = split_indices(count, settings["baseline_fraction"], settings["split_seed"])
+    if len(chosen) < 2:
+        raise InputError(
+            f"baseline_fraction = {settings['baseline_fraction']:g} of {count:,} images leaves "
+            "fewer than two to train on."
+        )
+    return chosen
+
+
 def seeds_for(identity: Mapping[str, Any]) -> dict[str, int]:
     """The certificate's seeds. They differ between models, and no training uses any of them."""
     uses = ("weights", "pixels", "bound", "other", "test")
@@ -88,13 +113,21 @@ def measure(
     """Score the networks. Certifying and verifying both come through here."""
     settings, seeds, vae = identity["settings"], seeds_for(identity), networks.vae
     p_min, sigmas = settings["p_min"], (settings["sigma_encoder"], settings["sigma_decoder"])
+    each, learnt = networks.noise_of_each, networks.learnt_noise
+    levels = learnt if each is None else each
     charges = divergences(
-        vae, networks.prior, networks.posterior, networks.certified, sigmas, networks.learnt_noise
+        vae, networks.prior, networks.posterior, networks.certified, sigmas, levels
     )
     train, test = (images.for_scoring(part, seeds["pixels"]) for part in ("train", "test"))
     assert train is not None
     parts = {"bound": train[split.bound], "other": np.delete(train, split.bound, 0), "test": test}
     sets = {name: part for name, part in parts.items() if part is not None and len(part)}
+
+    trained_on = baseline_indices(settings, len(train))
+    as_scored = np.concatenate([split.bound, np.delete(np.arange(len(train)), split.bound)])
+    summary = partial(
+        _summary, slice(None) if trained_on is None else np.isin(as_scored, trained_on)
+    )
 
     def scored(weights: Weights, chosen: Mapping[str, Pixels]) -> dict[str, Scores]:
         vae.load_state_dict(weights)
@@ -107,24 +140,34 @@ def measure(
     losses = {"losses": drawn["bound"].losses, "prior_losses": prior["bound"].losses}
     by_key = {"losses": drawn}
     facts = {
-        **_summary(drawn),
+        **summary(drawn),
         "loss_range": loss_range(train.shape[1], p_min),
         **asdict(charges),
         "n": len(split.bound),
         "sigma": sigmas[0] if sigmas[0] == sigmas[1] else None,
-        "learnt_noise": list(networks.learnt_noise),
+        "learnt_noise": [root_mean_square(each, part) for part in PARTS] if each else list(learnt),
         "constant_decoder_nats": constant_decoder_loss(train, p_min),
-        "unperturbed": _summary(centre),
+        "unperturbed": summary(centre),
     }
+    vae.load_state_dict(networks.posterior)
     if "averaged" in settings["bound"]:
-        vae.load_state_dict(networks.posterior)
         stochastic = {
-            name: score_stochastic(vae, networks.learnt_noise, x, p_min, seeds[name], device)
+            name: score_stochastic(vae, levels, x, p_min, seeds[name], device)
             for name, x in sets.items()
         }
         losses["averaged_losses"] = stochastic["bound"].losses
-        facts["stochastic"] = _summary(stochastic)
+        facts["stochastic"] = summary(stochastic)
         by_key["averaged_losses"] = stochastic
+        facts["sampled_test_nats"] = facts["stochastic"]["test_nats"]
+    elif test is None or "test" not in sets or not any(sigmas):
+        facts["sampled_test_nats"] = facts["unperturbed"]["test_nats"]
+    else:
+        facts["sampled_test_nats"] = None
+        with suppress(InputError):  # a NaN here is no reason to withhold the certificate
+            sampled = score_stochastic(
+                vae, levels, test, p_min, seeds["test"], device, independent=False
+            )
+            facts["sampled_test_nats"] = float(sampled.losses.mean())
     measured = Measurement(facts, losses)
     if split.copies:
         copied = ~np.isin(np.delete(np.arange(len(train)), split.bound), split.prior)
@@ -157,13 +200,13 @@ def _check_copies(
             )
 
 
-def _summary(scores: Mapping[str, Scores]) -> dict[str, float | None]:
-    """Mean losses on all training images and on the test images, and the bound set's rate."""
+def _summary(trained_on: Any, scores: Mapping[str, Scores]) -> dict[str, float | None]:
+    """Mean losses on the images `trained_on` and on the test images, and the bound set's rate."""
     train = np.concatenate([scores[name].losses for name in ("bound", "other") if name in scores])
     test = scores["test"].losses if "test" in scores else np.empty(0)
     rate = scores["bound"].rate
     return {
-        "train_nats": float(train.mean()),
+        "train_nats": float(train[trained_on].mean()),
         "test_nats": float(test.mean()) if len(test) else None,
         "test_se_nats": float(test.std(ddof=1)) / math.sqrt(len(test)) if len(test) > 1 else None,
         "rate_nats": rate if math.isfinite(rate) else None,
@@ -207,6 +250,8 @@ def write_certificate(
     atomic_write(folder / EVIDENCE, buffer.getvalue())
     for name in NETWORKS:
         save_weights(folder / f"{name}.safetensors", getattr(networks, name))
+    if networks.noise_of_each is not None:
+        save_weights(folder / NOISE, networks.noise_of_each)
     content = {
         "format": format_of(identity["settings"]),
         "dataset": images.name,
@@ -215,13 +260,16 @@ def write_certificate(
         **identity,
         "data_address": images.address(),
         **remarks,
-        "files": {name: file_checksum(folder / name) for name in evidence_files()},
+        "files": {
+            name: file_checksum(folder / name) for name in evidence_files(identity["settings"])
+        },
     }
     text = json.dumps(content, indent=2, allow_nan=False) + "\n"
     atomic_write(folder / CERTIFICATE, text.encode())
     return content
 
 
-def evidence_files() -> list[str]:
-    """The files that certificate.json vouches for."""
-    return [EVIDENCE, *(f"{name}.safetensors" for name in NETWORKS)]
+def evidence_files(settings: Collection[str] = ()) -> list[str]:
+    """The files that certificate.json vouches for, given the settings in effect."""
+    noise = [NOISE] if "posterior_noise" in settings else []
+    return [EVIDENCE, *(f"{name}.safetensors" for name in NETWORKS), *noise]

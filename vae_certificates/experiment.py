@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Any
 from gibbsvi.runs import (
     Execution,
     InputError,
+    OutOfTime,
+    Store,
     check_keys,
     check_number,
     run_tasks,
     say,
+    time_limit,
 )
 from vae_certificates.folder import create_run
 from vae_certificates.grid import Config, Grid, read_grid
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
     from torch import nn
 
+    from vae_certificates.cell import Cell
     from vae_certificates.reporting import Results
 
 Location = str | os.PathLike[str]
@@ -42,9 +46,11 @@ def run(
     """Train and certify every model of a preset, TOML file or dict, and write the report in `out`.
 
     Calling it again resumes or extends the run. It returns the table of bounds.csv, in which a
-    model that failed has its `status` and `error` and no certificate.
+    model that failed has its `status` and `error` and no certificate. If `execution.stop_after`
+    comes first, it reports what there is and raises `gibbsvi.runs.OutOfTime`.
     """
-    return compute(read_grid(config, budget), out, data_dir, stack, execution).table
+    with time_limit(execution):
+        return compute(read_grid(config, budget), out, data_dir, stack, execution).table
 
 
 def compute(
@@ -58,11 +64,8 @@ def compute(
     if stack is not None:
         stack = check_number("stack", stack, low=1, high=1024, integer=True)
     # These import PyTorch, which a mistake in the settings should not have to wait for.
-    from vae_certificates import stages
     from vae_certificates.cell import build_cells
-    from vae_certificates.labels import label_models
     from vae_certificates.plan import doubts_about, make_plan, note_tried
-    from vae_certificates.precision import no_autocast
     from vae_certificates.reporting import read_results, write_report
 
     execution, device = _settle_device(execution or Execution())
@@ -72,20 +75,39 @@ def compute(
         warnings.warn(doubt, stacklevel=3)
     store = create_run(out, make_plan(grid.title, cells))
     note_tried(store.folder, cells)
-    labels = label_models(store.plan["models"])
-    for stage, title in (("prior", "Priors"), ("posterior", "Posteriors")):
-        size = stack or (GPU_STACK if on_gpu else 1)
-        if tasks := list(stages.training_tasks(cells, stage, store, size, labels)):
-            with no_autocast(device):
-                run_tasks(tasks, store, execution, title=title)
-            stages.remove_checkpoints(cells, stage, store)
-    certificates = stages.certificate_tasks(cells, store, labels)
-    run_tasks(certificates, store, execution, title="Certificates")
+    try:
+        _work_through(cells, store, stack or (GPU_STACK if on_gpu else 1), execution, device)
+    except OutOfTime:
+        write_report(read_results(store))
+        say(f"The results so far are in {store.folder / 'report.html'}")
+        raise
     results = read_results(store)  # by this run's plan, even if another run shares the folder
     write_report(results)
     if results.weakness:
         warnings.warn(results.weakness, stacklevel=3)
     return results
+
+
+def _work_through(
+    cells: list[Cell], store: Store, stack: int, execution: Execution, device: torch.device
+) -> None:
+    """Train and certify the cells, all those of one `order` before any of the next."""
+    from vae_certificates import stages
+    from vae_certificates.labels import label_models
+    from vae_certificates.precision import no_autocast
+
+    labels = label_models(store.plan["models"])
+    orders = sorted({cell.settings.order for cell in cells})
+    for number, order in enumerate(orders, start=1):
+        chosen = [cell for cell in cells if cell.settings.order == order]
+        part = f", part {number} of {len(orders)}" if len(orders) > 1 else ""
+        for stage, title in (("prior", "Priors"), ("posterior", "Posteriors")):
+            if tasks := list(stages.training_tasks(chosen, stage, store, stack, labels)):
+                with no_autocast(device):
+                    run_tasks(tasks, store, execution, title=title + part)
+                stages.remove_checkpoints(chosen, stage, store)
+        certificates = stages.certificate_tasks(chosen, store, labels)
+        run_tasks(certificates, store, execution, title=f"Certificates{part}")
 
 
 def _settle_device(execution: Execution) -> tuple[Execution, torch.device]:
@@ -130,7 +152,8 @@ def certify(
     if not given.get("posterior_steps"):
         defaults["sigma"] = 0
     config = defaults | given | {"dataset": images, "model": (encoder, decoder), "seen": seen}
-    results = compute(read_grid(config), out, data_dir, None, execution)
+    with time_limit(execution):
+        results = compute(read_grid(config), out, data_dir, None, execution)
     (model,) = results.models
     if model.certificate is None:
         raise RuntimeError(f"There is no certificate. {model.error}")

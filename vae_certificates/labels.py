@@ -6,11 +6,18 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
+from vae_certificates.settings import LATER_SETTINGS, later_settings_for
+
 BASELINES = {"beta-vae": "β-VAE", "marginal-kl": "marginal-KL β-VAE"}
 _WORDING = {
     "dataset": "{}",
     "own_model": "{}",
     "architecture": "{}",
+    "activation": "{}",
+    "posterior_noise": "{} noise",
+    "attenuate": "on the {}",
+    "objective_n": "n from {} images",
+    "zero_start": "started at {}",
     "binarisation": "{} binarisation",
     "prior": "{} prior",
     "beta": "β={}",
@@ -43,7 +50,7 @@ def label_models(models: list[dict[str, Any]], without: Collection[str] = ()) ->
 def _family(name: str, traits: dict[str, str]) -> tuple[object, ...]:
     """Where a setting's values are compared. Baselines differ from the rest as a matter of course,
     and so do the steps of models that learn no prior."""
-    if name in ("dataset", "own_model", "binarisation", "architecture"):
+    if name in ("dataset", "own_model", "binarisation", "architecture", "activation"):
         return (name,)
     by_prior = name.endswith("_steps") and traits["prior_steps"] == "0"
     return name, traits["objective"] in BASELINES, by_prior
@@ -61,6 +68,8 @@ def _traits(model: dict[str, Any]) -> dict[str, str]:
         "sigma": "/".join(f"{sigma:g}" for sigma in sigmas),
     }
     traits.setdefault("copies", "drop")
+    for name in later_settings_for(settings):
+        traits.setdefault(name, LATER_SETTINGS[name])
     if model["own_model"]:
         traits.setdefault("spread", "log-sd")
     if traits.get("prior") not in ("zero", "random"):  # these set their own start

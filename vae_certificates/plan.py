@@ -7,7 +7,6 @@ record, and changed settings, images or code can never pick up an old result.
 from __future__ import annotations
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +29,11 @@ def training_spec(cell: Cell, stage: str) -> Spec | None:
     start = {**cell.network_identity, "prior": prior, "seed": settings.seed}
     if settings.starts_clamped:
         start["weights"] = settings.start
-    spec = {"stage": stage, "data": cell.images.identity(), "recipe": asdict(recipe)}
+    spec = {"stage": stage, "data": cell.images.identity(), "recipe": recipe.identity()}
+    if (indices := cell.training_indices(stage)) is not None:
+        spec["images"] = digest(indices)
     if stage == "prior":
-        return spec | {"start": start, "images": digest(cell.split.prior)}
+        return spec | {"start": start}
     return spec | {"start": training_spec(cell, "prior") or start}
 
 

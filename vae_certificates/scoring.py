@@ -22,7 +22,7 @@ from vae_certificates.model import VAE, Pass, clamped_loss, loss_range, rate
 from vae_certificates.precision import full_precision
 from vae_certificates.split import frozen_stream
 from vae_certificates.training.perceptron import perceptron_sizes
-from vae_certificates.weights import Pair, level_of, perturb, weights_of
+from vae_certificates.weights import Levels, level_of, perturb, weights_of
 
 _BATCH = 500
 _BATCH_PIXELS = 2**22
@@ -43,33 +43,74 @@ def score(vae: VAE, images: Pixels, p_min: float, seed: int, device: torch.devic
 
 
 def score_stochastic(
-    vae: VAE, levels: Pair, images: Pixels, p_min: float, seed: int, device: torch.device
+    vae: VAE,
+    levels: Levels,
+    images: Pixels,
+    p_min: float,
+    seed: int,
+    device: torch.device,
+    *,
+    independent: bool = True,
 ) -> Scores:
-    """The losses when every image meets its own draw of the weights from N(vae's, levels^2)."""
+    """The losses when every image meets its own draw of the weights from N(vae's, levels^2).
+
+    Unless they must be `independent`, as in a bound, a batch may share a draw, which is quicker.
+    """
     network, latents = _placed(vae, images, device)
     stream = frozen_stream(derive_seed(seed, "weights of each image"))
     if perceptron_sizes(network) is None:
-        forward = partial(_image_by_image, network, weights_of(vae), levels, stream)
+        each = _image_by_image if independent else _batch_by_batch
+        forward = partial(each, network, weights_of(vae), levels, stream)
         return _score(forward, latents, images, p_min, seed, device)
     for name, layer in network.named_modules():
-        if isinstance(layer, nn.Linear):
-            layer.register_forward_hook(partial(_add_output_noise, level_of(name, levels), stream))
+        if not isinstance(layer, nn.Linear):
+            continue
+        if isinstance(levels, dict):
+            variances = (levels[f"{name}.{key}"].square().to(device) for key in ("weight", "bias"))
+            spread = partial(_spread_of_each, *variances)
+        else:
+            spread = partial(_shared_spread, level_of(name, levels))
+        layer.register_forward_hook(partial(_add_output_noise, spread, stream))
     return _score(network, latents, images, p_min, seed, device)
 
 
+def _shared_spread(level: float, x: Tensor) -> Tensor:
+    return level * (x.square().sum(-1, keepdim=True) + 1).sqrt()
+
+
+def _spread_of_each(of_matrix: Tensor, of_bias: Tensor, x: Tensor) -> Tensor:
+    return nn.functional.linear(x.square(), of_matrix, of_bias).sqrt()
+
+
 def _add_output_noise(
-    level: float, stream: np.random.RandomState, _: nn.Module, inputs: tuple[Tensor], output: Tensor
+    spread: Callable[[Tensor], Tensor],
+    stream: np.random.RandomState,
+    _: nn.Module,
+    inputs: tuple[Tensor],
+    output: Tensor,
 ) -> Tensor:
-    """Noise N(0, level^2) on a linear layer's weights and bias adds N(0, level^2 (|x|^2 + 1)) to
-    each output, independently. So this is exact where each layer meets each image once."""
-    spread = level * (inputs[0].square().sum(-1, keepdim=True) + 1).sqrt()
-    return output + spread * torch.from_numpy(stream.standard_normal(output.shape)).to(output)
+    """Noise N(0, s^2) on a linear layer's weights and bias adds N(0, sum of s^2 x^2, with x = 1 for
+    the bias) to each output, independently. This is exact where a layer meets each image once."""
+    draws = torch.from_numpy(stream.standard_normal(output.shape)).to(output)
+    return output + spread(inputs[0]) * draws
+
+
+def _batch_by_batch(
+    network: VAE,
+    centre: dict[str, Tensor],
+    levels: Levels,
+    stream: np.random.RandomState,
+    x: Tensor,
+    noise: Tensor,
+) -> Pass:
+    perturb(network, centre, levels, stream)
+    return network(x, noise)
 
 
 def _image_by_image(
     network: VAE,
     centre: dict[str, Tensor],
-    levels: Pair,
+    levels: Levels,
     stream: np.random.RandomState,
     x: Tensor,
     noise: Tensor,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -17,6 +18,8 @@ _CHOICES = recipe.CHOICES | {
     "binarisation": ("dynamic", "static", "none"),
     "copies": ("drop", "keep"),
     "architecture": ("mlp", "conv"),
+    "activation": ("relu", "tanh"),
+    "objective_n": ("bound", "all"),
     "start": ("uniform", "clamped-normal"),
     "prior": ("beta-vae", "zero", "random"),
 }
@@ -30,6 +33,8 @@ _RANGES: dict[str, dict[str, Any]] = recipe.RANGES | {
     "seed": _SEED,
     "split_seed": _SEED,
     "prior_fraction": {"low": 0, "high": 1, "low_open": True, "high_open": True},
+    "baseline_fraction": {"low": 0, "high": 1, "low_open": True},
+    "order": {"low": 0, "high": 1000, "integer": True},
     "prior_steps": recipe.RANGES["steps"],
     "posterior_steps": recipe.RANGES["steps"],
     "posterior_learning_rate": recipe.RANGES["learning_rate"],
@@ -42,6 +47,12 @@ _RANGES: dict[str, dict[str, Any]] = recipe.RANGES | {
 _OPTIONAL = ("size", "posterior_learning_rate", "sigma_encoder", "sigma_decoder")
 _BETA_VAE = ("beta", "dropout", "learning_rate", "shift", "weight_noise", "clamp")
 _POSTERIOR = ("posterior_learning_rate", "posterior_dropout", "attenuation")
+# Settings that the first stored runs lack. At these defaults they stay out of a model's identity.
+LATER_SETTINGS = recipe.LATER_FIELDS | {
+    "activation": "relu",
+    "objective_n": "bound",
+    "baseline_fraction": 1,
+}
 _ANY_TRAINING = ("batch_size", "decay", "engine", "precision")
 
 
@@ -56,6 +67,7 @@ class Settings:
     copies: str = "drop"
     # The network
     architecture: str = "mlp"
+    activation: str = "relu"
     hidden: int = 400
     latents: int = 50
     start: str = "uniform"
@@ -80,6 +92,11 @@ class Settings:
     posterior_learning_rate: float | None = None
     posterior_dropout: float = 0.0
     attenuation: float = 1.0
+    attenuate: str = "distance"
+    posterior_noise: str = "per-network"
+    objective_n: str = "bound"
+    zero_start: str = "random"
+    baseline_fraction: float = 1.0
     # Step 3: the certificate
     bound: tuple[str, ...] = ("kl",)
     delta: float = 0.05
@@ -93,6 +110,7 @@ class Settings:
     precision: str = "auto"
     seed: int = 0
     split_seed: int = 0
+    order: int = 0
 
     def __post_init__(self) -> None:
         for name in KEYS:
@@ -111,6 +129,8 @@ class Settings:
             )
         if self.model is not None and self.start != "uniform":
             raise InputError("`start` is for the built-in networks. Yours starts at its weights.")
+        if self.model is not None and self.activation != "relu":
+            raise InputError("`activation` is for the built-in networks. Yours has its own.")
         if self.model is None and self.seen is not None:
             raise InputError("`seen` describes your own `model`, and none is given.")
         if self.model is None and self.spread not in (None, "log-sd"):
@@ -136,7 +156,7 @@ class Settings:
 
     @property
     def is_baseline(self) -> bool:
-        """Whether this is a plain beta-VAE on all the images, whose prior is its starting point."""
+        """Whether this is a plain beta-VAE, whose prior is its starting point."""
         return self.objective in recipe.PRIOR_OBJECTIVES
 
     @property
@@ -180,6 +200,10 @@ class Settings:
             names.add("objective")
         elif self.posterior_steps:
             names |= {"objective", *_POSTERIOR, *_ANY_TRAINING}
+        later = later_settings_for({name: getattr(self, name) for name in names})
+        names |= {name for name in later if getattr(self, name) != LATER_SETTINGS[name]}
+        if "baseline_fraction" in names:
+            names.add("split_seed")
         return {name: getattr(self, name) for name in KEYS if name in names} | {
             "prior_steps": self.first_steps,
             "posterior_steps": self.second_steps,
@@ -190,6 +214,26 @@ class Settings:
 
 
 KEYS = tuple(field.name for field in fields(Settings))
+
+
+def later_settings_for(settings: Mapping[str, Any]) -> list[str]:
+    """Which of the LATER_SETTINGS bear on a model that has these others in effect."""
+    posterior = "attenuation" in settings
+    bears = {
+        "activation": "architecture" in settings,
+        "posterior_noise": posterior,
+        "objective_n": posterior,
+        "attenuate": posterior and settings["attenuation"] < 1,
+        "zero_start": posterior and settings["prior"] == "zero",
+        "baseline_fraction": settings.get("objective") in recipe.PRIOR_OBJECTIVES,
+    }
+    return [name for name in LATER_SETTINGS if bears[name]]
+
+
+def layers_of(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `build_vae` that decide its layers, from the settings in effect."""
+    names = ("architecture", "hidden", "latents", *(settings.keys() & {"activation"}))
+    return {name: settings[name] for name in names}
 
 
 def check_setting(name: str, value: Any) -> Any:

@@ -12,6 +12,7 @@ from gibbsvi.runs import InputError, Output, Record, Store, Task, TaskContext, T
 from vae_certificates.cell import Cell
 from vae_certificates.certificate import (
     CERTIFICATE,
+    NOISE,
     Networks,
     evidence_files,
     seeds_for,
@@ -38,7 +39,7 @@ def training_tasks(
     alike: dict[str, dict[str, Cell]] = {}
     for cell in cells:
         if (recipe := cell.recipe(stage)) is not None:
-            images = [cell.images.identity(), cell.split.prior if stage == "prior" else None]
+            images = [cell.images.identity(), cell.training_indices(stage)]
             shape = digest([images, cell.network_identity, stack_key(recipe)])
             alike.setdefault(shape, {}).setdefault(digest(training_spec(cell, stage)), cell)
     for members in alike.values():
@@ -72,9 +73,10 @@ def _train(
             jobs[place] = Job(start, recipe, context.folder)
     if jobs:
         images, test = cell.images.for_training(), cell.images.for_scoring("test", 0)
+        indices = cell.training_indices(stage)
         outcomes = train_stack(
             list(jobs.values()),
-            images[cell.split.prior] if stage == "prior" else images,
+            images if indices is None else images[indices],
             shape=cell.images.shape,
             device=contexts[0].device,
             progress=contexts[0].progress,
@@ -94,9 +96,12 @@ def _monitored(test: Pixels) -> Pixels:
 def _training_output(outcome: Trained | Diverged, context: TaskContext) -> Output:
     if isinstance(outcome, Diverged):
         return Output(error=str(outcome))
-    save_weights(context.folder / WEIGHTS, outcome.weights)
+    tensors = {WEIGHTS: outcome.weights, NOISE: outcome.noise_of_each}
+    files = {context.folder / name: each for name, each in tensors.items() if each is not None}
+    for path, each in files.items():
+        save_weights(path, each)
     values = {name: getattr(outcome, name) for name in ("noise", "method", "notices", "seconds")}
-    return Output(values, outcome.curves, [context.folder / WEIGHTS])
+    return Output(values, outcome.curves, list(files))
 
 
 def _load_trained(vae: VAE, cell: Cell, stage: str, store: Store) -> Record | None:
@@ -145,13 +150,16 @@ def _certify(cell: Cell, store: Store, context: TaskContext) -> Output:
     seeds = seeds_for(cell.identity)
     certified = draw_weights(vae, posterior, sigmas, seeds["weights"])
     device, folder = choose_device(context.device), store.folder / model_folder(cell)
-    networks = Networks(vae, prior, posterior, certified, learnt)
+    each = None
+    if record and NOISE in evidence_files(cell.identity["settings"]):
+        each = load_weights(store.task_folder(record.spec) / NOISE)
+    networks = Networks(vae, prior, posterior, certified, learnt, each)
     remarks = {"notices": notices_of(cell), "device": describe_device(device)}
     content = write_certificate(
         folder, cell.identity, networks, cell.images, cell.split, device, remarks
     )
     vae.load_state_dict(certified)
-    files = [folder / name for name in (CERTIFICATE, *evidence_files())]
+    files = [folder / name for name in (CERTIFICATE, *content["files"])]
     return Output(content, _pictures(vae, cell, seeds, device), files)
 
 

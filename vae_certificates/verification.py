@@ -31,16 +31,16 @@ from vae_certificates.devices import choose_device
 from vae_certificates.images import Images, Location, resolve
 from vae_certificates.model import VAE, build_vae
 from vae_certificates.own_model import load_model
-from vae_certificates.settings import SPREADS
+from vae_certificates.settings import SPREADS, layers_of
 from vae_certificates.split import NO_INDICES, Split, fingerprints, make_split
 from vae_certificates.tried import IDENTITY
-from vae_certificates.weights import draw_weights, load_weights
+from vae_certificates.weights import Weights, draw_weights, load_weights
 
 IMAGE_TOLERANCE = 1e-3  # relative, on one image's loss
 MEAN_TOLERANCE = 1e-4  # relative, on means that no bound uses, such as the test loss
 EXACT = 1e-9  # relative, on what is computed in float64 from the stored files
 NOISE_DEVIATIONS = 6  # an honest draw's log-ratio lies further below its mean once in 10^9 times
-_MEANS = ("train_nats", "test_nats", "test_se_nats", "rate_nats")
+_MEANS = ("train_nats", "test_nats", "test_se_nats", "rate_nats", "sampled_test_nats")
 _MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError)
 
 
@@ -172,7 +172,7 @@ def _identity(content: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_files(folder: Path, content: Mapping[str, Any]) -> None:
-    for name in stored.evidence_files():
+    for name in stored.evidence_files(content["settings"]):
         if not (folder / name).is_file():
             raise _Mismatch(f"{name} is missing.")
         if file_checksum(folder / name) != content["files"][name]:
@@ -229,8 +229,7 @@ def _network(content: Mapping[str, Any], images: Images, model: Any) -> VAE:
     if content["own_model"] is None:
         if model is not None:
             raise InputError("This certificate is for a built-in network: leave out the model.")
-        sizes = {name: content["settings"][name] for name in ("architecture", "hidden", "latents")}
-        return build_vae(images.shape, **sizes).eval()
+        return build_vae(images.shape, **layers_of(content["settings"])).eval()
     if model is None:
         raise InputError(
             "This certificate is for its author's own modules, and verify never runs code that a "
@@ -242,17 +241,25 @@ def _network(content: Mapping[str, Any], images: Images, model: Any) -> VAE:
 
 
 def _read_networks(folder: Path, content: Mapping[str, Any], vae: VAE) -> stored.Networks:
-    layout = {name: (value.shape, value.dtype) for name, value in vae.state_dict().items()}
-    found = {}
-    for name in stored.NETWORKS:
-        try:
-            found[name] = load_weights(folder / f"{name}.safetensors")
-        except SafetensorError as error:
-            raise _Mismatch(f"{name}.safetensors cannot be read: {error}.") from error
-        if {key: (value.shape, value.dtype) for key, value in found[name].items()} != layout:
-            raise _Mismatch(f"The weights in {name}.safetensors do not fit the network's layers.")
+    found = {
+        name: _read_weights(folder / f"{name}.safetensors", vae.state_dict())
+        for name in stored.NETWORKS
+    }
+    if stored.NOISE in stored.evidence_files(content["settings"]):
+        found["noise_of_each"] = _read_weights(folder / stored.NOISE, dict(vae.named_parameters()))
     encoder_noise, decoder_noise = content["learnt_noise"]
     return stored.Networks(vae, learnt_noise=(encoder_noise, decoder_noise), **found)
+
+
+def _read_weights(path: Path, like: Mapping[str, torch.Tensor]) -> Weights:
+    try:
+        found = load_weights(path)
+    except SafetensorError as error:
+        raise _Mismatch(f"{path.name} cannot be read: {error}.") from error
+    layouts = [{k: (v.shape, v.dtype) for k, v in each.items()} for each in (found, like)]
+    if layouts[0] != layouts[1]:
+        raise _Mismatch(f"The weights in {path.name} do not fit the network's layers.")
+    return found
 
 
 def _compare(
@@ -274,6 +281,8 @@ def _compare(
         measured = stored.measure(identity, networks, images, split, device)
     except InputError as error:
         raise _Mismatch(str(error)) from error
+    if "sampled_test_nats" not in content:  # the first certificates have none
+        del measured.facts["sampled_test_nats"]
     _check_noise(measured.facts["log_ratio"], measured.facts["distance"])
     for name, losses in measured.losses.items():
         kept = evidence[name]

@@ -26,12 +26,13 @@ from vae_certificates.split import frozen_stream
 
 Weights = dict[str, Tensor]
 Pair = tuple[float, float]  # encoder, decoder
+Levels = Pair | Weights  # standard deviations: one for each of the pair, or one for each weight
 PARTS = ("encoder.", "decoder.")
 
 
 @dataclass(frozen=True)
 class Divergences:
-    """r, K, and the KL divergence from the stochastic network N(mu, s^2 I) to the prior."""
+    """r, K, and the KL divergence from the stochastic network N(mu, diag(s^2)) to the prior."""
 
     log_ratio: float
     distance: float
@@ -58,12 +59,19 @@ def level_of(name: str, levels: Pair) -> float:
     return levels[0] if name.startswith(PARTS[0]) else levels[1]
 
 
+def root_mean_square(levels: Weights, part: str) -> float:
+    """Of the levels of one of the PARTS; 0 if it has no weights."""
+    names = sorted(name for name in levels if name.startswith(part))
+    return float(np.sqrt(np.mean(_flat(levels, names) ** 2))) if names else 0.0
+
+
 @torch.no_grad()
-def perturb(vae: VAE, centre: Weights, levels: Pair, stream: np.random.RandomState) -> None:
+def perturb(vae: VAE, centre: Weights, levels: Levels, stream: np.random.RandomState) -> None:
     """Set `vae` to `centre` plus independent normal noise on every parameter, in name order."""
     vae.load_state_dict(centre)
     for name, parameter in sorted(vae.named_parameters(), key=lambda item: item[0]):
-        noise = level_of(name, levels) * stream.standard_normal(parameter.numel())
+        level = _flat(levels, [name]) if isinstance(levels, dict) else level_of(name, levels)
+        noise = level * stream.standard_normal(parameter.numel())
         parameter.copy_(parameter.cpu().double() + torch.from_numpy(noise).view(parameter.shape))
 
 
@@ -74,7 +82,7 @@ def draw_weights(vae: VAE, centre: Weights, sigmas: Pair, seed: int) -> Weights:
 
 
 def divergences(
-    vae: VAE, prior: Weights, posterior: Weights, drawn: Weights, sigmas: Pair, learnt: Pair
+    vae: VAE, prior: Weights, posterior: Weights, drawn: Weights, sigmas: Pair, learnt: Levels
 ) -> Divergences:
     """What the bounds charge for. Anything that carries no noise must be the prior's own."""
     noisy = {
@@ -86,10 +94,11 @@ def divergences(
         ):
             raise InputError(f"{name} has left the prior's value, and no bound pays for that.")
     log_ratio = distance = stochastic_kl = 0.0
-    for part, sigma, level in zip(PARTS, sigmas, learnt, strict=True):
+    for part, sigma in zip(PARTS, sigmas, strict=True):
         names = sorted(name for name, _ in vae.named_parameters() if name.startswith(part))
         if sigma and names:
             w0, mu, w = (_flat(weights, names) for weights in (prior, posterior, drawn))
+            level = _flat(learnt, names) if isinstance(learnt, dict) else level_of(part, learnt)
             move = mu - w0
             # |w - w0|^2 - |w - mu|^2, without subtracting two sums of a million squares
             log_ratio += float(np.sum(move * (move + 2 * (w - mu)))) / (2 * sigma**2)

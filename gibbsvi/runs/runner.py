@@ -46,7 +46,7 @@ def run_tasks(
     say(f"{title}: {tally.records:,} {'task' if tally.records == 1 else 'tasks'} to run{stored}.")
     try:
         with time_limit(execution) as deadline, enough_memory(), showing(tally, title):
-            work = Work(store, units, deadline and Watch(deadline))
+            work = Work(store, units, Watch(deadline) if deadline else None)
             if deadline is not None:
                 deadline.begun = True
             _execute(work, tally, execution, threads, len(tasks))

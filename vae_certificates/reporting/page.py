@@ -17,7 +17,10 @@ _HOW_TO_READ = (
     "probabilities clamped. It assumes independent images from one distribution. Each row spends "
     "the δ shown, and holds only if it was chosen before the results were seen. To pick the "
     'lowest, quote the "best" row, which pays for the choice.\n'
-    "The bound set is the n images that the prior never saw; train is all the training images. The "
+    "Train and test are the certified network's losses. The test loss is also given at the "
+    "posterior's mean μ, and under weights sampled from it. A vacuous certificate is the largest "
+    "possible loss; one that beats the constant decoder shows that the model uses the image.\n"
+    "The bound set is the n images that the prior never saw; train is the images trained on. The "
     "prior hold-out is the same bound for the unperturbed prior network, which a posterior has to "
     "beat. The rate is the mean of KL(q(z|x) ‖ p(z)). A test mean has its own sampling error and "
     "may come from another distribution, so it can exceed a tight certificate."

@@ -19,6 +19,7 @@ from gibbsvi.runs import Record, Store, digest
 from vae_certificates.claims import claim
 from vae_certificates.folder import STAGES
 from vae_certificates.labels import BASELINES, label_models
+from vae_certificates.settings import LATER_SETTINGS, later_settings_for
 from vae_certificates.tried import count_tried
 
 _SUMMARY = ("train_nats", "test_nats", "test_se_nats", "rate_nats")
@@ -30,6 +31,7 @@ COLUMNS = (
     *("steps", "copies_left_out"),
     *(f"unperturbed_{name}" for name in _SUMMARY),
     *("status", "error", "folder", "baseline", "data_digest", "split_digest"),
+    *("sampled_train_nats", "sampled_test_nats", "vacuous", "beats_constant_decoder"),
 )
 _WHOLE = ("n", "hidden", "latents", "shift", "batch_size", "seed", "split_seed", "steps")
 
@@ -123,32 +125,42 @@ def _description(model: Model) -> dict[str, Any]:
     spec = model.entry["certificate"]
     settings = spec["settings"]
     sigmas = {settings["sigma_encoder"], settings["sigma_decoder"]}
-    return settings | {
-        "row": "model",
-        "model": model.label,
-        "dataset": model.entry["dataset"],
-        "binarisation": spec["data"]["binarisation"],
-        "n": spec["split"]["bound_images"],
-        "copies_left_out": spec["split"]["copies_left_out"],
-        "sigma": sigmas.pop() if len(sigmas) == 1 else None,
-        "steps": settings["prior_steps"] + settings["posterior_steps"],
-        "folder": model.entry["folder"],
-        "baseline": settings.get("objective") in BASELINES,
-        "data_digest": spec["data"]["digest"],
-        "split_digest": spec["split"]["digest"],
-    }
+    later = {k: settings.get(k, LATER_SETTINGS[k]) for k in later_settings_for(settings)}
+    return (
+        settings
+        | later
+        | {
+            "row": "model",
+            "model": model.label,
+            "dataset": model.entry["dataset"],
+            "binarisation": spec["data"]["binarisation"],
+            "n": spec["split"]["bound_images"],
+            "copies_left_out": spec["split"]["copies_left_out"],
+            "sigma": sigmas.pop() if len(sigmas) == 1 else None,
+            "steps": settings["prior_steps"] + settings["posterior_steps"],
+            "folder": model.entry["folder"],
+            "baseline": settings.get("objective") in BASELINES,
+            "data_digest": spec["data"]["digest"],
+            "split_digest": spec["split"]["digest"],
+        }
+    )
 
 
 def _row(model: Model, claimed: dict[str, Any]) -> dict[str, Any]:
     content = model.certificate
     assert content is not None
-    network = content["stochastic"] if claimed["bound"] == "averaged" else content
+    sampled = content.get("stochastic", {})
+    network = sampled if claimed["bound"] == "averaged" else content
     return {
         **_description(model),
         **{name: claimed[name] for name in COLUMNS if name in claimed and name != "dataset"},
         **{name: content[name] for name in (*_FACTS, "valid_for")},
         **{name: network[name] for name in _SUMMARY},
         **{f"unperturbed_{name}": content["unperturbed"][name] for name in _SUMMARY},
+        "sampled_train_nats": sampled.get("train_nats"),
+        "sampled_test_nats": content.get("sampled_test_nats", sampled.get("test_nats")),
+        "vacuous": claimed["certificate_nats"] >= content["loss_range"],
+        "beats_constant_decoder": claimed["certificate_nats"] < content["constant_decoder_nats"],
         "delta_in_all": claimed["delta"],
         "status": "done",
     }

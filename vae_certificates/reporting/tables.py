@@ -46,9 +46,6 @@ def _data(row: Row) -> str:
 
 def _bound_row(row: Row) -> dict[str, str]:
     done = row["status"] == "done"
-    scope = _scope(row)
-    if done and row["certificate_nats"] >= row["loss_range"]:
-        scope = "vacuous"
     return {
         "model": _name(row),
         "bound": row["bound"],
@@ -56,12 +53,16 @@ def _bound_row(row: Row) -> dict[str, str]:
         "bound set": _loss(row["empirical_nats"]),
         "train": _loss(row["train_nats"]),
         "test": _loss(row["test_nats"]),
+        "test at μ": _loss(row["unperturbed_test_nats"]),
+        "test, sampled": _loss(row["sampled_test_nats"]),
+        "vacuous": ("yes" if row["vacuous"] else "no") if done else "",
+        "beats constant": ("yes" if row["beats_constant_decoder"] else "no") if done else "",
         "prior hold-out": format_up(row["prior_holdout_nats"]) if done else "",
         "rate": _loss(row["rate_nats"], 1),
         "steps": f"{row['steps']:,}",
         "n": f"{row['n']:,}",
         "δ": _delta(row["delta"]),
-        "valid for": scope if done else row["status"],
+        "valid for": _scope(row) if done else row["status"],
         "data": _data(row),
     }
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from vae_certificates.model import ACTIVATIONS, VAE, GaussianEncoder, Perceptron
 
-LAYERS = {
+LAYERS: dict[tuple[type, ...], str] = {
     (nn.Linear, kind, nn.Dropout) * 2 + (nn.Linear,): name for name, kind in ACTIVATIONS.items()
 }
 ALIGNMENT = 16  # bytes; cuBLAS keeps its quickest kernels for matrices whose rows start on these
