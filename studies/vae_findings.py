@@ -1,9 +1,8 @@
 """The findings of "On PAC-Bayesian reconstruction guarantees for VAEs", each with a fixed rule.
 
 The paper states them in words, so the thresholds below are ours. They were set before any model
-was certified at a budget that can test them. As in the paper, test losses and gaps are those of the
-unperturbed networks, certificates are by the `kl` bound, and "McAllester" is Theorem 3.1
-("two-roots").
+was certified at a budget that can test them. Certificates are by the `kl` bound. The rules are the
+same under both readings of the paper, each of which says what their words stand for.
 """
 
 from collections.abc import Callable
@@ -20,15 +19,32 @@ VACUOUS = 0.99  # a certificate above this share of the loss's range says nothin
 FEWEST_STEPS = 20_000  # below this, nothing is judged
 PAPER_STEPS = 500_000  # a claim that rests on over-fitting needs the paper's length of training
 PAPER_SIGMA = 0.01
+COLUMNS = ["finding", "verdict", "numbers", "steps", "rule"]
 _MATCH = ["prior", "beta", "dropout", "posterior_dropout", "objective", "attenuation"]
 
 # Queries that choose the models of a finding.
 BETA_VAE = "objective == 'beta-vae'"
-PAC_BAYES = f"not baseline and sigma == {PAPER_SIGMA}"
+PAC_BAYES = "not baseline and usual_sigma"
 LEARNT = f"{PAC_BAYES} and prior == 'beta-vae'"
 CERTIFIED = f"{LEARNT} and attenuation == 1"
 
 Outcome = tuple[bool, str]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What "McAllester" is, the σ outside the sweep, and how PAC-Bayes models are tested."""
+
+    mcallester: str
+    sigma: float
+    weights: str  # the prefix of the columns with their losses
+
+
+# The paper's text, and its authors' public code. The presets of these names hold the rest.
+READINGS = {
+    "paper": Reading("two-roots", PAPER_SIGMA, "unperturbed"),
+    "authors": Reading("mcallester", 0.03, "sampled"),
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +59,7 @@ class Finding:
     one_pair: bool = False
 
 
-def _pairs(models: pd.DataFrame, setting: str, a: object, b: object) -> pd.DataFrame:
+def pairs_of(models: pd.DataFrame, setting: str, a: object, b: object) -> pd.DataFrame:
     """Models that differ only in `setting`, side by side: columns test_a, test_b and so on."""
     keys = [name for name in _MATCH if name != setting]
     left, right = (models[models[setting] == value] for value in (a, b))
@@ -95,7 +111,7 @@ def _matches(models: pd.DataFrame) -> Outcome:
 
 
 def _attenuation(models: pd.DataFrame) -> Outcome:
-    pairs = _pairs(models, "attenuation", 1e-4, 1)
+    pairs = pairs_of(models, "attenuation", 1e-4, 1)
     better, vacuous = pairs["test"] < 0, pairs["vacuous_a"]
     return _usually(better) and _usually(vacuous), (
         f"lower loss in {_count(better)} (median change {pairs['test'].median():+.2f}); "
@@ -104,7 +120,7 @@ def _attenuation(models: pd.DataFrame) -> Outcome:
 
 
 def _quadratic(models: pd.DataFrame) -> Outcome:
-    pairs = _pairs(models, "objective", "quadratic", "two-roots")
+    pairs = pairs_of(models, "objective", "quadratic", "McAllester")
     change = pairs.groupby("beta")[["test", "gap"]].mean()
     better, wider = change["test"] < 0, change["gap"] > 0
     return better.all() and _usually(wider), (
@@ -126,7 +142,7 @@ def _data_free(models: pd.DataFrame) -> Outcome:
 
 
 def _large_beta(models: pd.DataFrame) -> Outcome:
-    pairs = _pairs(models, "beta", models["beta"].max(), 0.1)
+    pairs = pairs_of(models, "beta", models["beta"].max(), 0.1)
     under = (pairs["test"] > 0) & (pairs["gap"] < 0)
     return _usually(under), (
         f"both in {_count(under)}; mean change {pairs['test'].mean():+.2f} in the loss and "
@@ -135,7 +151,7 @@ def _large_beta(models: pd.DataFrame) -> Outcome:
 
 
 def _dropout(models: pd.DataFrame) -> Outcome:
-    changes = _pairs(models, "dropout", models["dropout"].max(), 0).groupby("beta")["test"].mean()
+    changes = pairs_of(models, "dropout", models["dropout"].max(), 0).groupby("beta")["test"].mean()
     small, large = changes.iloc[0], changes.iloc[-1]
     numbers = f"it changes the loss by {small:+.2f} at the smallest β, {large:+.2f} at the largest"
     return small < min(large, 0), numbers
@@ -211,35 +227,56 @@ FINDINGS = [
     Finding(
         "σ = 0.01 is usually best",
         "it gives the lowest certificate in most rows and columns of the sweep",
-        "objective == 'two-roots' and beta == 0.1 and dropout > 0 and attenuation == 1",
+        "objective == 'McAllester' and beta == 0.1 and dropout > 0 and attenuation == 1",
         _sigma,
     ),
 ]
 
 
-def certified_models(table: pd.DataFrame) -> pd.DataFrame:
-    """A bound table's row for each model, with its `test` loss, its `gap` and `vacuous`."""
-    return table.query("row == 'model' and bound == 'kl'").assign(
-        test=lambda t: t["unperturbed_test_nats"],
-        gap=lambda t: t["unperturbed_test_nats"] - t["unperturbed_train_nats"],
-        vacuous=lambda t: t["certificate_nats"] > VACUOUS * t["loss_range"],
+def in_the_papers_words(table: pd.DataFrame, reading: str) -> pd.DataFrame:
+    """The table with what the queries above need."""
+    return table.assign(
+        objective=table["objective"].replace(READINGS[reading].mcallester, "McAllester"),
+        usual_sigma=table["sigma"] == READINGS[reading].sigma,
     )
 
 
-def judge(grid: pd.DataFrame, long_runs: pd.DataFrame | None = None) -> pd.DataFrame:
+def certified_models(table: pd.DataFrame, reading: str = "paper") -> pd.DataFrame:
+    """A bound table's row for each model, with its `test` loss, its `gap` and `vacuous`."""
+    models = in_the_papers_words(table.query("row == 'model' and bound == 'kl'"), reading)
+    test, train = (
+        models[f"unperturbed_{part}_nats"].where(
+            models["baseline"], models[f"{READINGS[reading].weights}_{part}_nats"]
+        )
+        for part in ("test", "train")
+    )
+    vacuous = models["certificate_nats"] > VACUOUS * models["loss_range"]
+    return models.assign(test=test, gap=test - train, vacuous=vacuous)
+
+
+def verdict_on(finding: Finding, table: pd.DataFrame, reading: str) -> list[str]:
+    """A row of the table of findings."""
+    chosen = certified_models(table, reading).query(finding.models)
+    steps, states = chosen["steps"].min(), chosen["status"].value_counts()
+    if failed := states.get("failed"):
+        verdict, numbers = "not testable", f"{failed} of {len(chosen)} models failed"
+    elif pending := states.get("pending"):
+        verdict, numbers = "pending", f"{pending} of {len(chosen)} models are still to run"
+    else:
+        holds, numbers = finding.judge(chosen)
+        verdict = "reproduced" if holds else "not reproduced"
+        if steps < finding.needs_steps:
+            verdict = "not testable at this budget"
+    return [finding.statement, verdict, numbers, f"{steps:,}", finding.rule]
+
+
+def judge(
+    grid: pd.DataFrame, long_runs: pd.DataFrame | None = None, reading: str = "paper"
+) -> pd.DataFrame:
     """A verdict on each finding, from the grid's bound table and the long runs' on one data set."""
     rows = []
     for finding in FINDINGS:
         use_long = finding.one_pair and grid["steps"].min() < finding.needs_steps
         table = long_runs if use_long and long_runs is not None else grid
-        chosen = certified_models(table).query(finding.models)
-        steps = chosen["steps"].min()
-        if missing := int((chosen["status"] != "done").sum()):
-            verdict, numbers = "not testable", f"{missing} of {len(chosen)} models have no result"
-        else:
-            holds, numbers = finding.judge(chosen)
-            verdict = "reproduced" if holds else "not reproduced"
-            if steps < finding.needs_steps:
-                verdict = "not testable at this budget"
-        rows.append([finding.statement, verdict, numbers, f"{steps:,}", finding.rule])
-    return pd.DataFrame(rows, columns=["finding", "verdict", "numbers", "steps", "rule"])
+        rows.append(verdict_on(finding, table, reading))
+    return pd.DataFrame(rows, columns=COLUMNS)

@@ -5,15 +5,24 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from vae_findings import BETA_VAE, CERTIFIED, LEARNT, PAC_BAYES, certified_models
+from vae_findings import (
+    BETA_VAE,
+    CERTIFIED,
+    LEARNT,
+    PAC_BAYES,
+    READINGS,
+    certified_models,
+    in_the_papers_words,
+)
 
 from gibbsvi.report import COLOURS, paper_style, save_figure
 from vae_certificates.labels import BASELINES
 from vae_certificates.reporting.figures import certificate_figure
 
 GREYS = {"beta-vae": "black", "marginal-kl": "0.6"}
-OBJECTIVES = {"two-roots": ("McAllester", COLOURS[0]), "quadratic": ("quadratic", COLOURS[1])}
+OBJECTIVES = {"McAllester": ("McAllester", COLOURS[0]), "quadratic": ("quadratic", COLOURS[1])}
 DATA_FREE = {"zero": "*", "random": "D"}
+TESTED = {"unperturbed": "without weight noise", "sampled": "under sampled weights"}
 
 
 def _bar_name(row: pd.Series) -> str:
@@ -56,17 +65,27 @@ def _gaps(axes: Axes, models: pd.DataFrame, dropout: bool) -> None:
     axes.grid()
 
 
-def draw_figures(table: pd.DataFrame, folder: Path) -> None:
-    _certificates(table, folder / "figure1")
-    models = certified_models(table).query("status == 'done'")
+def draw_figures(table: pd.DataFrame, folder: Path, reading: str = "paper") -> None:
+    """The models that are done. If others are not, the titles say so."""
+    planned = certified_models(table, reading)
+    models = planned.query("status == 'done'")
+    if models.empty:
+        return
+    partial = f" (partial: {len(models)} of {len(planned)} models)" * (len(models) < len(planned))
+    name = models["dataset"].iloc[0]
+    _certificates(
+        in_the_papers_words(table, reading).assign(dataset=name + partial), folder / "figure1"
+    )
+    fewest, most = models["steps"].min(), models["steps"].max()
+    steps = f"{fewest:,}" + f" to {most:,}" * (most > fewest)
     with paper_style():
         figure = Figure(figsize=(10, 5.2))
         left, right = figure.subplots(1, 2, sharex=True, sharey=True)
         _gaps(left, models, dropout=True)
         _gaps(right, models, dropout=False)
-        left.set_ylabel("Test loss without weight noise (nats per image)")
+        left.set_ylabel(f"Test loss {TESTED[READINGS[reading].weights]} (nats per image)")
         for axes in (left, right):
             axes.set_xlabel("Test loss minus training loss")
-        figure.suptitle(f"{models['dataset'].iloc[0]}, {models['steps'].min():,} steps")
+        figure.suptitle(f"{name}, {steps} steps{partial}")
         figure.legend(*right.get_legend_handles_labels(), loc="outside lower center", ncols=3)
         save_figure(figure, folder / "figure2")

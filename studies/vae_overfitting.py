@@ -1,0 +1,118 @@
+"""The two findings that rest on over-fitting, with the few long trainings that decide them.
+
+The rules were set before any run. A model matches the β-VAE if its test loss is within the
+findings' 5%. That is asked of the β-VAE's last checkpoint and of its best: a match with the last
+alone needs an over-trained baseline. Dropout is judged by the finding's own rule, and only if the
+model without dropout at the smallest β over-fits: its test curve ends over 1 nat above its lowest.
+"""
+
+import pandas as pd
+from vae_findings import COLUMNS, COMPARABLE, FINDINGS, certified_models, verdict_on
+from vae_readings import Config, Study, baseline_of, models_of
+
+from gibbsvi.bounds import format_up
+from gibbsvi.report import write_table
+
+OVERFITS = 1.0  # nats
+DROPOUT = FINDINGS[7]
+LAST, BEST = "β-VAE, last checkpoint", "β-VAE, best checkpoint"
+PRIORS: dict[str, Config] = {
+    f"prior, dropout {rate:g}": {"dropout": rate, "posterior_steps": 0} for rate in (0, 0.1, 0.3)
+}
+POSTERIORS: dict[str, Config] = {
+    "attenuated quadratic posterior, dropout 0.3": {
+        "dropout": 0.3,
+        "objective": "quadratic",
+        "attenuation": 1e-4,
+    },
+    "Figure 1's posterior, dropout 0.3": {"dropout": 0.3},
+}
+
+
+def match_summary(table: pd.DataFrame, reading: str) -> pd.DataFrame:
+    """Each model's losses, and whether it matches the β-VAE. A lone prior is tested at μ."""
+    models = certified_models(table, reading).set_index("name")
+    models["test"] = models["test"].mask(models.index.isin(PRIORS), models["unperturbed_test_nats"])
+    rows = []
+    for name in (LAST, BEST, *PRIORS, *POSTERIORS):
+        row = {"model": name, "steps": models["status"].get(name, "pending")}
+        if row["steps"] == "done":
+            model = models.loc[name]
+            row |= {
+                "steps": f"{model['steps']:,}",
+                "train at μ": f"{model['unperturbed_train_nats']:.2f}",
+                "test at μ": f"{model['unperturbed_test_nats']:.2f}",
+                "test, sampled": "" if model["baseline"] else f"{model['sampled_test_nats']:.2f}",
+                "kl certificate": "vacuous"
+                if model["vacuous"]
+                else format_up(model["certificate_nats"]),
+            }
+            for column, rival in (("matches the last", LAST), ("matches the best", BEST)):
+                if not model["baseline"] and models["status"].get(rival) == "done":
+                    row[column] = (
+                        "yes" if model["test"] <= COMPARABLE * models["test"][rival] else "no"
+                    )
+        rows.append(row)
+    return pd.DataFrame(rows).fillna("")
+
+
+def _add_to_match(
+    study: Study, reading: str, name: str, part: Config, scaled: bool = True
+) -> pd.DataFrame:
+    """Run one model, and enter it in the table beside those of earlier commands."""
+    stem = study.table(f"match-{reading}")
+    config = models_of(reading, study.dataset, study.budget, {"beta": 0.1} | part)
+    rows = study.run(config if scaled else config | {"budget": 1}, stem.name)
+    rows = rows.query("row == 'model'").assign(name=name, objective=rows.get("objective", "none"))
+    file = stem.with_name(f"{stem.name}.csv")
+    earlier = (
+        [pd.read_csv(file, float_precision="round_trip").query("name != @name")]
+        if file.exists()
+        else []
+    )
+    table = pd.concat([*earlier, rows], ignore_index=True)
+    write_table(table, stem, formats=("csv",))
+    write_table(match_summary(table, reading), stem, formats=("md", "tex"))
+    return rows
+
+
+def baseline(study: Study, reading: str) -> pd.DataFrame:
+    """The β-VAE to its end, then again to the lowest point of its test curve.
+
+    At a constant step size the second is the start of the first. The curve is of 500 test images,
+    so choosing on it flatters the best checkpoint a little.
+    """
+    part = baseline_of(reading, study.dataset, study.budget)
+    last = _add_to_match(study, reading, LAST, part)
+    if (last["status"] != "done").any():
+        return last
+    curve = study.test_curve(f"match-{reading}", last["folder"].iloc[0])
+    write_table(curve.reset_index(), study.table(f"baseline-curve-{reading}"), formats=("csv",))
+    steps = {"prior_steps": 0, "posterior_steps": int(curve.idxmin())}
+    return _add_to_match(study, reading, BEST, part | steps, scaled=False)
+
+
+def priors(study: Study, reading: str) -> pd.DataFrame:
+    return pd.concat(_add_to_match(study, reading, *each) for each in PRIORS.items())
+
+
+def posteriors(study: Study, reading: str) -> pd.DataFrame:
+    return pd.concat(_add_to_match(study, reading, *each) for each in POSTERIORS.items())
+
+
+def dropout(study: Study, reading: str) -> pd.DataFrame:
+    """Figure 1's model at the grid's smallest and largest β, with and without dropout."""
+    name, part = f"dropout-{reading}", {"beta": [0.03, 3], "dropout": [0, 0.3]}
+    table = study.run(models_of(reading, study.dataset, study.budget, part), name)
+    row = dict(zip(COLUMNS, verdict_on(DROPOUT, table, reading), strict=True))
+    if (table["status"] == "done").all():
+        curve = study.test_curve(
+            name, table.query("beta == 0.03 and dropout == 0")["folder"].iloc[0]
+        )
+        rise = curve.iloc[-1] - curve.min()
+        row["numbers"] += f"; without it the test curve ends {rise:.2f} above its lowest"
+        if rise <= OVERFITS and "reproduced" in row["verdict"]:
+            row["verdict"] = "not testable: no over-fitting"
+    write_table(table, study.table(name), formats=("csv",))
+    write_table(pd.DataFrame([row]), study.table(name), formats=("md", "tex"))
+    return table
