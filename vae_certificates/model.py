@@ -215,14 +215,14 @@ def build_vae(
         return VAE(encoder, Upsampler(latents, hidden, picture, activation))
 
 
-def latent_size(vae: VAE, pixels: int) -> int:
+def latent_size(vae: VAE, pixels: int, device: torch.device | str = "cpu") -> int:
     """L, found by passing blank images through a copy of `vae`, whose shapes this checks."""
     for name, parameter in vae.named_parameters():
         if parameter.dtype != torch.float32:
             raise InputError(f"The weights must be float32, but {name} is {parameter.dtype}.")
-    probe = copy.deepcopy(vae).cpu().eval()
+    probe = copy.deepcopy(vae).to(device).eval()
     batch = 3
-    code = _try("encoder", probe.encoder, torch.zeros(batch, pixels))
+    code = _try("encoder", probe.encoder, torch.zeros(batch, pixels, device=device))
     shapes = [_shape_of(part) for part in code] if isinstance(code, tuple | list) else []
     first = shapes[0] if shapes else ()
     if shapes != [first, first] or len(first) != 2 or first[0] != batch:
@@ -230,7 +230,7 @@ def latent_size(vae: VAE, pixels: int) -> int:
             f"For {batch} images the encoder must return (mean, log_sd), each of shape "
             f"({batch}, latents). It returned {shapes or _shape_of(code) or type(code).__name__}."
         )
-    logits = _try("decoder", probe.decoder, torch.zeros(first))
+    logits = _try("decoder", probe.decoder, torch.zeros(first, device=device))
     if _shape_of(logits) != (batch, pixels):
         raise InputError(
             f"For {batch} codes the decoder must return logits of shape {(batch, pixels)}. "

@@ -26,26 +26,25 @@ class OutOfTime(RunError):
 
 @dataclass
 class Deadline:
-    """When work must stop, and whether any has begun."""
+    """When work must stop. Each worker process watches a copy."""
 
     end: float
-    begun: bool = False
+    excused: bool = True  # from the next check, since nothing has been done yet
+    last: float | None = None  # when this process last checked, in the present stage
+    longest: float = 0.0  # stretch between two checks
 
-
-class Watch:
-    """One process's view of the deadline. It says stop when one more stretch might overrun it."""
-
-    def __init__(self, deadline: Deadline) -> None:
-        self.end, self.excused = deadline.end, not deadline.begun
-        self.last: float | None = None
-        self.longest = 0.0
-
-    def is_due(self) -> bool:
+    def check(self) -> None:
+        """Raise OutOfTime if one more stretch might overrun."""
         now, excused = clock(), self.excused
         if self.last is not None:
             self.longest = max(self.longest, now - self.last)
         self.last, self.excused = now, False
-        return not excused and now + self.longest >= self.end
+        if not excused and now + self.longest >= self.end:
+            raise OutOfTime
+
+    def end_stage(self) -> None:
+        """Note that work was done, here or in workers. Waiting for them is no stretch."""
+        self.last, self.excused = None, False
 
 
 _current: ContextVar[Deadline | None] = ContextVar("deadline", default=None)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from gibbsvi.runs import machine
 from gibbsvi.runs.console import duration, say
-from gibbsvi.runs.deadline import OutOfTime, Watch, time_limit
+from gibbsvi.runs.deadline import OutOfTime, time_limit
 from gibbsvi.runs.execution import Execution
 from gibbsvi.runs.files import is_disk_full, writing
 from gibbsvi.runs.keys import digest
@@ -46,10 +46,9 @@ def run_tasks(
     say(f"{title}: {tally.records:,} {'task' if tally.records == 1 else 'tasks'} to run{stored}.")
     try:
         with time_limit(execution) as deadline, enough_memory(), showing(tally, title):
-            work = Work(store, units, Watch(deadline) if deadline else None)
+            _execute(Work(store, units, deadline), tally, execution, threads, len(tasks))
             if deadline is not None:
-                deadline.begun = True
-            _execute(work, tally, execution, threads, len(tasks))
+                deadline.end_stage()
     except OutOfTime:
         left = store.status(spec for unit in units for spec in unit.specs.values()).pending
         if left:

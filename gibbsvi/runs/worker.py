@@ -15,7 +15,7 @@ from pathlib import Path
 from gibbsvi.runs import machine
 from gibbsvi.runs.checks import InputError
 from gibbsvi.runs.console import say
-from gibbsvi.runs.deadline import OutOfTime, Watch
+from gibbsvi.runs.deadline import Deadline
 from gibbsvi.runs.files import PARTIAL_SUFFIX, Unwritable, file_checksum, is_disk_full, writing
 from gibbsvi.runs.memory import out_of_memory, shortage
 from gibbsvi.runs.progress import Beacon, Unwanted
@@ -37,7 +37,7 @@ class Work:
 
     store: Store
     units: list[Unit]
-    watch: Watch | None = None
+    deadline: Deadline | None = None
 
     def pack(self) -> bytes:
         """These units with the code that they close over. What they share is written once."""
@@ -73,7 +73,7 @@ class Work:
         """Store a record for every spec of these units, whether it succeeds or fails.
 
         `is_wanted` is asked between units and as they report progress; a no ends the work. So is
-        the watch, whose no raises OutOfTime.
+        the deadline, whose no raises OutOfTime.
         """
         with machine.thread_limit(threads), contextlib.suppress(Unwanted):
             for index in indices:
@@ -91,8 +91,8 @@ class Work:
             self._check_time()
 
     def _check_time(self) -> None:
-        if self.watch is not None and self.watch.is_due():
-            raise OutOfTime
+        if self.deadline is not None:
+            self.deadline.check()
 
     def is_stored(self, index: int) -> bool:
         """Whether every spec of this unit has a record. Stale ones were removed at the start."""

@@ -128,3 +128,14 @@ def test_a_lasting_copy_is_a_copy(size):
     copy = lasting_copy(original, torch.device("cpu"))
     assert torch.equal(copy, original)
     assert copy.data_ptr() != original.data_ptr()
+
+
+def test_a_network_is_probed_on_the_device_that_it_will_run_on(vae):
+    def refuse_the_cpu(_, inputs):
+        assert inputs[0].is_meta, "needs its own device"
+
+    for part in (vae.encoder, vae.decoder):
+        part.register_forward_pre_hook(refuse_the_cpu)
+    assert latent_size(vae, 30, torch.device("meta")) == 4
+    with pytest.raises(InputError, match="needs its own device"):
+        latent_size(vae, 30)

@@ -27,7 +27,7 @@ class AutogradStep:
 
     def __init__(self, vae: VAE, state: State, feed: Feed) -> None:
         self.state, self.feed, self.recipe = state, feed, state.recipe
-        self.latents = latent_size(vae, feed.pixels)
+        self.latents = latent_size(vae, feed.pixels, feed.device)
         self.measures = state.position.new_zeros(1, len(MEASURES))
         # A posterior trains the network that will be certified, which is in evaluation mode. So
         # batch statistics, for which the KL does not pay, never see the bound set.

@@ -107,7 +107,7 @@ class History:
     def _monitor_loss(self, stack: Stack, images: Tensor) -> float:
         """The mean clamped loss without weight noise, with the same draws at every point."""
         recipe, vae = self.job.recipe, self._network(stack)
-        latents = latent_size(vae, images.shape[1])
+        latents = latent_size(vae, images.shape[1], images.device)
         vae.to(images.device).eval()
         total = 0.0
         with torch.no_grad(), own_random_state(images.device, 0):

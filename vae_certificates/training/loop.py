@@ -208,7 +208,7 @@ def _check_job(job: Job, images: Tensor, shape: Sequence[int] | None, device: to
     count, pixels = images.shape
     if not isinstance(vae, VAE):
         raise InputError(f"Train a VAE(encoder, decoder), not a {type(vae).__name__}.")
-    latent_size(vae, pixels)
+    latent_size(vae, pixels, device)
     choose_method(vae, recipe, device)
     if shape is not None and math.prod(shape) != pixels:
         raise InputError(f"Images of shape {tuple(shape)} do not have {pixels} pixels.")
