@@ -12,7 +12,7 @@ INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check -c co
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 BENCHMARK = $(BIN)/python -m pytest -s --benchmark-columns=median,iqr,min,max,rounds
 
-.PHONY: help quickstart test lint bench gpu test-slurm test-pymc6
+.PHONY: help quickstart test lint bench gpu experiment test-slurm test-pymc6
 
 help: ## List these targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1:\2/p' Makefile | awk -F: '{printf "make %-12s %s\n", $$1, $$2}'
@@ -34,9 +34,13 @@ lint: $(VENV)/.has-dev ## Check style, types and the direction of imports
 bench: $(VENV)/.has-bench ## Time both engines beside their peers, on the CPU
 	$(BENCHMARK) benchmarks -m "not gpu" $(ARGS)
 
-gpu: $(VENV)/.has-dev ## Run the GPU tests and the GPU benchmark
+gpu: $(VENV)/.has-dev ## Run the GPU tests and benchmark, and estimate the experiment's time
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no CUDA GPU.')"
 	$(BENCHMARK) tests benchmarks -m gpu $(ARGS)
+	$(BIN)/python studies/vae_experiment.py --device cuda --estimate
+
+experiment: $(VENV)/.has-base ## Run the VAE paper's whole experiment; try ARGS="--stop-after 9m"
+	$(BIN)/python studies/vae_experiment.py --out "$(OUT)/vae_experiment" $(ARGS)
 
 test-slurm: $(VENV)/.has-dev ## Test the Slurm executor on a private one-node Slurm
 	scripts/with-slurm.sh env $(PYTEST) -m slurm $(ARGS)

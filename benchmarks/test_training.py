@@ -41,6 +41,8 @@ def images():
 class Plain(nn.Module):
     """The step as it is usually written: nn.Linear, randn_like, default Adam, float32."""
 
+    activation = staticmethod(F.relu)
+
     def __init__(self, vae, images, pac_bayes):
         super().__init__()
         self.images, self.pac_bayes = images, pac_bayes
@@ -55,14 +57,17 @@ class Plain(nn.Module):
         self.optimiser = torch.optim.Adam(self.parameters(), lr=1e-3)
 
     def network(self, part, x):
-        s = self.rho[part].exp()
+        levels = self.levels(part)
         for number, layer in enumerate(self.networks[part]):
             weight, bias = layer.weight, layer.bias
             if self.pac_bayes:
-                weight = weight + s * torch.randn_like(weight)
-                bias = bias + s * torch.randn_like(bias)
-            x = F.linear(F.relu(x) if number else x, weight, bias)
+                weight = weight + levels[2 * number] * torch.randn_like(weight)
+                bias = bias + levels[2 * number + 1] * torch.randn_like(bias)
+            x = F.linear(self.activation(x) if number else x, weight, bias)
         return x
+
+    def levels(self, part):
+        return [self.rho[part].exp()] * 6
 
     def kl(self, part):
         pairs = list(zip(self.networks[part].parameters(), self.centres[part], strict=True))
@@ -92,10 +97,34 @@ class Plain(nn.Module):
         return F.binary_cross_entropy_with_logits(logits, x, reduction="sum") / len(x)
 
     def as_vae(self):
-        vae = build_vae(784)
+        vae = build_vae(784, activation=self.activation.__name__)
         for own, target in zip(self.networks.parameters(), vae.parameters(), strict=True):
             target.data.copy_(own)
         return vae
+
+
+class PlainAuthors(Plain):
+    """With tanh, a noise level for each weight, and the whole KL attenuated."""
+
+    activation = staticmethod(torch.tanh)
+
+    def __init__(self, vae, images, pac_bayes):
+        super().__init__(vae, images, pac_bayes)
+        self.log_sds = [
+            [nn.Parameter(torch.full_like(centre, np.log(SIGMA))) for centre in part]
+            for part in self.centres
+        ]
+        self.optimiser.add_param_group({"params": [*self.log_sds[0], *self.log_sds[1]]})
+
+    def levels(self, part):
+        return [log_sd.exp() for log_sd in self.log_sds[part]]
+
+    def kl(self, part):
+        total, weights = 0, self.networks[part].parameters()
+        for weight, centre, s in zip(weights, self.centres[part], self.levels(part), strict=True):
+            ratio = (s / SIGMA).square()
+            total += (((weight - centre) / SIGMA).square() + ratio - ratio.log() - 1).sum() / 2
+        return ATTENUATION * total
 
 
 def bare_products(device):
@@ -110,7 +139,7 @@ def bare_products(device):
     return lambda: [torch.mm(*pair, out=out) for pair, out in zip(products, outs, strict=True)]
 
 
-def make_recipe(objective, seed=0):
+def make_recipe(objective, seed=0, **changes):
     return Recipe(
         objective,
         steps=500_000,  # so that the engine is the one that a real run gets; few of them are taken
@@ -120,6 +149,7 @@ def make_recipe(objective, seed=0):
         n_bound=N_BOUND,
         delta=DELTA,
         attenuation=ATTENUATION,
+        **changes,
     )
 
 
@@ -159,8 +189,8 @@ def final_loss(vae, images):
     return float(F.binary_cross_entropy(p, images, reduction="sum")) / len(images)
 
 
-def trained_network(stack, index):
-    vae = build_vae(784)
+def trained_network(stack, index, activation="relu"):
+    vae = build_vae(784, activation=activation)
     vae.load_state_dict(stack.state.layout.unflatten(stack.state.mean(index)))
     return vae
 
@@ -201,20 +231,30 @@ def test_step(benchmark, capsys, images, objective, device, threads):
     assert losses[0] < final_loss(vae, images) / 3
 
 
-@pytest.mark.gpu
-@NEEDS_GPU
-def test_stack_of_sixteen(benchmark, capsys, images):
-    device, vae, models = choose_device("cuda"), build_vae(784), 16
-    recipes = [make_recipe("quadratic", seed) for seed in range(models)]
+@pytest.mark.parametrize(
+    ("reading", "device", "models"),
+    [
+        ("authors", "cpu", 1),
+        pytest.param("paper", "cuda", 16, marks=[pytest.mark.gpu, NEEDS_GPU]),
+        pytest.param("authors", "cuda", 16, marks=[pytest.mark.gpu, NEEDS_GPU]),
+    ],
+)
+def test_stack(benchmark, capsys, images, reading, device, models):
+    peer = PlainAuthors if reading == "authors" else Plain
+    changes = {"posterior_noise": "per-weight", "attenuate": "kl"} if reading == "authors" else {}
+    activation = peer.activation.__name__
+    device, vae = choose_device(device), build_vae(784, activation=activation)
+    recipes = [make_recipe("quadratic", seed, **changes) for seed in range(models)]
     with own_random_state(device, 0):
-        plain = Plain(vae, images.to(device), pac_bayes=True)
+        plain = peer(vae, images.to(device), pac_bayes=True)
         stack = Stack([vae] * models, recipes, images.to(device))
         ours, theirs = race(benchmark, stack, {"plain": plain.step})
 
+    aim = " (target 10x)" if models > 1 else ""
     figures = {
         "our step, for each model": spread(ours * 1000 / BLOCK / models, " ms"),
-        "speed-up over plain, one by one": spread(models * theirs["plain"] / ours, "x"),
+        f"speed-up over plain, one by one{aim}": spread(models * theirs["plain"] / ours, "x"),
     }
-    show(benchmark, capsys, f"quadratic step: {stack.describe()}", ROUNDS, figures)
-    losses = [final_loss(trained_network(stack, index), images) for index in range(models)]
+    show(benchmark, capsys, f"quadratic step of the {reading}: {stack.describe()}", ROUNDS, figures)
+    losses = [final_loss(trained_network(stack, i, activation), images) for i in range(models)]
     assert np.mean(losses) == pytest.approx(final_loss(plain.as_vae(), images), rel=0.1)

@@ -32,10 +32,8 @@ MONITORED = 500  # test images whose loss is drawn on the training curves
 PICTURES = 10
 
 
-def training_tasks(
-    cells: list[Cell], stage: str, store: Store, stack: int, labels: dict[str, str]
-) -> Iterator[TaskGroup]:
-    """One stage's distinct trainings, in groups of up to `stack` that can be batched together."""
+def stacks(cells: list[Cell], stage: str, size: int) -> Iterator[dict[str, Cell]]:
+    """One stage's distinct trainings, by key, in groups of up to `size` that can be batched."""
     alike: dict[str, dict[str, Cell]] = {}
     for cell in cells:
         if (recipe := cell.recipe(stage)) is not None:
@@ -44,16 +42,22 @@ def training_tasks(
             alike.setdefault(shape, {}).setdefault(digest(training_spec(cell, stage)), cell)
     for members in alike.values():
         pairs = list(members.items())
-        for first in range(0, len(pairs), stack):
-            group = dict(pairs[first : first + stack])
-            specs = [training_spec(cell, stage) or {} for cell in group.values()]
-            label = f"{stage} of {labels[model_folder(pairs[first][1])]}"
-            yield TaskGroup(
-                specs,
-                label if len(group) == 1 else f"{label}, in a stack of {len(group)}",
-                partial(_train, group, stage, store),
-                cost=sum(spec["recipe"]["steps"] * spec["recipe"]["batch_size"] for spec in specs),
-            )
+        yield from (dict(pairs[first : first + size]) for first in range(0, len(pairs), size))
+
+
+def training_tasks(
+    cells: list[Cell], stage: str, store: Store, stack: int, labels: dict[str, str]
+) -> Iterator[TaskGroup]:
+    """A task for each of a stage's `stacks`."""
+    for group in stacks(cells, stage, stack):
+        specs = [training_spec(cell, stage) or {} for cell in group.values()]
+        label = f"{stage} of {labels[model_folder(next(iter(group.values())))]}"
+        yield TaskGroup(
+            specs,
+            label if len(group) == 1 else f"{label}, in a stack of {len(group)}",
+            partial(_train, group, stage, store),
+            cost=sum(spec["recipe"]["steps"] * spec["recipe"]["batch_size"] for spec in specs),
+        )
 
 
 def _train(

@@ -1,0 +1,100 @@
+"""How long a grid will take on a device, from a few timed steps of each kind of stack in it."""
+
+import functools
+import time
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import pandas as pd
+import torch
+from vae_readings import Config
+
+from vae_certificates.cell import Cell, build_cells
+from vae_certificates.data import strokes
+from vae_certificates.grid import read_grid
+from vae_certificates.plan import training_spec
+from vae_certificates.scoring import score, score_stochastic
+from vae_certificates.stages import stacks
+from vae_certificates.training import Recipe, stack_key
+from vae_certificates.training.feed import BLOCK
+from vae_certificates.training.stack import Stack
+
+TIMED_BLOCKS = 2
+TIMED_IMAGES = 1000
+IMAGES = 70_000  # MNIST's; Omniglot has half as many, so its certificates are quicker
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    """On the CPU it is the processor's time for each thread, which other programs do not change."""
+    clock = time.process_time if device.type == "cpu" else time.perf_counter
+    started = clock()
+    work()
+    return (clock() - started) / (torch.get_num_threads() if device.type == "cpu" else 1)
+
+
+class Stopwatch:
+    """Times each kind of work once, on generated images of MNIST's size."""
+
+    def __init__(self, device: torch.device, stack: int) -> None:
+        self.device, self.stack = device, stack
+        self.images = strokes(TIMED_IMAGES, seed=0)
+        self.known: dict[object, float] = {}
+
+    def _once(self, key: object, measure: Callable[[], float]) -> float:
+        if key not in self.known:
+            self.known[key] = measure()
+        return self.known[key]
+
+    def training(self, cells: list[Cell], recipes: list[Recipe]) -> float:
+        def step() -> float:
+            images = torch.from_numpy(self.images).to(self.device)
+            stack = Stack([cells[0].network()] * len(cells), recipes, images, (28, 28))
+            blocks = range(TIMED_BLOCKS if recipes[0].steps >= TIMED_BLOCKS * BLOCK else 1)
+            stack.run_block(0).tolist()
+            seconds = _seconds(lambda: [stack.run_block(b).tolist() for b in blocks], self.device)
+            return seconds / min(len(blocks) * BLOCK, recipes[0].steps)
+
+        dropping = any(recipe.dropout for recipe in recipes)
+        key = stack_key(recipes[0]), cells[0].settings.activation, len(cells), dropping
+        return recipes[0].steps * self._once(key, step)
+
+    def certificate(self, cell: Cell) -> float:
+        """Two and a half passes over the images, and one of the sampled weights' test loss."""
+        vae, rest = cell.network(), (self.images, 0.005, 0, self.device)
+        passes: list[tuple[float, Callable[[], object]]] = [
+            (2.5, functools.partial(score, vae, *rest)),
+            (
+                1 if "averaged" in cell.settings.bound else 1 / 7,
+                functools.partial(score_stochastic, vae, (0.01, 0.01), *rest),
+            ),
+        ]
+        each = (
+            share * self._once(number, functools.partial(_seconds, work, self.device))
+            for number, (share, work) in enumerate(passes)
+        )
+        return sum(each) * IMAGES / TIMED_IMAGES
+
+    def parts(self, config: Config) -> pd.Series:
+        """Seconds for each `order` of a grid. A prior counts where it is first needed."""
+        grid = read_grid(config | {"dataset": "strokes", "size": 100})
+        cells, trained, seconds = build_cells(grid, None), [], {}  # type: ignore[var-annotated]
+        for order in sorted({cell.settings.order for cell in cells}):
+            chosen = [cell for cell in cells if cell.settings.order == order]
+            seconds[order] = sum(map(self.certificate, chosen))
+            for stage in ("prior", "posterior"):
+                fresh = [cell for cell in chosen if training_spec(cell, stage) not in trained]
+                trained += [training_spec(cell, stage) for cell in fresh]
+                for group in stacks(fresh, stage, self.stack):
+                    members = list(group.values())
+                    recipes = [recipe for cell in members if (recipe := cell.recipe(stage))]
+                    seconds[order] += self.training(members, recipes)
+        return pd.Series(seconds)
+
+
+def estimate(grids: Iterable[tuple[str, Config]], device: torch.device, stack: int) -> pd.DataFrame:
+    """Minutes for each part of each named grid, one task at a time, with their sums."""
+    watch = Stopwatch(device, stack)
+    minutes = pd.DataFrame({name: watch.parts(config) / 60 for name, config in grids}).T
+    minutes = minutes.add_prefix("part ").assign(minutes=minutes.sum(axis=1))
+    minutes.loc["the whole"] = minutes.sum()
+    return np.ceil(minutes).astype(int).rename_axis("grid").reset_index()
