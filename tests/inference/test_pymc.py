@@ -13,6 +13,7 @@ from scipy import special, stats
 import gibbsvi
 from gibbsvi.inference.arviz_adapter import import_arviz
 from gibbsvi.inference.diagnostics import chain_diagnostics
+from gibbsvi.inference.pymc_models import _tempered
 
 pytestmark = pytest.mark.pymc
 Y = np.random.default_rng(0).normal(2.0, 1.0, 20)
@@ -122,8 +123,125 @@ def test_what_cannot_be_tempered_is_refused(pm):
             gibbsvi.sample_tempered(no_data, lam)
 
 
+@pytest.mark.parametrize(("nu", "scale_by_row"), [(None, False), (None, True), (5.0, False)])
+def test_only_the_seen_entries_of_a_vector_are_tempered(pm, nu, scale_by_row):
+    """Against SciPy: the target is p(seen)^lam * p(missing | seen), with the right gradient."""
+    y = np.array([[0.5, np.nan, 2], [np.nan, np.nan, -1], [1, 2, 3], [np.nan] * 3])
+    base = np.array([[2, 1, 0.5], [1, 1.5, -0.3], [0.5, -0.3, 1]])
+    base, lam = base * np.arange(1, 5)[:, None, None] if scale_by_row else base, 0.3
+    with pm.Model() as model:
+        t = pm.Flat("t", shape=3)
+        mean, scale = t[0] * np.arange(3), base + t[1] * np.ones((3, 3))
+        with pytest.warns(UserWarning, match="missing values"):
+            _ = (
+                pm.MvStudentT("y", nu=nu + t[2], mu=mean, scale=scale, observed=y)
+                if nu
+                else pm.MvNormal("y", mean, cov=scale, observed=y)
+            )
+    imputed = np.linspace(-1, 1, 6)
+    filled = y.copy()
+    filled[np.isnan(y)] = imputed
+
+    def expected(t):
+        def density(row, matrix, keep):
+            shape = (t[0] * np.arange(3))[keep], (matrix + t[1])[np.ix_(keep, keep)]
+            law = (
+                stats.multivariate_t(*shape, nu + t[2]) if nu else stats.multivariate_normal(*shape)
+            )
+            return law.logpdf(row[keep])
+
+        rows = list(zip(filled, np.broadcast_to(base, (4, 3, 3)), ~np.isnan(y), strict=True))
+        joint = sum(density(row, matrix, np.ones(3, bool)) for row, matrix, _ in rows)
+        return joint + (lam - 1) * sum(density(*row) for row in rows[:3])
+
+    twin, at = _tempered(pm, model, model.observed_RVs, lam), np.array([0.4, 0.7, 0.2])
+    point = {"t": at, "y_unobserved": imputed}
+    assert twin.compile_logp()(point) == pytest.approx(expected(at))
+    slope = [(expected(at + step) - expected(at - step)) / 2e-5 for step in 1e-5 * np.eye(3)]
+    assert twin.compile_dlogp([t])(point) == pytest.approx(slope, abs=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:Data in")
+@pytest.mark.parametrize("how", ["transform", "potential"])
+def test_smc_starts_from_the_prior_as_it_is_confined(pm, how):
+    """A normal prior above 1, and a likelihood that has missing entries, against quadrature."""
+    with pm.Model() as model:
+        if how == "transform":
+            above = pm.distributions.transforms.Interval(1.0, None)
+            mu = pm.Normal("mu", 1.0, 2.0, transform=above, initval=2.0)
+        else:
+            mu = pm.Normal("mu", 1.0, 2.0)
+            pm.Potential("above", pm.math.switch(mu > 1, 5.0, -np.inf))
+        pm.Truncated("y", pm.Logistic.dist(mu, 1.0), lower=-1, observed=[*Y[:5], np.nan])
+    fit = gibbsvi.sample_tempered(model, 0.4, method="smc", likelihood="y_observed", draws=600)
+    grid = np.linspace(1, 15, 5000)
+    fits = stats.logistic.logpdf(Y[:5, None], grid) - stats.logistic.logsf(-1, grid)
+    weights = stats.halfnorm.pdf(grid, 1, 2) * np.exp(0.4 * fits.sum(0))
+    mean = np.average(grid, weights=weights)
+    sd = np.average((grid - mean) ** 2, weights=weights) ** 0.5
+    assert_moments(fit.draws["mu"], mean, sd, fit.diagnostics["ess"] / 2)
+    assert fit.log_normalizer == pytest.approx(np.log(np.trapezoid(weights, grid)), abs=0.25)
+
+
+def test_smc_on_an_ordered_pair(pm):
+    """The posterior is two N(0, 1/2) in order, whose larger has the mean 1 / sqrt(2 pi)."""
+    with pm.Model() as model:
+        pair = pm.Normal("pair", shape=2, transform=pm.distributions.transforms.ordered)
+        pm.Normal("y", pair, 0.5, observed=np.zeros(2))
+    fit = gibbsvi.sample_tempered(model, 0.25, method="smc", draws=600)
+    sd = math.sqrt((1 - 1 / math.pi) / 2)
+    assert_moments(fit.draws["pair"][:, 1], (2 * math.pi) ** -0.5, sd, fit.diagnostics["ess"])
+    assert fit.log_normalizer == pytest.approx(-math.log(2 * (math.pi / 2) ** 0.25), abs=0.15)
+
+
+def summing_to_one(pm, mu):
+    return pm.Uniform("w", shape=3, default_transform=pm.distributions.transforms.sum_to_1)
+
+
+HOLES = np.array([[0.0, np.nan, 1.0]])
+REFUSED = {
+    "transform of w confines": ("smc", summing_to_one),
+    "of tau round to the edge": ("smc", lambda pm, mu: pm.Gamma("tau", 0.001, 0.001)),
+    "priors that can be sampled": (
+        "smc",
+        lambda pm, mu: pm.CustomDist("c", logp=lambda x: -(x**2)),
+    ),
+    "prior density of the missing": (
+        "smc",
+        lambda pm, mu: pm.MvNormal("v", mu * np.ones(3), np.eye(3), observed=HOLES),
+    ),
+    "imputed entries as data": (
+        "nuts",
+        lambda pm, mu: pm.GaussianRandomWalk(
+            "v", mu, init_dist=pm.Normal.dist(), observed=HOLES[0]
+        ),
+    ),
+    "point masses": (
+        "nuts",
+        lambda pm, mu: pm.Censored("v", pm.Normal.dist(mu), None, 1.0, observed=HOLES[0]),
+    ),
+    "Minibatch": (
+        "nuts",
+        lambda pm, mu: pm.Normal("v", mu, observed=pm.Minibatch(Y, batch_size=5), total_size=20),
+    ),
+    "finite density at the initial": ("nuts", lambda pm, mu: pm.Poisson("v", 1.0, observed=[-1])),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Data in")
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_the_samplers_would_get_wrong_is_refused(pm, message):
+    method, add = REFUSED[message]
+    with pm.Model() as model:
+        mu = pm.Normal("mu")
+        pm.Normal("y", mu, observed=Y)
+        add(pm, mu)
+    with pytest.raises(gibbsvi.InputError, match=message):
+        gibbsvi.sample_tempered(model, 0.5, method=method)
+
+
 def test_the_example_in_the_manual(pm):
-    page = (Path(__file__).parents[2] / "docs" / "methods.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "pymc.md").read_text(encoding="utf-8")
     names = {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     assert_moments(names["fit"].draws["rate"], 1.5, 6**0.5 / 4, names["fit"].diagnostics["ess"])
