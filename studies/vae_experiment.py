@@ -103,6 +103,7 @@ def experiment(
     if len({Path(name).stem for name in dataset}) < len(dataset):
         raise InputError("Each data set needs a name of its own, for its folder.")
     studies = [Study(name, budget, out, results, data_dir, execution, stack) for name in dataset]
+    jobs: list[tuple[Study, str]]
     jobs = [(study, each) for each in dict.fromkeys(reading) for study in studies]
     grids = [grid_of(each, study.dataset, budget) for study, each in jobs]
     if estimate:

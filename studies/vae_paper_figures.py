@@ -76,7 +76,7 @@ def draw_figures(table: pd.DataFrame, folder: Path, reading: str = "paper") -> N
     _certificates(
         in_the_papers_words(table, reading).assign(dataset=name + partial), folder / "figure1"
     )
-    fewest, most = models["steps"].min(), models["steps"].max()
+    fewest, most = int(models["steps"].min()), int(models["steps"].max())
     steps = f"{fewest:,}" + f" to {most:,}" * (most > fewest)
     with paper_style():
         figure = Figure(figsize=(10, 5.2))

@@ -24,6 +24,7 @@ RUN_ELSEWHERE = {
     "certificates.md",
     "formats.md",
     "methods.md",
+    "pymc.md",
     "rate-studies.md",
     "vae-training.md",
 }
@@ -51,6 +52,10 @@ def test_the_commands_and_the_remaining_python_run(cluster, tmp_path, monkeypatc
         if "slurm" in words:  # `make test-slurm` runs such a command, on a smaller grid
             _, given, _ = APPS[program].parse_args(words, exit_on_error=False)
             assert given.arguments["execution"].gpus == 1
+            continue
+        if "--stop-after" in words:  # it would run for that long; tests of the limit use less
+            _, given, _ = APPS[program].parse_args(words, exit_on_error=False)
+            assert given.arguments["execution"].stop_after
             continue
         words = [cluster.address if word.startswith("tcp://") else word for word in words]
         assert run_cli(APPS[program], words) == 0, words
