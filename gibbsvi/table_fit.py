@@ -28,7 +28,7 @@ from gibbsvi.runs import (
     say,
 )
 from gibbsvi.tabular import Table
-from gibbsvi.tabular.repeats import copies, describe_copies
+from gibbsvi.tabular.repeats import copies, describe_copies, resample_doubt
 from gibbsvi.target import make_target
 
 FORMAT = 1
@@ -83,9 +83,13 @@ def _split(count: int, test_fraction: float, seed: int) -> dict[str, np.ndarray]
 
 def _independent_rows(table: Table, repeats: str) -> tuple[np.ndarray, tuple[str, ...]]:
     """The numbers of the rows to use, and a notice if the table holds copies."""
-    surplus = copies(np.column_stack([table.features, table.target]))
+    rows = np.column_stack([table.features, table.target])
+    surplus = copies(rows)
     if not surplus.any():
-        return np.arange(len(surplus)), ()
+        doubt = resample_doubt(rows)
+        if doubt and repeats != "keep":
+            warnings.warn(doubt, stacklevel=4)
+        return np.arange(len(surplus)), (doubt,) if doubt else ()
     if repeats == "keep":
         outcome = "They are kept, so the certificate holds only if they are independent draws."
         return np.arange(len(surplus)), (f"{describe_copies(surplus)} {outcome}",)

@@ -64,6 +64,18 @@ def test_resampling_is_undone(make):
         np.testing.assert_array_equal(np.flatnonzero(~copies(np.array(table))), firsts)
 
 
+@pytest.mark.parametrize(
+    "features", [lambda rng: rng.normal(size=(15, 1)), lambda rng: rng.integers(0, 2, (40, 10))]
+)
+def test_a_resample_with_near_misses_is_doubted(features):
+    rng = np.random.default_rng(0)
+    x = features(rng)
+    table = rng.choice(np.c_[x, rng.choice([-1, 1], len(x))], 600)
+    assert f"{len(x)} distinct ones" in repeats_notice(table)
+    with pytest.warns(UserWarning, match="resampled"):
+        assert "resampled" in gibbsvi.fit_table(table, lam=0.01).notices[-1]
+
+
 def test_a_stacked_coarse_table_keeps_its_own_coincidences():
     rng = np.random.default_rng(2)
     rows = labelled(rng, rng.integers(0, 2, (400, 5)) * 1.0)

@@ -28,22 +28,28 @@ CHANCE_SHARE = 0.2  # of the rows taken for copies, at most this share is expect
 FEW_NEAR_MISSES, MANY_NEAR_MISSES = 0.25, 10.0  # rows within two columns, for each match
 BUDGET = 10**8  # comparisons of values; past it, a sample of the repeated rows is examined
 FEWEST_EXAMINED = 16
+FEWEST_KINDS, OFTEN = 8, 3.0  # distinct rows, and their mean count, that can raise a doubt
 
 
-def copies(rows: np.ndarray) -> np.ndarray:
-    """For each row of an (n, k) array, whether it is a surplus copy of an earlier row."""
+def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct rows without any row numbers, which of them each row is, and their counts."""
     rows = np.asarray(rows, dtype=float).reshape(len(rows), -1)
-    surplus = np.zeros(len(rows), bool)
-    if len(rows) < 2 or not rows.shape[1]:
-        return surplus
     counters = [j for j in range(rows.shape[1] - 1) if _numbers_the_rows(rows[:, j])]
     rows = np.ascontiguousarray(np.delete(rows, counters, axis=1) + 0.0)  # -0 becomes 0
     _, first, kind, counts = np.unique(
         rows.view(f"V{rows[0].nbytes}")[:, 0], True, return_inverse=True, return_counts=True
     )
-    if len(first) == len(rows):
+    return rows[first], kind, counts
+
+
+def copies(rows: np.ndarray) -> np.ndarray:
+    """For each row of an (n, k) array, whether it is a surplus copy of an earlier row."""
+    surplus = np.zeros(len(rows), bool)
+    if len(rows) < 2 or not np.size(rows):
         return surplus
-    distinct = rows[first]
+    distinct, kind, counts = _distinct(rows)
+    if len(distinct) == len(rows):
+        return surplus
     originals = counts // _stacking(counts, distinct[:, -1])
     originals[_isolated(distinct, originals)] = 1
     order = np.argsort(kind, kind="stable")
@@ -56,8 +62,31 @@ def repeats_notice(rows: np.ndarray) -> str | None:
     """What to tell the user if an (n, k) array holds copies that chance does not explain."""
     surplus = copies(rows)
     if not surplus.any():
-        return None
+        return resample_doubt(rows)
     return f"{describe_copies(surplus)} A certificate that counts copies is too small."
+
+
+def resample_doubt(rows: np.ndarray) -> str | None:
+    """A warning for a few rows that recur equally often, on no grid: the counts of a resample.
+
+    Kinds of case that are equally common look the same, so this is no ground for dropping rows.
+    """
+    distinct, _, counts = _distinct(rows)
+    kinds, usual = len(counts), float(np.median(counts))
+    if kinds < FEWEST_KINDS or usual < OFTEN:
+        return None
+    odd = np.abs(counts - usual) > 3 * math.sqrt(usual)  # for counts with one Poisson mean
+    uneven = odd.mean() > 0.08 or (usual >= 10 and counts.min() < usual / 10)
+    codes, _ = _columns(distinct, counts, np.arange(kinds))
+    steps = (np.diff(np.unique(column)) for column in distinct.T)
+    numbered = any(2 * len(s) + 2 >= kinds and np.allclose(s, s[0], atol=0) for s in steps)
+    if uneven or numbered or _fills_a_grid(codes):
+        return None
+    return (
+        f"The {len(rows):,} rows are {kinds:,} distinct ones, each repeated about {usual:.0f} "
+        "times. If they were resampled from a smaller table, the certificate is about that table "
+        "and not about new data: fit it without the copies."
+    )
 
 
 def describe_copies(surplus: np.ndarray) -> str:
