@@ -20,6 +20,7 @@ from vae_certificates.near_copies import have_near_copies
 from vae_certificates.split import NO_INDICES, Indices, distinct, fingerprints
 
 _SAME_DRAWINGS = {"omniglot", "omniglot-rebuilt"}
+_CHANCE_MATCHES = 0.01  # a share of the smaller set, below which matches do not show the same form
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,14 +122,17 @@ def _match(shown: Dataset, images: Images) -> Seen:
             "transposed, flipped or inverted. They would count as unseen, and the certificate "
             "would not hold. Give `seen` as indices, or in exactly the form of the others."
         )
-    if len(indices):
-        return Seen(indices, tuple(_split_doubt(indices, images)))
-    nothing = (
-        f"None of the {len(seen):,} images in `seen` matches an image of {images.name}, so all "
-        f"{len(train):,} count as unseen. If the model saw any of them in another form, the "
+    doubts = tuple(_split_doubt(indices, images))
+    telling = len({ours[index] for index in indices if np.ptp(train[index]) > 0})  # not blank
+    if telling > _CHANCE_MATCHES * min(len(seen), len(train)):
+        return Seen(indices, doubts)
+    few = (
+        f"{'Almost none' if len(indices) else 'None'} of the {len(seen):,} images in `seen` "
+        f"matches an image of {images.name}, so {len(train) - len(indices):,} of its "
+        f"{len(train):,} count as unseen. If the model saw any of those in another form, the "
         'certificate does not hold: give their indices. If it saw none, say seen = "none".'
     )
-    return Seen(indices, (nothing,))
+    return Seen(indices, (few, *doubts))
 
 
 def _check_matchable(shown: Dataset, certified: Dataset) -> None:

@@ -70,6 +70,13 @@ def test_other_images_are_accepted_with_a_doubt(seen, images):
     assert found.doubts[0].startswith(f"None of the {len(seen)} images in `seen` matches")
 
 
+def test_a_blank_image_that_matches_does_not_lift_the_doubt():
+    seen, images = (np.concatenate([0 * part[:1], part]) for part in (INK[:50], INK[50:]))
+    found = read(seen, images)
+    assert list(found.indices) == [0]
+    assert found.doubts[0].startswith("Almost none of the 51 images")
+
+
 def test_exact_matches_among_other_images_raise_no_doubt():
     found = read(INK[:300], INK[200:])
     assert (list(found.indices), found.doubts) == (list(range(100)), ())
