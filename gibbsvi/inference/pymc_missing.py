@@ -33,7 +33,25 @@ def holds_imputed_entries(model: Any, term: Any) -> bool:
     if term not in model.observed_RVs:
         return False
     whole = whole_of(model, term)
-    return whole is not term and getattr(whole.owner.op, "ndim_supp", None) != 0
+    if whole is term:
+        return False
+    if getattr(whole.owner.op, "ndim_supp", None) != 0:
+        return True
+    return "Custom" in type(whole.owner.op).__name__ and _moves_with_the_imputed(model, term)
+
+
+def _moves_with_the_imputed(model: Any, term: Any) -> bool:
+    """A CustomDist passes for independent entries whatever it is, so its density is tried."""
+    (imputed,) = (model.rvs_to_values[rv] for rv in term.owner.outputs if rv in model.free_RVs)
+    density = model.compile_fn(
+        model.logp([term], jacobian=False),
+        inputs=model.value_vars,
+        on_unused_input="ignore",
+        mode="FAST_COMPILE",
+    )
+    point = model.initial_point()
+    before, after = (density(point | {imputed.name: point[imputed.name] + by}) for by in (0, 3))
+    return not np.isclose(before, after, rtol=1e-12, equal_nan=True)
 
 
 def observed_log_density(pm: Any, model: Any, term: Any) -> Any:

@@ -46,12 +46,19 @@ def prior_draws(pm: Any, model: Any, rng: np.random.Generator, count: int) -> di
 
 
 def _compile(pm: Any, model: Any, rng: np.random.Generator) -> Any:
-    """A function that draws each free variable, and gives it, its transform, and that undone."""
+    """A function that draws each free variable, and gives it, its transform, and that undone.
+
+    An observed variable is held at its data, as it is in the density of those that depend on it.
+    """
+    from pytensor.graph.replace import clone_replace
+
     outputs = []
     for rv in model.free_RVs:
         transform = model.rvs_to_transforms[rv]
         u = transform.forward(rv, *rv.owner.inputs) if transform else rv
         outputs += [rv, u, transform.backward(u, *rv.owner.inputs) if transform else rv]
+    data = {rv: value for rv, value in model.rvs_to_values.items() if rv not in model.free_RVs}
+    outputs = clone_replace(outputs, data, rebuild_strict=False)
     return pm.pytensorf.compile([], outputs, random_seed=int(rng.integers(2**31)))
 
 

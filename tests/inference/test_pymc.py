@@ -13,6 +13,7 @@ from scipy import special, stats
 import gibbsvi
 from gibbsvi.inference.arviz_adapter import import_arviz
 from gibbsvi.inference.diagnostics import chain_diagnostics
+from gibbsvi.inference.pymc_missing import holds_imputed_entries
 from gibbsvi.inference.pymc_models import _tempered
 
 pytestmark = pytest.mark.pymc
@@ -192,6 +193,27 @@ def test_smc_on_an_ordered_pair(pm):
     sd = math.sqrt((1 - 1 / math.pi) / 2)
     assert_moments(fit.draws["pair"][:, 1], (2 * math.pi) ** -0.5, sd, fit.diagnostics["ess"])
     assert fit.log_normalizer == pytest.approx(-math.log(2 * (math.pi / 2) ** 0.25), abs=0.15)
+
+
+def test_smc_starts_from_the_prior_given_an_observed_parent(pm):
+    with pm.Model() as model:
+        x = pm.Normal("x", 0, 3, observed=4.0)
+        pm.Normal("y", pm.Normal("z", x, 1), 1, observed=4.5)
+    fit = gibbsvi.sample_tempered(model, 1.0, method="smc", draws=600)
+    evidence = stats.norm.logpdf(4, 0, 3) + stats.norm.logpdf(4.5, 4, 2**0.5)
+    assert fit.log_normalizer == pytest.approx(evidence, abs=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:Data in")
+@pytest.mark.parametrize("walk", [False, True])
+def test_a_custom_distribution_is_joint_only_if_its_entries_are(pm, walk):
+    def law(mu, size):
+        steps = pm.Normal.dist(mu, 1, size=size)
+        return steps.cumsum() if walk else steps + 1
+
+    with pm.Model() as model:
+        pm.CustomDist("w", pm.Normal("mu"), dist=law, shape=3, observed=HOLES[0])
+    assert holds_imputed_entries(model, model.observed_RVs[0]) == walk
 
 
 def summing_to_one(pm, mu):
