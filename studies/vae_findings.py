@@ -67,6 +67,7 @@ def pairs_of(models: pd.DataFrame, setting: str, a: object, b: object) -> pd.Dat
 
 
 def _differences(pairs: pd.DataFrame) -> pd.DataFrame:
+    pairs = pairs.copy()  # a merge leaves it in fragments, of which pandas warns
     return pairs.assign(test=pairs["test_a"] - pairs["test_b"], gap=pairs["gap_a"] - pairs["gap_b"])
 
 

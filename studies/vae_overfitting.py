@@ -65,11 +65,7 @@ def _add_to_match(
     rows = study.run(config if scaled else config | {"budget": 1}, stem.name)
     rows = rows.query("row == 'model'").assign(name=name, objective=rows.get("objective", "none"))
     file = stem.with_name(f"{stem.name}.csv")
-    earlier = (
-        [pd.read_csv(file, float_precision="round_trip").query("name != @name")]
-        if file.exists()
-        else []
-    )
+    earlier = [pd.read_csv(file).query("name != @name")] if file.exists() else []
     table = pd.concat([*earlier, rows], ignore_index=True)
     write_table(table, stem, formats=("csv",))
     write_table(match_summary(table, reading), stem, formats=("md", "tex"))

@@ -69,7 +69,7 @@ class Study:
         return self.bounds(name)
 
     def bounds(self, name: str) -> pd.DataFrame:
-        return pd.read_csv(self.work(name) / "bounds.csv", float_precision="round_trip")
+        return pd.read_csv(self.work(name) / "bounds.csv")
 
     def test_curve(self, name: str, folder: str) -> pd.Series:
         """By step, a model's loss at μ on a fixed sample of 500 test images."""
