@@ -91,14 +91,21 @@ def pointwise(function: Callable[[Tensor], Any]) -> Callable[[Tensor], Tensor]:
 def mean_loss(loss: Loss) -> Batched:
     """Lift loss(theta, x) to empirical risks, (r, m, p), (r, n, k) -> (r, m)."""
     over_points = vectorise(on_any_device(loss), (0, None))
-    over_data_sets = vectorise(over_points, (0, 0))
+    over_both = torch.vmap(torch.vmap(on_any_device(loss), (0, None)))
+    nests = True  # some of torch's own losses can be mapped once but not twice
 
     def risk(theta: Tensor, data: Tensor) -> Tensor:
-        if len(data) == 1:
-            losses = over_points(theta[0], data[0])[None]
-        else:
-            losses = over_data_sets(theta, data)
-        return losses.sum(-1, dtype=torch.float64) / data.shape[1]
+        nonlocal nests
+        if nests and len(data) > 1:
+            try:
+                return over_both(theta, data).sum(-1, dtype=torch.float64) / data.shape[1]
+            except (RuntimeError, ValueError, TypeError) as error:
+                if out_of_memory(error):
+                    raise
+        pairs = zip(theta, data, strict=True)
+        sums = torch.stack([over_points(*pair).sum(-1, dtype=torch.float64) for pair in pairs])
+        nests &= len(data) == 1
+        return sums / data.shape[1]
 
     return risk
 

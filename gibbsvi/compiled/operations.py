@@ -97,6 +97,26 @@ def _softplus(a: Term, beta: Term | float = 1.0, threshold: Term | float = 20.0)
     return with_slopes(value, [a], lambda g: [choose("ogt", scaled, threshold, g, g * z / (z + 1))])
 
 
+def _squared_error(a: Term, b: Term, reduction: Term) -> Term:
+    """Only a loss without reduction has a value for each row, so no other is ever traced."""
+    gap = a - b
+    return with_slopes(product(gap, gap), [gap], lambda g: [2 * gap * g])
+
+
+def _huber(a: Term, b: Term, reduction: Term, delta: Term | float = 1.0) -> Term:
+    gap, edge = a - b, as_term(delta)
+    size = Term("fabs", gap)
+    value = choose("olt", size, edge, 0.5 * size * size, edge * (size - 0.5 * edge))
+    return with_slopes(value, [gap], lambda g: [g * _clamp(gap, -edge, edge)])
+
+
+def _smooth_l1(a: Term, b: Term, reduction: Term, beta: Term | float = 1.0) -> Term:
+    gap, edge = a - b, as_term(beta)
+    size = Term("fabs", gap)
+    value = choose("olt", size, edge, 0.5 * size * size / edge, size - 0.5 * edge)
+    return with_slopes(value, [gap], lambda g: [g * _clamp(gap, -edge, edge) / edge])
+
+
 def _comparison(name: str) -> Callable[[Term, Term], Term]:
     return lambda a, b: choose(name, a, b, 1, 0)
 
@@ -118,6 +138,9 @@ ELEMENTWISE: dict[str, Callable[..., Term]] = {
     "sigmoid": _sigmoid,
     "softplus": _softplus,
     "relu": _relu,
+    "mse_loss": _squared_error,
+    "huber_loss": _huber,
+    "smooth_l1_loss": _smooth_l1,
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda a, max: _clamp(a, None, max),

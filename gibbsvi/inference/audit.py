@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from gibbsvi.inference.bridge import bridge
+from gibbsvi.inference.gaussian_descent import restrict
 from gibbsvi.inference.modes import Modes, find_modes
-from gibbsvi.inference.proposal import student_log_density, student_points
+from gibbsvi.inference.proposal import moments, steady_cholesky, student_log_density, student_points
 from gibbsvi.inference.scouts import log_uniform, valleys
 from gibbsvi.inference.smc_moves import Particles
 from gibbsvi.space import squared_length, standard_normal, whiten
@@ -149,7 +150,13 @@ def funnel(u: Tensor, log_density: Tensor) -> np.ndarray:
         bands = u[row, u[row, :, axis].argsort()][: size - size % 6].view(6, -1, p)
         quartiles = bands.quantile(torch.tensor([0.25, 0.75]).double(), dim=1)
         widths = quartiles.diff(dim=0)[0].log()
+        if bands.shape[1] >= 3 * p:  # given the others, since a common mean hides the narrowing
+            chol = steady_cholesky(
+                moments(bands, torch.ones_like(bands[..., 0]) / bands.shape[1])[1]
+            )
+            given = restrict(chol, "diagonal").diagonal(dim1=1, dim2=2).log()
+            widths = torch.stack([widths, given], 1)
         widening = (widths[-1] - widths[0]).abs().nan_to_num(0, 0)
-        widening[axis] = 0
+        widening[..., axis] = 0
         result[row] = max(result[row], math.exp(widening.max()))
     return result * (result > FUNNEL_RATIO)

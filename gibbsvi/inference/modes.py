@@ -21,6 +21,7 @@ from torch import Tensor
 from gibbsvi.inference.lbfgs import minimise
 from gibbsvi.inference.scouts import valleys
 from gibbsvi.inference.shoulders import MAX_SHOULDERS, shoulders
+from gibbsvi.inference.symmetries import images
 from gibbsvi.space import log_det, whiten
 from gibbsvi.target import Target
 
@@ -31,6 +32,7 @@ NEGLIGIBLE = 16.0  # nats of mass below the best mode
 SPIKE = 3.0  # nats above the points one sd away, where a Gaussian has 0.5 and a kink 1
 NARROWER = 1e-3  # the first guess at a spike's width, as a share of its mode's
 MAX_MODES = 64
+MAX_TWINNINGS = 12
 LATER_STARTS = 16  # at least, in each further round
 FEW_DIMENSIONS = 10  # in which further rounds are cheap
 EXHAUSTED = 0.02  # a round that adds a smaller share of the mass ends the search
@@ -301,6 +303,29 @@ def _round(
     return modes, lowest, several | modes.log_mass[:, 1:].isfinite().any(1).numpy()
 
 
+def _with_twins(target: Target, modes: Modes) -> Modes:
+    """The modes and their images under the risk's symmetries, until there are no new ones."""
+    for _ in range(MAX_TWINNINGS):
+        used = modes.log_mass > -1e300
+        owner, mean = used.nonzero()[:, 0].numpy(), modes.mean[used]
+        if not len(owner):
+            break
+        some, twins = target.take(owner), images(mean)
+        risks = some.beta[:, None] * some.risk(torch.cat([mean[:, None], twins], 1))
+        same = torch.isclose(risks[:, 1:], risks[:, :1], rtol=1e-12, atol=1e-9)
+        if not same.any():
+            break
+        which, twins = same.nonzero()[:, 0], twins[same]
+        scale = images(modes.chol[used].norm(dim=-1)).abs()[same]
+        height = target.space.log_prior(twins) - risks[which, 0]
+        peaks = _Peaks(owner[which.numpy()], twins, height, scale)
+        peaks = peaks.take(_elsewhere(peaks, modes))
+        modes = _with(target, modes, peaks)
+        if (modes.log_mass > -1e300).sum() <= used.sum() or (modes.unexhausted > EXHAUSTED).all():
+            break
+    return modes
+
+
 def find_modes(target: Target, rng: np.random.Generator, starts: int) -> Modes:
     """The modes that hold each posterior's mass, as far as a search from `starts` finds them."""
     p, search, rows = target.space.dimension, target.for_search(), np.arange(len(target))
@@ -319,6 +344,7 @@ def find_modes(target: Target, rng: np.random.Generator, starts: int) -> Modes:
         new[rows] = -(before - modes.log_mass.logsumexp(1)).expm1()[rows]
         rows = rows[(new[rows] > EXHAUSTED).numpy()]
         size = min(2 * size, 256) if p <= 2 else size
+    modes = _with_twins(search, modes)
     more = shoulders(search, modes.mean, modes.chol, modes.log_mass, rng)
     modes = modes.beside(Modes(*more, modes.unexhausted)).heaviest(MAX_MODES + MAX_SHOULDERS)
     return replace(modes, unexhausted=(modes.unexhausted + new).clamp(0, 1))

@@ -21,6 +21,8 @@ WIDER = (1.0, 1e3)  # times the prior's scale
 ABSOLUTE = (0.03, 300.0)  # scales of u, whatever the prior's is
 FEW_COLUMNS = 12  # up to which regressions are also fitted to a few rows, which may hold no outlier
 SUBSETS = 3  # of the columns, tried as features beside the last ones
+PLATEAU = 0.9  # if no scout is below this share of their usual risk, none has met a well
+SWEEP, REACH = 2048, (1.5, 60.0)  # scouts sent then, and how far, in the prior's scales
 CONTENDERS = 6  # for each valley sought
 
 
@@ -98,6 +100,19 @@ def _from_data(target: Target, rng: np.random.Generator, size: int) -> Tensor:
     return u * (1 + 1e-9 * standard_normal(rng, *u.shape))  # losses have cusps at the data
 
 
+def _sweep(space: Space, rng: np.random.Generator) -> Tensor:
+    """(SWEEP, p): opposite points at evenly rising distances, which leave no gap if p = 1."""
+    z = standard_normal(rng, SWEEP // 2, space.dimension)
+    z *= space.dimension**0.5 / z.norm(dim=1, keepdim=True)
+    z *= torch.from_numpy(np.geomspace(*REACH, SWEEP // 2))[:, None]
+    return space.centre + space.scale * torch.cat([z, -z])
+
+
+def _lowest(points: Tensor, risks: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    risks, order = risks.topk(count, largest=False)
+    return points.take_along_dim(order[..., None], 1), risks
+
+
 def valleys(target: Target, rng: np.random.Generator, most: int) -> tuple[Tensor, np.ndarray]:
     """Up to `most` low points of each risk with hills between them: points (b, p) and owners.
 
@@ -107,8 +122,15 @@ def valleys(target: Target, rng: np.random.Generator, most: int) -> tuple[Tensor
     points = wide_draws(target.space, rng, len(target), 10 * effort)
     if target.known.summarise is None:
         points = torch.cat([points, _from_data(target, rng, 4 * effort)], 1)
-    risks, order = target.risk(points).topk(CONTENDERS * effort, largest=False)
-    points = points.take_along_dim(order[..., None], 1)
+    risks = target.risk(points)
+    lost = np.flatnonzero(risks.amin(1) >= PLATEAU * risks.median(1).values)
+    points, risks = _lowest(points, risks, CONTENDERS * effort)
+    if len(lost):
+        more = _sweep(target.space, rng).expand(len(lost), -1, -1)
+        pooled = torch.cat([risks[lost], target.take(lost).risk(more)], 1)
+        points[lost], risks[lost] = _lowest(
+            torch.cat([points[lost], more], 1), pooled, risks.shape[1]
+        )
     left, found, owners = risks < torch.inf, [points[:0, 0]], [np.zeros(0, int)]
     for _ in range(most):
         rows = np.flatnonzero(left.any(1))

@@ -65,6 +65,7 @@ SMOOTH = {
     "constants": lambda t, x: torch.cat([x[:, :2], torch.ones_like(x[:, :1])], 1) @ (t * WEIGHTS),
     "density": lambda t, x: -dist.Normal(t[0], t[1].exp(), validate_args=False).log_prob(x[:, 0]),
     "in place": in_place,
+    "torch's huber": lambda t, x: F.huber_loss(x[:, :3] @ t, x[:, 3], reduction="none"),
 }
 STEPPED = {
     "bool": lambda t, x: x[:, 3] * (x[:, :3] @ t) <= 0,
@@ -74,6 +75,7 @@ STEPPED = {
 }
 LEFT_TO_TORCH = {
     "no rule": lambda t, x: torch.lgamma(1 + residual(t, x) ** 2),
+    "mapped once only": lambda t, x: F.mse_loss(x[:, :3] @ t, x[:, 3], reduction="none").asinh(),
     "single precision": lambda t, x: residual(t, x).float().square(),
     "rounding": lambda t, x: residual(t, x).long() * t[0],
     "cut gradient": lambda t, x: residual(t, x) * residual(t, x).detach(),
@@ -176,6 +178,10 @@ OPERATIONS = {
     **{f"a ** {k}": lambda a, k=k: a**k for k in (0, 1, 2, 3, 4, 5, 0.3, 0.5, 1.5, -0.5, -1, -2)},
     **{f"{k} ** a": lambda a, k=k: k**a for k in (0, 0.5, 1, 2, -2)},
     "softplus": lambda a: F.softplus(a),
+    "mse_loss": lambda a, b: F.mse_loss(a, b, reduction="none"),
+    "huber_loss": lambda a, b: F.huber_loss(a, b, reduction="none"),
+    "wide huber": lambda a, b: F.huber_loss(a, b, reduction="none", delta=20.0),
+    "smooth_l1_loss": lambda a, b: F.smooth_l1_loss(a, b, reduction="none", beta=0.5),
     "sharp softplus": lambda a: F.softplus(a, beta=2, threshold=1),
     "soft minimum": lambda a: F.softplus(a, beta=-0.5, threshold=800),
     "clamp": lambda a, b, c: a.clamp(b, c),
