@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from gibbsvi.inference.bridge import bridge
-from gibbsvi.inference.gaussian_descent import restrict
-from gibbsvi.inference.modes import Modes, find_modes
-from gibbsvi.inference.proposal import moments, steady_cholesky, student_log_density, student_points
+from gibbsvi.inference.funnels import funnel
+from gibbsvi.inference.modes import find_modes
+from gibbsvi.inference.peaks import Modes
+from gibbsvi.inference.proposal import student_log_density, student_points
 from gibbsvi.inference.scouts import log_uniform, valleys
 from gibbsvi.inference.smc_moves import Particles
 from gibbsvi.space import squared_length, standard_normal, whiten
@@ -29,7 +30,6 @@ SLIGHT, SURE = 0.002, 4.5  # a share of the mass, and standard errors, that a mi
 IMPOSSIBLE = 100.0  # Markov: a mean importance weight exceeds this once in so many times at most
 WIDTHS = (0.3, 0.03, 3e-3, 3e-4)  # of q, where there is no curvature, as shares of the distance
 STEPS, TRIES = 4, 24
-FUNNEL_SLOPE, FUNNEL_RATIO = 2.5, 3.0
 
 
 def _rough_modes(target: Target, u: Tensor | None, rng: np.random.Generator) -> Modes:
@@ -132,31 +132,3 @@ def missed_by_chains(
     missed = missed_mass(target, flat, density, level, ess, modes, rng)
     several = (modes.log_mass > -1e300).sum(1) > 1
     return {"missed_mass": missed * several.numpy(), "funnel": funnel(flat, density)}
-
-
-def funnel(u: Tensor, log_density: Tensor) -> np.ndarray:
-    """How many times wider draws (r, m, p) are at one end of a funnel than at the other, or 0.
-
-    In a funnel one coordinate sets the scale of others. Then the log density rises along it by many
-    nats, while near a Gaussian the two are uncorrelated. Our moves have one scale, so they stay out
-    of the neck, and nothing says how much lies in there.
-    """
-    count, size, p = u.shape
-    result = np.zeros(count)
-    sd, mean = torch.std_mean(u, 1, keepdim=True)
-    centred = (log_density - log_density.mean(1, keepdim=True))[:, None]
-    slopes = ((centred @ (u - mean)) / (sd * size))[:, 0].abs().nan_to_num(0, 0)
-    for row, axis in (slopes > FUNNEL_SLOPE).nonzero().tolist() if p > 1 else ():
-        bands = u[row, u[row, :, axis].argsort()][: size - size % 6].view(6, -1, p)
-        quartiles = bands.quantile(torch.tensor([0.25, 0.75]).double(), dim=1)
-        widths = quartiles.diff(dim=0)[0].log()
-        if bands.shape[1] >= 3 * p:  # given the others, since a common mean hides the narrowing
-            chol = steady_cholesky(
-                moments(bands, torch.ones_like(bands[..., 0]) / bands.shape[1])[1]
-            )
-            given = restrict(chol, "diagonal").diagonal(dim1=1, dim2=2).log()
-            widths = torch.stack([widths, given], 1)
-        widening = (widths[-1] - widths[0]).abs().nan_to_num(0, 0)
-        widening[..., axis] = 0
-        result[row] = max(result[row], math.exp(widening.max()))
-    return result * (result > FUNNEL_RATIO)

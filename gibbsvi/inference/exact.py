@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from gibbsvi.inference.audit import suspects
-from gibbsvi.inference.modes import Modes
+from gibbsvi.inference.peaks import Modes
 from gibbsvi.inference.proposal import moments, steady_cholesky
 from gibbsvi.posteriors import CHAINS, Posteriors, choose, stratified
 from gibbsvi.space import Space, squared_length, whiten

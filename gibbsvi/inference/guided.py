@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.inference.modes import Modes
+from gibbsvi.inference.peaks import Modes
 from gibbsvi.inference.proposal import Mixture, moments, steady_cholesky
 from gibbsvi.target import Target
 

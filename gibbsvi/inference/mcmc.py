@@ -17,7 +17,8 @@ from torch import Tensor
 from gibbsvi.inference import hmc, tiling
 from gibbsvi.inference.audit import missed_by_chains
 from gibbsvi.inference.diagnostics import chain_diagnostics, well_mixed
-from gibbsvi.inference.modes import EXHAUSTED, Modes, find_modes
+from gibbsvi.inference.modes import EXHAUSTED, find_modes
+from gibbsvi.inference.peaks import Modes
 from gibbsvi.inference.proposal import Mixture
 from gibbsvi.inference.widening import widened
 from gibbsvi.posteriors import CHAINS, Posteriors
@@ -28,6 +29,7 @@ ESS_SHARE = 0.5  # the bulk ESS asked for by default, as a share of the draws
 MAX_WEIGHT = 8.0  # an importance weight this far above the mean marks a tail that is under-proposed
 MORE_STARTS = 4  # times as many, in the second search
 FEW_DIMENSIONS = 10  # in which draws lie near enough to a mode for its curvature to serve
+TILINGS = 3  # each costs far less than HMC
 HMC_THINNING = (1, 3, 8)
 
 
@@ -79,6 +81,7 @@ class _Attempts:
         modes = find_modes(self.target.take(rows), self.rng, starts)
         self.search_failed[rows] = modes.failed
         self.report["missed_mass"][rows] = modes.unexhausted * (modes.unexhausted > EXHAUSTED)
+        self.report["funnel"][rows] = modes.unsliced
         if widen:
             modes = widened(self.target.take(rows), modes, self.rng)
         mixture = Mixture.around(self.target.space, modes.mean, modes.chol, modes.log_mass)
@@ -128,9 +131,10 @@ def mcmc(
     if len(rows):
         widen = target.space.dimension > FEW_DIMENSIONS
         rows, mixture, modes = attempts.independent(rows, MORE_STARTS * starts, widen)
-    if len(rows) and target.space.dimension <= tiling.MAX_DIMENSION:
-        mixture = tiling.tiled(target.take(rows), mixture, rng)
-        rows, mixture, modes = attempts.propose(rows, mixture, modes, (1, 3, 10))
+    for _ in range(TILINGS if target.space.dimension <= tiling.MAX_DIMENSION else 0):
+        if len(rows):
+            mixture = tiling.tiled(target.take(rows), mixture, rng)
+            rows, mixture, modes = attempts.propose(rows, mixture, modes, (1, 3, 10))
     report = attempts.report
     if len(rows):  # HMC may stay where it is; the first sampler weighs every mode at every step
         attempts.hamiltonian(rows, mixture)

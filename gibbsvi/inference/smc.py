@@ -19,11 +19,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.inference.audit import funnel, missed_mass, suspects
+from gibbsvi.inference.audit import missed_mass, suspects
 from gibbsvi.inference.bridge import bridge
 from gibbsvi.inference.diagnostics import chain_diagnostics, well_mixed
+from gibbsvi.inference.funnels import funnel
 from gibbsvi.inference.guided import Guided, guided
-from gibbsvi.inference.modes import EXHAUSTED, Modes
+from gibbsvi.inference.modes import EXHAUSTED
+from gibbsvi.inference.peaks import Modes
 from gibbsvi.inference.smc_moves import MAX_STEP, Particles, fit_to_others, jump, move
 from gibbsvi.posteriors import CHAINS, Posteriors, choose
 from gibbsvi.target import Target
@@ -39,6 +41,7 @@ ESS_AIM, ESS_NEEDED = 0.5, 0.2  # as shares of the particles
 MIN_OVERLAP = 0.05  # below this, bridge sampling rests on too few draws; 0.5 is perfect
 GUIDED_OVERLAP = 0.4  # a path from the modes is short, and does better than a bridge to one t
 MAX_LOG_Z_ERROR = 1.0
+SHORT_PATH = 3  # stages
 MAX_PATH_GAP = 3.0  # beyond it, the particles fell into a well that the path had not weighed
 
 
@@ -177,7 +180,12 @@ def run_smc(
         modes = modes or suspects(plain, u, rng)
         level = log_z, report["log_normalizer_se"]
         report["missed_mass"] = missed_mass(plain, u, density, level, report["ess"], modes, rng)
-        report["funnel"] = funnel(u, density)
+        sampled = None
+        if isinstance(path, Guided) and modes.sliced is not None:  # a short path: the slices fit
+            sampled = modes.sliced.masked_fill(torch.from_numpy(report["stages"] > SHORT_PATH), -1)
+        report["funnel"] = funnel(u, density, sampled)
+        if modes.unsliced is not None:
+            report["funnel"] = np.maximum(report["funnel"], modes.unsliced.numpy())
         return particles, log_z, report, modes
 
     particles, log_z, report, modes = audited(target, target, None)
@@ -185,6 +193,8 @@ def run_smc(
     stuck = (found > 1) & ~_mixed(report, max(ess, ESS_NEEDED * draws))
     if not target.continuous:  # then only the path can have weighed the modes against each other
         stuck |= report["path_gap"] > MAX_PATH_GAP
+    if modes.sliced is not None:
+        stuck |= (modes.sliced >= 0).numpy()
     unstarted = (found > 0) & (report["stages"] == 0)  # the loss is infinite at the prior's draws
     rows = np.flatnonzero(((report["missed_mass"] > 0) | stuck) & np.isfinite(log_z) | unstarted)
     report["guided"] = np.isin(np.arange(len(target)), rows) * 1.0

@@ -25,7 +25,7 @@ def _relabellings(p: int) -> set[tuple[int, ...]]:
                 for order in (np.r_[1, 0, labels[2:]], np.roll(labels, 1)):
                     mapping = np.arange(p)
                     mapping[table] = table[order]
-                    found.add(tuple(mapping))
+                    found.add(tuple(mapping.tolist()))
     return found
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from gibbsvi.inference.energy import cubature
-from gibbsvi.inference.modes import Modes, lower_factor
+from gibbsvi.inference.peaks import Modes, lower_factor
 from gibbsvi.target import Target
 
 ITERATIONS = 5

@@ -9,7 +9,7 @@ from scipy import special, stats
 from torch import distributions as dist
 
 import gibbsvi
-from gibbsvi.inference.audit import funnel
+from gibbsvi.inference.funnels import funnel
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has not converged")
 NOISE = np.random.default_rng(5).normal(size=(300, 12))
@@ -156,21 +156,47 @@ def test_a_loss_may_raise_where_only_the_search_goes():
     assert fit.mean[0] == pytest.approx(0.9, abs=0.01)
 
 
-def hierarchy(centred):
-    """Group means of scale exp(theta_0), which the data leave as the prior has them."""
+def hierarchy(groups, size):
+    """Effects seen with noise of sd 1. Each group has its own log sd, which is N(0, 1)."""
 
     def loss(theta, x):
-        spread = (theta[1:] ** 2).sum() / 2 * (torch.exp(-2 * theta[0]) - 1 / 900) + 7 * theta[0]
-        return spread * centred + 0 * x[:, 0]
+        log_sd, effects = theta[:groups].repeat_interleave(size), theta[groups:]
+        prior = effects**2 / 2 * (torch.exp(-2 * log_sd) - 1 / 100) + log_sd
+        return ((x - effects) ** 2 / 2 + prior).sum(1)
 
-    return gibbsvi.Problem(loss, dist.Normal(torch.zeros(8), torch.tensor([1.5] + [30.0] * 7)))
+    widths = torch.tensor([1.0] * groups + [10.0] * groups * size)
+    return gibbsvi.Problem(loss, dist.Normal(0 * widths, widths))
 
 
 @pytest.mark.parametrize("method", ["smc", "mcmc"])
-def test_a_funnel_is_flagged_and_its_standardised_twin_is_not(method):
-    with pytest.warns(UserWarning, match="has not converged"):
-        assert not gibbsvi.fit(hierarchy(True), np.zeros(1), 1, method, draws=400).converged
-    assert gibbsvi.fit(hierarchy(False), np.zeros(1), 1, method, draws=400).converged
+def test_a_funnel_is_sampled_into_its_neck(method):
+    seen, grid = NOISE[:1, :8], np.linspace(-6, 4, 1001)
+    evidence = stats.norm.logpdf(seen.T, 0, np.hypot(1, np.exp(grid))).sum(0)
+    _, weights = by_grid(grid, evidence + stats.norm.logpdf(grid))
+    fit = gibbsvi.fit(hierarchy(1, 8), seen, 1, method, draws=1000)
+    assert fit.converged
+    assert fit.mean[0] == pytest.approx(weights @ grid, abs=0.12)
+    assert (fit.draws[:, 0] < -1.5).mean() == pytest.approx(weights[grid < -1.5].sum(), abs=0.05)
+
+
+def test_a_funnel_with_two_scales_is_flagged():
+    with pytest.warns(UserWarning, match="is a funnel"):
+        assert not gibbsvi.fit(hierarchy(2, 4), NOISE[:1, :8], 1, "smc", draws=400).converged
+
+
+def test_mcmc_visits_every_labelling_of_a_mixture():
+    data = NOISE[:150, 0] / 2 + np.repeat([-5, 1, 6], 50)
+    loss = lambda t, x: ((x - t) ** 2).amin(1).clamp(max=2)  # noqa: E731
+    fit = gibbsvi.fit(gibbsvi.Problem(loss, dist.Normal(torch.zeros(3), 2.0)), data, 1, "mcmc")
+    assert fit.converged
+    _, counts = np.unique(fit.draws.argsort(1), axis=0, return_counts=True)
+    np.testing.assert_allclose(counts / len(fit.draws), np.full(6, 1 / 6), atol=0.04)
+
+
+def test_a_narrow_well_that_the_data_do_not_point_to():
+    loss = lambda t, x: BOUNDED["tukey"](x[:, 0] - 80 * t[0])  # noqa: E731
+    fit = gibbsvi.fit(gibbsvi.Problem(loss, dist.Normal(0.0, 1.0)), NOISE[:, 0] / 4 - 560, 1)
+    assert fit.mean[0] == pytest.approx(-7, abs=0.002)
 
 
 @pytest.mark.parametrize("method", ["exact", "smc", "vi-full"])
