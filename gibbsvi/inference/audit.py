@@ -73,7 +73,7 @@ def suspects(target: Target, u: Tensor | None, rng: np.random.Generator) -> Mode
     """Places that may hold mass, found with gradients where they work. The target is untouched."""
     search = target.for_search(note_gradients=False)
     if target.continuous:
-        modes = find_modes(search, rng, STARTS)
+        modes = find_modes(search, rng, STARTS, u)
         if not (modes.failed.any() or (search.broken_heights[target.index] > -np.inf).any()):
             return modes
         return modes.beside(_rough_modes(search, u, rng))

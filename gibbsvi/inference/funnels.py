@@ -18,6 +18,7 @@ from torch import Tensor
 from gibbsvi.inference.gaussian_descent import restrict
 from gibbsvi.inference.peaks import Modes, ascend, polish
 from gibbsvi.inference.proposal import moments, steady_cholesky
+from gibbsvi.space import log_det
 from gibbsvi.target import Target
 
 STIFFENING = 2.0  # times the curvature, from one sd below a mode to one above
@@ -120,22 +121,40 @@ def _cut(search: Target, start: Tensor, axis: Tensor, values: Tensor) -> tuple[T
     return tuple(part.unflatten(0, (count, size)) for part in (mean, chol, log_mass))
 
 
-def slices(search: Target, modes: Modes, rng: np.random.Generator) -> Modes:
-    """Slices of the posteriors that are funnels at one of their two heaviest modes."""
-    space, count, p = search.space, len(search), search.space.dimension
-    axis, second = torch.full((count,), -1), torch.zeros_like(search.beta)
-    for slot in range(min(2, modes.mean.shape[1]) if p > 2 else 0):
-        rows = np.flatnonzero((axis < 0) & (modes.log_mass[:, slot] > -1e300))
+def _find_axes(
+    search: Target, modes: Modes, draws: Tensor | None, rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    """Each posterior's scale coordinate or -1, and the point at which it showed.
+
+    That is among its draws, or at one of its two heaviest modes. A mode alone may not do, since
+    the density can rise until the neck is too narrow for a float.
+    """
+    axis, start = torch.full((len(search),), -1), modes.mean[:, 0].clone()
+    slots = range(min(2, modes.mean.shape[1]))
+    places = [(modes.mean[:, k], modes.chol[:, k], modes.log_mass[:, k] > -1e300) for k in slots]
+    if draws is not None:
+        mean, covariance = moments(draws, torch.full_like(draws[..., 0], 1 / draws.shape[1]))
+        places.insert(0, (mean, steady_cholesky(covariance), mean.isfinite().all(1)))
+    for mean, chol, real in places if start.shape[1] > 2 else ():
+        rows = np.flatnonzero((axis < 0) & real)
         if len(rows):
-            mean, chol = modes.mean[rows, slot], modes.chol[rows, slot]
-            most, which = _stiffening(search.take(rows), mean, chol, rng).max(1)
-            axis[rows] = torch.where(most > 0, which, -1)
+            most, which = _stiffening(search.take(rows), mean[rows], chol[rows], rng).max(1)
+            axis[rows], start[rows] = torch.where(most > 0, which, -1), mean[rows]
+    return axis, start
+
+
+def with_slices(
+    search: Target, modes: Modes, draws: Tensor | None, rng: np.random.Generator
+) -> Modes:
+    """The modes, with slices in the place of those that lie deep in a funnel's neck."""
+    space, count, second = search.space, len(search), torch.zeros_like(search.beta)
+    axis, start = _find_axes(search, modes, draws, rng)
     rows = np.flatnonzero(axis >= 0)
     size = MAX_SLICES if len(rows) else 0
     mean, chol = modes.mean[:, :1].repeat(1, size, 1), modes.chol[:, :1].repeat(1, size, 1, 1)
     log_mass = torch.full((count, size), -torch.inf, dtype=torch.float64)
     if len(rows):
-        start, own, each = modes.mean[rows, 0], axis[rows], torch.arange(len(rows))
+        start, own, each = start[rows], axis[rows], torch.arange(len(rows))
         low, high = (space.centre[own] + side * REACH * space.scale[own] for side in (-1, 1))
         low, high = low.minimum(start[each, own]), high.maximum(start[each, own])
         for number in (SURVEY, SURVEY, size):
@@ -151,7 +170,12 @@ def slices(search: Target, modes: Modes, rng: np.random.Generator) -> Modes:
         mean[rows] = torch.where(usable[..., None], means, mean[rows])
         chol[rows] = torch.where(usable[..., None, None], chols, chol[rows])
         log_mass[rows] = masses.masked_fill(~usable, -torch.inf)
-    return Modes(mean, chol, log_mass, modes.unexhausted, axis, second)
+        narrowest = log_det(chols).masked_fill(~usable, torch.inf).amin(1, keepdim=True)
+        deep = (log_det(modes.chol[rows]) < narrowest - DEPTH) & narrowest.isfinite()
+        modes = replace(modes, log_mass=modes.log_mass.clone())
+        modes.log_mass[rows] = modes.log_mass[rows].masked_fill(deep, -torch.inf)
+    modes = modes.beside(Modes(mean, chol, log_mass, modes.unexhausted))
+    return replace(modes, sliced=axis, unsliced=second)
 
 
 def funnel(u: Tensor, log_density: Tensor, sampled: Tensor | None = None) -> np.ndarray:

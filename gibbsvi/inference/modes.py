@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.inference.funnels import MAX_SLICES, slices
+from gibbsvi.inference.funnels import MAX_SLICES, with_slices
 from gibbsvi.inference.peaks import (
     MAX_MODES,
     NEGLIGIBLE,
@@ -148,8 +148,13 @@ def _with_twins(target: Target, modes: Modes) -> Modes:
     return modes
 
 
-def find_modes(target: Target, rng: np.random.Generator, starts: int) -> Modes:
-    """The modes that hold each posterior's mass, as far as a search from `starts` finds them."""
+def find_modes(
+    target: Target, rng: np.random.Generator, starts: int, draws: Tensor | None = None
+) -> Modes:
+    """The modes that hold each posterior's mass, as far as a search from `starts` finds them.
+
+    `draws` (r, m, p) of the posteriors, if there are any yet, help to tell a funnel.
+    """
     p, search, rows = target.space.dimension, target.for_search(), np.arange(len(target))
     origins = _prior_starts(target, rng, starts)
     modes, lowest, several = _round(search, rows, origins, None, rng, starts)
@@ -168,8 +173,6 @@ def find_modes(target: Target, rng: np.random.Generator, starts: int) -> Modes:
         size = min(2 * size, 256) if p <= 2 else size
     modes = _with_twins(search, modes)
     more = shoulders(search, modes.mean, modes.chol, modes.log_mass, rng)
-    cut = slices(search, modes, rng)
-    modes = modes.beside(Modes(*more, modes.unexhausted)).beside(cut)
+    modes = with_slices(search, modes.beside(Modes(*more, modes.unexhausted)), draws, rng)
     modes = modes.heaviest(MAX_MODES + MAX_SHOULDERS + MAX_SLICES)
-    unexhausted = (modes.unexhausted + new).clamp(0, 1)
-    return replace(modes, unexhausted=unexhausted, sliced=cut.sliced, unsliced=cut.unsliced)
+    return replace(modes, unexhausted=(modes.unexhausted + new).clamp(0, 1))

@@ -57,7 +57,8 @@ class Modes:
         used = min(int(log_mass.isfinite().sum(1).max()), most)
         rows, order = torch.arange(len(order))[:, None], order[:, :used]
         let_go = self.unexhausted + log_mass.softmax(1)[:, used:].sum(1)
-        return Modes(self.mean[rows, order], self.chol[rows, order], log_mass[:, :used], let_go)
+        mean, chol = self.mean[rows, order], self.chol[rows, order]
+        return replace(self, mean=mean, chol=chol, log_mass=log_mass[:, :used], unexhausted=let_go)
 
 
 @dataclass(frozen=True)

@@ -179,6 +179,16 @@ def test_a_funnel_is_sampled_into_its_neck(method):
     assert (fit.draws[:, 0] < -1.5).mean() == pytest.approx(weights[grid < -1.5].sum(), abs=0.05)
 
 
+def test_a_funnel_whose_density_rises_without_end():
+    """The scale has a uniform prior, so the neck holds no mode that a float can resolve."""
+    seen, grid = NOISE[:1, :4], np.linspace(1e-4, 5, 2001)
+    _, weights = by_grid(grid, stats.norm.logpdf(seen.T, 0, np.hypot(1, grid)).sum(0))
+    loss = lambda t, x: ((x - t[1:]) ** 2 / 2 + (t[1:] / t[0]) ** 2 / 2 + t[0].log()).sum(1)  # noqa: E731
+    prior = dist.Uniform(torch.tensor([0.0] + [-20] * 4), torch.tensor([5.0] + [20] * 4))
+    fit = gibbsvi.fit(gibbsvi.Problem(loss, prior), seen, 1, "smc", draws=600)
+    assert (fit.draws[:, 0] < 0.2).mean() == pytest.approx(weights[grid < 0.2].sum(), abs=0.06)
+
+
 def test_a_funnel_with_two_scales_is_flagged():
     with pytest.warns(UserWarning, match="is a funnel"):
         assert not gibbsvi.fit(hierarchy(2, 4), NOISE[:1, :8], 1, "smc", draws=400).converged
