@@ -51,9 +51,9 @@ class VAE(nn.Module):
 
     def forward(self, x: Tensor, noise: Tensor) -> Pass:
         """Reconstruct `x` through z = mean + sd * noise, for standard normal `noise` (B, L)."""
-        mean, log_sd = self.encoder(x)
+        mean, log_sd = self.encoder(x.clone())  # an encoder may work in place
         z = mean + log_sd.exp() * noise
-        return Pass(self.decoder(z), mean, log_sd, z)
+        return Pass(self.decoder(z.clone()), mean, log_sd, z)
 
 
 def logit_limit(p_min: float) -> float:

@@ -28,7 +28,7 @@ def _trying(
         with own_random_state(device, 0), full_precision(device), torch.no_grad():
             probe = copy.deepcopy(vae).to(device).eval()
             x = torch.tensor(images[np.arange(_PROBES) % len(images)]).to(device)
-            mean, _ = copy.deepcopy(probe).encoder(x)
+            mean, _ = copy.deepcopy(probe).encoder(x.clone())
             yield probe, x, torch.randn(mean.shape).to(device)
     except (InputError, MemoryError, torch.OutOfMemoryError):
         raise

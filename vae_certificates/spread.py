@@ -27,10 +27,10 @@ class SpreadVAE(VAE):
         self.spread = spread
 
     def forward(self, x: Tensor, noise: Tensor) -> Pass:
-        mean, second = self.encoder(x)
+        mean, second = self.encoder(x.clone())  # an encoder may work in place
         log_sd = as_log_sd(second, self.spread)
         z = mean + log_sd.exp() * noise
-        return Pass(self.decoder(z), mean, log_sd, z)
+        return Pass(self.decoder(z.clone()), mean, log_sd, z)
 
 
 def join(encoder: nn.Module, decoder: nn.Module, spread: str) -> VAE:

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrizations, prune
 
 from gibbsvi.runs import Execution, InputError
@@ -156,3 +156,21 @@ def test_weights_behind_a_lambda_are_certified_only_as_they_are(tmp_path):
     assert loss == pytest.approx(losses_of(vae)[10:].mean(), rel=1e-4)
     with pytest.raises(InputError, match="decoder.layer.weight through a lambda"):
         certified(vae, tmp_path, sigma=0.1)
+
+
+@pytest.mark.parametrize("spread", ["sd", "log-sd"])
+@pytest.mark.parametrize("prepare", [Tensor.round_, lambda x: x.sub_(0.13).div_(0.31)])
+def test_an_encoder_that_works_in_place_is_scored_on_the_plain_images(prepare, spread, tmp_path):
+    class InPlace(nn.Linear):
+        def forward(self, x):
+            mean = super().forward(prepare(x))
+            return mean, torch.full_like(mean, 0 if spread == "sd" else -60)
+
+    grey = 0.45 + 0.5 * X
+    with own_random_state(torch.device("cpu"), 0):
+        encoder, decoder = InPlace(30, 3), nn.Linear(3, 30)
+    given = {"seen": "none", "spread": spread, "binarisation": "none", "execution": SERIAL}
+    result = certify(encoder, decoder, grey, out=tmp_path, **given)
+    p = decoder(encoder(grey.clone())[0]).sigmoid().clamp(0.005, 0.995)
+    loss = F.binary_cross_entropy(p, grey, reduction="sum").item() / len(grey)
+    assert result["empirical_nats"] == pytest.approx(loss, rel=1e-4)
