@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from gibbsvi.runs import InputError
@@ -42,9 +43,12 @@ def read_seen(
         seen = range(len(train))[seen]
     if not isinstance(seen, str | os.PathLike):
         values = _as_array(seen)
+        if _is_line_of_indices(values, train.shape[1]):
+            values = values.ravel()
         if values.ndim == 1:
             indices = _checked_indices(values, len(train))
-            return Seen(indices, (*_range_doubt(seen, values), *_split_doubt(indices, images)))
+            doubts = (*_range_doubt(seen, values), *_repeat_doubt(values, indices))
+            return Seen(indices, (*doubts, *_split_doubt(indices, images)))
         seen = values
     if copies == "keep":
         raise InputError(
@@ -61,14 +65,16 @@ def read_seen(
 
 def _as_array(seen: Any) -> np.ndarray:
     if isinstance(seen, Tensor):
-        return seen.detach().cpu().numpy()
+        tensor = seen.detach().cpu()
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
     listed = list(seen) if isinstance(seen, Set | Iterator) else seen
     try:
         values = np.asarray(listed)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(
             f"`seen` must be one flat list of indices, or one array of images of the same shape, "
-            f"but it is ragged or cannot be read as an array. Join its parts first. ({error})"
+            f"but it is ragged or cannot be read as an array. Join its parts first, and leave out "
+            f"any labels. Of a Subset of these images, give its `.indices`. ({error})"
         ) from error
     if values.ndim == 0 or values.dtype.hasobject:
         raise InputError(
@@ -76,6 +82,12 @@ def _as_array(seen: Any) -> np.ndarray:
             f"{reprlib.repr(seen)}."
         )
     return values
+
+
+def _is_line_of_indices(values: np.ndarray, pixels: int) -> bool:
+    """One row or column, as `np.where` and `Tensor.nonzero` give, that cannot be images."""
+    is_line = values.ndim == 2 and 1 in values.shape and values.shape[1] != pixels
+    return is_line and values.dtype == np.int64
 
 
 def _range_doubt(seen: Any, values: np.ndarray) -> Iterator[str]:
@@ -89,6 +101,16 @@ def _range_doubt(seen: Any, values: np.ndarray) -> Iterator[str]:
             f"seen = ({given}) is read as {len(values)} single images, not as a range, and the "
             f"images between them count as unseen. If the model saw those, the certificate does "
             f"not hold: give range({given}), or in a TOML file every index or the images' path."
+        )
+
+
+def _repeat_doubt(values: np.ndarray, indices: Indices) -> Iterator[str]:
+    """Labels, and indices that have overflowed their type, are small numbers that recur."""
+    if values.dtype != bool and len(values) > len(indices) and indices[-1] < 256:
+        yield (
+            f"The {len(values):,} numbers in `seen` name only {len(indices)} images, none past "
+            f"index {indices[-1]}. If they are labels, or indices that overflowed 8 bits, the "
+            "certificate does not hold: give the indices of all the images that the model saw."
         )
 
 
@@ -162,6 +184,8 @@ def _checked_indices(values: np.ndarray, count: int) -> Indices:
             f"The indices in `seen` must be whole numbers from 0 to {count - 1:,}, or {count:,} "
             "true-or-false values. For a range, write range(start, stop)."
         )
-    if len(values) == count > 2 and values.max() <= 1:
-        raise InputError("`seen` looks like a mask of 0s and 1s. Give booleans, or indices.")
+    if len(values) > 2 and values.max() <= 1:
+        raise InputError(
+            f"`seen` looks like a mask of 0s and 1s. Give {count:,} booleans, or indices."
+        )
     return np.unique(values).astype(np.int64)

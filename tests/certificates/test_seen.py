@@ -169,3 +169,17 @@ def test_doubts_reach_the_caller_and_the_report(seen, images, doubt, tmp_path, n
         certify(vae.encoder, vae.decoder, images, seen=seen, out=tmp_path, execution=serial)
     assert doubt in " ".join(str(each.message) for each in caught)
     assert doubt in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_what_numpy_and_torch_make_of_a_mask_names_its_images():
+    mask = np.arange(500) % 7 == 3
+    pictures = torch.tensor(INK[mask]).bfloat16()
+    for seen in (np.where(mask), np.argwhere(mask), torch.tensor(mask).nonzero(), pictures):
+        np.testing.assert_array_equal(read(seen, INK).indices, np.arange(3, 500, 7))
+
+
+def test_small_numbers_that_recur_do_not_pass_for_indices():
+    with pytest.raises(InputError, match="mask"):
+        read(np.arange(400) % 2, INK)
+    for seen in (np.arange(400) % 10, np.arange(400).astype(np.uint8)):
+        assert "labels" in read(seen, INK).doubts[0]
