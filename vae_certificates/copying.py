@@ -11,7 +11,7 @@ import copy
 import io
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 import torch
@@ -21,6 +21,8 @@ from torch.overrides import TorchFunctionMode
 
 from gibbsvi.runs import InputError
 from vae_certificates.model import VAE
+
+M = TypeVar("M", bound=nn.Module)
 
 
 class _Derived(TorchFunctionMode):
@@ -36,7 +38,7 @@ class _Derived(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def private_copy(vae: VAE, replace: Callable[[Tensor], Tensor] = torch.clone) -> VAE:
+def private_copy(vae: M, replace: Callable[[Tensor], Tensor] = torch.clone) -> M:
     """A copy on the CPU, in evaluation mode, that plain `copy.deepcopy` can copy in turn."""
     try:
         with _Derived(replace):

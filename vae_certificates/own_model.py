@@ -56,7 +56,8 @@ def prepare(
 ) -> OwnModel:
     """Load the model that the settings name, and try it on `device`."""
     spread, train = s.spread or "log-sd", images.dataset.train
-    original = _find_model(s.model, base, s.seed, spread)
+    found = _find_model(s.model, base, s.seed)
+    original = _as_vae(found, spread)
     vae = private_copy(original)
     latent_size(vae, math.prod(images.shape))
     probes.check_independence(vae, train, device)
@@ -67,17 +68,18 @@ def prepare(
     code = code_digest((vae.encoder, vae.decoder))
     seen = read_seen(s.seen, images, base, data_dir, s.copies)
     doubts = seen.doubts if s.spread else (_UNSTATED_SPREAD, *seen.doubts)
+    doubts += tuple(probes.bypassed_methods(found, train))
     return OwnModel(vae, digest([code, weights]), seen.indices, doubts, tuple(outside))
 
 
 def load_model(model: Any, base: Path, spread: str, pixels: int, device: torch.device = CPU) -> VAE:
     """A private copy, on the CPU and in evaluation mode, of the modules that `model` names."""
-    vae = private_copy(_find_model(model, base, 0, spread))
+    vae = private_copy(_as_vae(_find_model(model, base, 0), spread))
     latent_size(vae, pixels)
     return vae
 
 
-def _find_model(model: Any, base: Path, seed: int, spread: str) -> VAE:
+def _find_model(model: Any, base: Path, seed: int) -> Any:
     """The user's own objects. Fresh weights are drawn from `seed`.
 
     `model` is a pair (encoder, decoder), a module with those two attributes, a function or class
@@ -90,6 +92,10 @@ def _find_model(model: Any, base: Path, seed: int, spread: str) -> VAE:
                 found = found()
             except Exception as error:
                 raise InputError(f"Building the model failed: {error!r}") from error
+    return found
+
+
+def _as_vae(found: Any, spread: str) -> VAE:
     if hasattr(found, "encoder") and hasattr(found, "decoder"):
         found = (found.encoder, found.decoder)
     if not isinstance(found, tuple | list) or len(found) != 2:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from vae_certificates.model import VAE
 from vae_certificates.precision import full_precision
 
 _PROBES = 8
+_CPU = torch.device("cpu")
 
 
 @contextmanager
@@ -133,3 +135,31 @@ def weights_used_from_outside(vae: VAE, images: np.ndarray, device: torch.device
         nodes += parents
     named = vae.named_parameters()
     return [name for name, value in named if any(torch.equal(value, each) for each in outside)]
+
+
+def bypassed_methods(whole: object, images: np.ndarray) -> list[str]:
+    """Doubts on a module whose `encode` or `decode` does more than call the part that is certified.
+
+    A method that fails on these inputs, or samples, cannot be compared and raises none.
+    """
+    if not isinstance(whole, nn.Module):
+        return []
+    differing = []
+    with suppress(InputError), own_random_state(_CPU, 0), full_precision(_CPU), torch.no_grad():
+        probe: Any = private_copy(whole)
+        x = torch.tensor(images[np.arange(_PROBES) % len(images)])
+        mean = probe.encoder(x.clone())[0]
+        logits = probe.decoder(mean.clone())
+        checks = {"encode": (x, [mean]), "decode": (mean, [logits, logits.sigmoid()])}
+        for name, (given, accepted) in checks.items():
+            with suppress(Exception):
+                calls = (getattr(probe, name)(given.clone()) for _ in range(2))
+                first, again = (each if isinstance(each, Tensor) else each[0] for each in calls)
+                same = (_agree(first.reshape(each.shape), each, 1e-4) for each in accepted)
+                if torch.equal(first, again) and not any(same):
+                    differing.append(name)
+    return [
+        f"The model's `{name}` gives other outputs than its `{name}r`, and the certificate is for "
+        f"`{name}r` alone. Move what `{name}` adds, such as a standardisation, into `{name}r`."
+        for name in differing
+    ]

@@ -174,3 +174,18 @@ def test_an_encoder_that_works_in_place_is_scored_on_the_plain_images(prepare, s
     p = decoder(encoder(grey.clone())[0]).sigmoid().clamp(0.005, 0.995)
     loss = F.binary_cross_entropy(p, grey, reduction="sum").item() / len(grey)
     assert result["empirical_nats"] == pytest.approx(loss, rel=1e-4)
+
+
+@pytest.mark.parametrize("shift", [0, 0.13])
+def test_a_method_that_does_more_than_its_part_raises_a_doubt(shift):
+    class Whole(nn.ModuleDict):
+        def encode(self, x):
+            return self.encoder(x - shift)
+
+        def decode(self, z):
+            return self.decoder(z).sigmoid().view(-1, 5, 6)
+
+    whole = Whole(used(LAYERS["batch norm"]))
+    settings = {"dataset": IMAGES, "model": whole, "seen": "none", "spread": "sd", "prior_steps": 0}
+    (cell,) = build_cells(read_grid(settings), None)
+    assert ["`encode` gives other" in each for each in cell.own.doubts] == [True] * bool(shift)
