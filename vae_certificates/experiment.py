@@ -14,6 +14,7 @@ from gibbsvi.runs import (
     Store,
     check_keys,
     check_number,
+    enough_memory,
     run_tasks,
     say,
     time_limit,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 Location = str | os.PathLike[str]
 GPU_STACK = 16
+_SMALLER = "Use fewer or smaller images, a smaller network, or a machine with more memory."
 
 
 def run(
@@ -49,7 +51,7 @@ def run(
     model that failed has its `status` and `error` and no certificate. If `execution.stop_after`
     comes first, it reports what there is and raises `gibbsvi.runs.OutOfTime`.
     """
-    with time_limit(execution):
+    with time_limit(execution), enough_memory(_SMALLER):
         return compute(read_grid(config, budget), out, data_dir, stack, execution).table
 
 
@@ -152,7 +154,7 @@ def certify(
     if not given.get("posterior_steps"):
         defaults["sigma"] = 0
     config = defaults | given | {"dataset": images, "model": (encoder, decoder), "seen": seen}
-    with time_limit(execution):
+    with time_limit(execution), enough_memory(_SMALLER):
         results = compute(read_grid(config), out, data_dir, None, execution)
     (model,) = results.models
     if model.certificate is None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gibbsvi.runs import InputError
+from gibbsvi.runs.memory import out_of_memory
 from vae_certificates.copying import copy_without_caches, private_copy
 from vae_certificates.devices import own_random_state
 from vae_certificates.model import VAE
@@ -32,9 +33,9 @@ def _trying(
             x = torch.tensor(images[np.arange(_PROBES) % len(images)]).to(device)
             mean, _ = copy.deepcopy(probe).encoder(x.clone())
             yield probe, x, torch.randn(mean.shape).to(device)
-    except (InputError, MemoryError, torch.OutOfMemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, InputError) or out_of_memory(error):
+            raise
         advice = (
             ""
             if device.type == "cpu"

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 
-from gibbsvi.runs import InputError, digest, file_checksum
+from gibbsvi.runs import InputError, digest, enough_memory, file_checksum
 from gibbsvi.runs.store import MANIFEST
 from vae_certificates import certificate as stored
 from vae_certificates.data import DATASETS
@@ -59,6 +59,7 @@ class _Mismatch(Exception):
     """Something is so far from the certificate that checking cannot go on."""
 
 
+@enough_memory("Verify on a machine with more memory.")
 def verify(
     folder: Location,
     *,

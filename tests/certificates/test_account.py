@@ -4,10 +4,12 @@ import shutil
 
 import pandas as pd
 import pytest
+import torch
 
 from gibbsvi.runs import Execution, InputError, run_cli
 from vae_certificates import report, reporting, run, verify
 from vae_certificates.cli import app
+from vae_certificates.data import load_dataset
 
 SMALL = {"dataset": "strokes", "size": 30, "hidden": 2, "latents": 1, "batch_size": 5}
 SMALL |= {"prior_steps": 2, "posterior_steps": 1}
@@ -116,3 +118,19 @@ def test_a_missing_table_or_plan_is_not_passed_over(out):
     (out / "run.jsonl").unlink()
     with pytest.raises(InputError, match="bounds.csv cannot be checked"):
         verify(out)
+
+
+def test_memory_that_runs_out_outside_a_task_is_named_and_fails_no_certificate(out, monkeypatch):
+    def allocate(*_, **__):
+        return torch.empty(2**50)
+
+    monkeypatch.setattr("vae_certificates.cell.build_vae", allocate)
+    monkeypatch.setattr("vae_certificates.model.VAE.forward", allocate)
+    monkeypatch.setattr("vae_certificates.data.own.as_images", allocate)
+    for call in (
+        lambda: run(SMALL, out, execution=SERIAL),
+        lambda: verify(out),
+        lambda: load_dataset(torch.zeros(3, 4)),
+    ):
+        with pytest.raises(InputError, match="Memory ran out"):
+            call()

@@ -9,7 +9,7 @@ from types import MappingProxyType
 
 from numpy.typing import ArrayLike
 
-from gibbsvi.runs import InputError, check_choice
+from gibbsvi.runs import InputError, check_choice, enough_memory
 from vae_certificates.data.catalogue import CATALOGUE
 from vae_certificates.data.dataset import Dataset
 from vae_certificates.data.named import load_named, load_strokes
@@ -24,6 +24,7 @@ DATASETS: Mapping[str, str] = MappingProxyType(
 )
 
 
+@enough_memory("Images take 4 bytes a value: use fewer or smaller ones, or more memory.")
 def load_dataset(
     source: Location | ArrayLike,
     data_dir: Location | None = None,
