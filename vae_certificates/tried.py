@@ -38,7 +38,7 @@ def count_tried(store: Store) -> int:
     for path in store.folder.glob("models/*/certificate.json"):
         with suppress(*_UNREADABLE):
             certified.update(candidates(json.loads(path.read_bytes())))
-    listed = {path.stem for path in (store.folder / TRIED).glob("*.json")}
+    listed = {path.stem for path in (store.folder / TRIED).glob("[!.]*.json")}
     return max(len(listed | shown | certified), len(shown) + _count_uncertified(specs))
 
 

@@ -134,3 +134,9 @@ def test_memory_that_runs_out_outside_a_task_is_named_and_fails_no_certificate(o
     ):
         with pytest.raises(InputError, match="Memory ran out"):
             call()
+
+
+def test_the_hidden_files_that_macos_adds_to_a_copy_are_no_candidates(out):
+    for path in list(out.glob("tried/*")):
+        path.with_name(f"._{path.name}").write_bytes(b"\0\5")
+    assert len(verify(out).claims) == 4
