@@ -6,7 +6,8 @@ file names do not count. Library code counts by name alone; records carry the li
 Bytecode differs between minor versions of Python, and so does the digest.
 
 What is imported inside a function, or through a folder without `__init__.py`, is listed apart, by
-module. Stored results are named by the digest of the rest.
+module, as is what code looks up by name in its own module. Stored results are named by the digest
+of the rest.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ import hashlib
 import importlib.util
 import logging
 import os
+import re
 import sys
 import types
 from collections import ChainMap
@@ -53,8 +55,8 @@ def fingerprint(value: object) -> tuple[str, dict[str, str]]:
     loaded: dict[str, str] = {}
     try:
         own = _Walk({}, apart).digest(value)
-        while names := apart.modules.keys() - loaded.keys():
-            loaded |= {name: _Walk({}, apart).digest(apart.modules[name]) for name in names}
+        while names := (parts := apart.parts()).keys() - loaded.keys():
+            loaded |= {name: _Walk({}, apart).digest(parts[name]) for name in names}
     except RecursionError:
         raise InputError(
             "Your code refers to objects that are nested too deeply to be recognised on a later "
@@ -69,12 +71,31 @@ class _Apart:
 
     names: set[str] = field(default_factory=set)  # imported as the code runs
     counted: set[str] = field(default_factory=set)  # of those, the ones whose own file is in it
-    modules: dict[str, types.ModuleType] = field(default_factory=dict)  # in namespace packages
+    modules: dict[str, object] = field(default_factory=dict)  # or the parts that a name may reach
+    searched: dict[str, Mapping[str, Any]] = field(default_factory=dict)  # globals, read by name
+    texts: set[str] = field(default_factory=set)  # from which such a name may be made
+
+    def parts(self) -> dict[str, object]:
+        """`modules`, and the functions and classes in `searched` that the texts may name.
+
+        The others are left out, so that the script around a loss can be edited.
+        """
+        texts = self.texts if self.searched else ()
+        words = {word for text in texts for word in re.findall(r"\w+", text)}
+        return self.modules | {
+            f"{module}.{name}": item
+            for module, namespace in self.searched.items()
+            for name, item in namespace.items()
+            if isinstance(item, types.FunctionType | type)
+            and (name in words or any(len(word) > 2 and word in name for word in words))
+        }
 
     def note_imports(self, code: types.CodeType, namespace: Mapping[str, Any]) -> None:
         names = set(imported_by(code, namespace))
         self.names |= names
         self.counted |= {name for name in names & _import_names(code) if _imported_source(name)}
+        if _looks_up_by_name(code):
+            self.searched[str(namespace.get("__name__"))] = namespace
         for constant in code.co_consts:
             if isinstance(constant, types.CodeType):
                 self.note_imports(constant, namespace)
@@ -91,6 +112,12 @@ def _import_names(code: types.CodeType) -> set[str]:
     return {step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"}
 
 
+def _looks_up_by_name(code: types.CodeType) -> bool:
+    """Whether it has `globals()`, `eval` or `sys.modules[__name__]`."""
+    names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    return bool(names & {"globals", "eval"}) or ("__name__" in names and "modules" in code.co_names)
+
+
 def _is_users_namespace(module: types.ModuleType) -> bool:
     """Whether this is a folder of the user's without `__init__.py`."""
     loader = vars(module).get("__loader__")
@@ -105,6 +132,8 @@ class _Walk:
         self.known = known  # by id; it holds each object, so that no id is used again
 
     def digest(self, value: Any) -> str:
+        if type(value) is str:
+            self.apart.texts.add(value)
         if value is None or type(value) in (bool, int, float, complex, str, bytes):
             return _hash(ascii(value))
         if id(value) not in self.known:
@@ -133,6 +162,8 @@ class _Walk:
         elif isinstance(value, types.ModuleType):
             if _is_users_namespace(value):
                 self.apart.note_members(value)
+            elif "__getattr__" in vars(value) and is_user_module(value.__name__):
+                self.apart.modules[f"{value.__name__}.__getattr__"] = vars(value)["__getattr__"]
             yield from _module_parts(value)
         elif isinstance(value, type):
             yield from _class_parts(value)

@@ -17,6 +17,7 @@ FILES = {
     "kit/last.py": "def get(): return 13",
     "plain/deeper/leaf.py": "K = 14",
     "named.py": "from importlib import import_module\nK = import_module('third').K",
+    "lazy.py": "def __getattr__(name):\n    import third\n    return getattr(third, name)",
     "unused.py": "K = 15",
 }
 LOSSES = {
@@ -32,6 +33,18 @@ LOSSES = {
     "no __init__": ("import plain.deeper.leaf\ndef loss(): return plain.deeper.leaf.K", 14),
     "no __init__, late": ("def loss():\n    from plain.deeper import leaf\n    return leaf.K", 14),
     "by name": ("import importlib\ndef loss(): return importlib.import_module('named').K", 11),
+    "globals": ("from kit.last import get\ndef loss(): return globals()['get']()", 13),
+    "a computed name, in a script": (
+        "from unused import K\nfrom kit.last import get as rho_huber\ndef main(): return K\n"
+        "def loss(kind='huber'): return globals()[f'rho_{kind}']()",
+        13,
+    ),
+    "eval": ("from first import get\ndef loss(): return eval('get')()", 11),
+    "own module": (
+        "import sys\nfrom first import get\ndef loss(): return sys.modules[__name__].get()",
+        11,
+    ),
+    "a lazy module": ("import lazy\ndef loss(): return lazy.K", 11),
 }
 
 
