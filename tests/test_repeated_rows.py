@@ -71,7 +71,7 @@ def test_a_resample_with_near_misses_is_doubted(features):
     rng = np.random.default_rng(0)
     x = features(rng)
     table = rng.choice(np.c_[x, rng.choice([-1, 1], len(x))], 600)
-    assert f"{len(x)} distinct ones" in repeats_notice(table)
+    assert f"{len(np.unique(table, axis=0))} distinct ones" in repeats_notice(table)
     with pytest.warns(UserWarning, match="resampled"):
         assert "resampled" in gibbsvi.fit_table(table, lam=0.01).notices[-1]
 
@@ -122,3 +122,29 @@ def test_a_fit_is_not_begun_for_a_folder_that_cannot_take_it(tmp_path, capsys):
     (tmp_path / "file").touch()
     assert run_cli(app, ["fit", "never-read.csv", "--out", str(tmp_path / "file" / "out")]) == 2
     assert "Cannot write results in" in capsys.readouterr().err
+
+
+def patients(rng, n):
+    whole = rng.integers([18, 90, 0, 150], [80, 160, 2, 300], (n, 4))
+    return np.c_[whole, rng.normal(26, 4, n).round(1), rng.random(n) < 0.3]
+
+
+IDENTIFIERS = {
+    "with gaps": lambda rng: rng.choice(5000, 600, replace=False),
+    "time": lambda rng: np.sort(rng.random(600)),
+    "number of the copy": lambda rng: np.arange(600) // 60,
+}
+
+
+@pytest.mark.parametrize("make", IDENTIFIERS.values(), ids=IDENTIFIERS)
+def test_copies_behind_an_identifier_are_doubted(make):
+    rng = np.random.default_rng(5)
+    notice = repeats_notice(np.c_[make(rng), np.tile(patients(rng, 60), (10, 1))])
+    assert "540 of the 600 rows are copies of others but for column 0" in notice
+    for honest in (patients(rng, 600), rng.integers(1, 6, (600, 3))):
+        assert repeats_notice(np.c_[make(rng), honest]) is None
+
+
+def test_one_row_that_was_copied_often_is_doubted():
+    rows = patients(np.random.default_rng(6), 500)
+    assert "Row 7 (counting from 0) occurs 101" in repeats_notice(rows[[*range(500), *[7] * 100]])

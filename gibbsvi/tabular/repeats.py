@@ -29,6 +29,8 @@ FEW_NEAR_MISSES, MANY_NEAR_MISSES = 0.25, 10.0  # rows within two columns, for e
 BUDGET = 10**8  # comparisons of values; past it, a sample of the repeated rows is examined
 FEWEST_EXAMINED = 16
 FEWEST_KINDS, OFTEN = 8, 3.0  # distinct rows, and their mean count, that can raise a doubt
+MANY_COPIES, UNLIKELY = 10, 1e-4  # a row's count, and its chance, that raise a doubt by themselves
+HIDDEN_SHARE = 0.1  # of the rows: so many copies behind an identifier raise a doubt
 
 
 def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -67,6 +69,61 @@ def repeats_notice(rows: np.ndarray) -> str | None:
 
 
 def resample_doubt(rows: np.ndarray) -> str | None:
+    """A warning for signs of copies that are too weak a ground for dropping rows."""
+    if len(rows) < 2 or not np.size(rows):
+        return None
+    rows = np.asarray(rows, dtype=float).reshape(len(rows), -1)
+    return _even_counts_doubt(rows) or _identifier_doubt(rows) or _frequent_row_doubt(rows)
+
+
+def _identifier_doubt(rows: np.ndarray) -> str | None:
+    """Copies that only an identifier, a time stamp or the number of the copy tells apart."""
+    marks = [j for j in range(rows.shape[1] - 1) if _may_identify(rows[:, j])]
+    if all(_numbers_the_rows(rows[:, j]) for j in marks) or rows.shape[1] - len(marks) < 2:
+        return None
+    surplus = copies(np.delete(rows, marks, axis=1))
+    if surplus.mean() < HIDDEN_SHARE:
+        return None
+    return (
+        f"{surplus.sum():,} of the {len(rows):,} rows are copies of others but for column "
+        f"{' and '.join(map(str, marks))} (of the features, counting from 0). If that only "
+        "numbers or dates them, the certificate is too small: leave it out of the features."
+    )
+
+
+def _may_identify(column: np.ndarray) -> bool:
+    """Whether it rises down the table, or holds whole numbers that all differ."""
+    if not np.isfinite(column).all():
+        return False
+    rises = column[0] < column[-1] and (np.diff(column) >= 0).all()
+    return bool(rises or ((column % 1 == 0).all() and len(np.unique(column)) == len(column)))
+
+
+def _frequent_row_doubt(rows: np.ndarray) -> str | None:
+    """A few rows that recur often among many that do not, as when a rare class was oversampled."""
+    distinct, kind, counts = _distinct(rows)
+    frequent = np.argsort(-counts)[:FEWEST_EXAMINED]
+    frequent = frequent[counts[frequent] >= MANY_COPIES * np.median(counts)]
+    if not len(frequent):
+        return None
+    codes, surprises = _columns(distinct, counts, frequent)
+    for row, surprise in zip(frequent, surprises, strict=True):
+        others = np.where(np.arange(len(counts)) == row, 0, counts / (counts[row] - 1))
+        if _match_chance(codes != codes[row], others, surprise) < UNLIKELY:
+            return (
+                f"Row {np.argmax(kind == row):,} (counting from 0) occurs {counts[row]:,} times, "
+                "although other rows seldom come near it. If it was copied, the certificate is "
+                "not about new data: fit the table without the copies."
+            )
+    return None
+
+
+def _match_chance(differs: np.ndarray, others: np.ndarray, surprises: np.ndarray) -> float:
+    """The p-value of a row's matches. `others` are the other rows' counts for each match."""
+    return min(ALLOWANCE * float(others @ np.exp(-(differs @ surprises))), 1.0)
+
+
+def _even_counts_doubt(rows: np.ndarray) -> str | None:
     """A warning for a few rows that recur equally often, on no grid: the counts of a resample.
 
     Kinds of case that are equally common look the same, so this is no ground for dropping rows.
@@ -132,7 +189,7 @@ def _isolated(distinct: np.ndarray, counts: np.ndarray) -> np.ndarray:
         row = repeated[index]
         differs, others = codes != codes[row], counts / (counts[row] - 1)
         others[row] = 0
-        chance[index] = min(ALLOWANCE * others @ np.exp(-(differs @ surprises[index])), 1.0)
+        chance[index] = _match_chance(differs, others, surprises[index])
         near[index] = others @ (differs[:, surprises[index] > 0].sum(1) <= 2)
 
     level = _telling_level(chance[sample], len(counts) * len(sample) / len(repeated))
