@@ -13,12 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gibbsvi.batching import Blocks, Forgiving, mean_loss
 from gibbsvi.inference.scouts import log_uniform
 from gibbsvi.probe import ROUNDING, check_range
 from gibbsvi.problem import Problem
 from gibbsvi.target import make_target
 
 PRIOR_DRAWS, PRIOR_ROWS = 4096, 512
+WORTH_COMPILING = 10**6  # losses
 STRETCH = (1.0, 10.0)  # of half of the prior's draws, about its centre
 
 
@@ -33,17 +35,19 @@ def check_range_at(problem: Problem, data: np.ndarray, u: Tensor) -> None:
 
     def overshoot(theta: Tensor, x: Tensor) -> Tensor:
         losses = torch.as_tensor(problem.loss(theta, x)).double()
-        return (losses - top * (1 + ROUNDING)).clamp(min=0) + (-losses - top * ROUNDING).clamp(
-            min=0
-        )
+        return ((losses - top / 2).abs() - top * (0.5 + ROUNDING)).clamp(min=0)
 
     with warnings.catch_warnings(action="ignore"):
-        target = make_target(replace(problem, loss=overshoot), data, 1.0, continuous=False)
-        outside = target.for_search().risk_blocks(u, target.index) > 0
+        index, theta = np.arange(len(data)), problem._space.to_theta(u)
+        if u.shape[:2].numel() * data.shape[1] > WORTH_COMPILING:
+            target = make_target(replace(problem, loss=overshoot), data, 1.0, continuous=False)
+            outside = target.for_search().risk_blocks(u, index) > 0
+        else:
+            blocks = Blocks(mean_loss(overshoot), torch.tensor(data), additive=True)
+            outside = Forgiving(blocks)(theta, index) > 0
         for row, point in outside.nonzero()[:8].tolist():
-            theta = problem._space.to_theta(u[row, point])
-            losses = torch.as_tensor(problem.loss(theta, torch.tensor(data[row])))
-            check_range(losses.double(), top, theta)
+            losses = torch.as_tensor(problem.loss(theta[row, point], torch.tensor(data[row])))
+            check_range(losses.double(), top, theta[row, point])
 
 
 def check_range_under_prior(problem: Problem, data: np.ndarray) -> None:

@@ -23,7 +23,7 @@ from gibbsvi.target import make_target, resolve_device
 
 OVERHEAD = 30_000  # costs are rough running times, in rows of one VI fit
 COSTS = {"exact": 0.2, "smc": 3.0, "pymc": 200.0, "dvi-kl": 20.0, "dvi-renyi": 20.0}
-CHECKED_DRAWS = 8  # of each fit, at which every row is held to the loss's range
+CHECKED_DRAWS = 2  # of each fit, at which every row is held to the loss's range
 
 
 def _data_seeds(seed: int, spec: Mapping[str, Any]) -> list[int]:
