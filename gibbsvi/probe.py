@@ -126,6 +126,8 @@ def _jumps(risk: Callable[[Tensor], Tensor], start: Tensor, end: Tensor) -> bool
         points, values = points.detach(), values.detach()
         explained = ((slopes[:, 1:] + slopes[:, :-1]) * points.diff(dim=1)).sum(-1) / 2
         gap, cell = (values.diff(dim=1) - explained).abs().nan_to_num(0, 0).max(1)
+        if gap.max() < 1e-9:
+            return False
         gaps.append(gap)
         each = torch.arange(len(start))
         start, end = points[each, cell], points[each, cell + 1]

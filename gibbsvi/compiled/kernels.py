@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
 import struct
 from collections.abc import Callable, Sequence
@@ -11,11 +12,16 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import torch
 
 from gibbsvi.compiled.terms import Term, choose, in_order, known_sign
 from gibbsvi.runs.machine_code import assemble
 
 WIDTHS = (16, 4, 1)  # rows at a time; the narrower loops take what is left over
+WIDEST, SHORT = (
+    64,
+    60,
+)  # rows at a time with AVX-512's 32 registers, for one formula of so few terms
 CHUNK_BYTES = 24 * 2**10  # of rows, which stay in the L1 cache while every point passes over them
 _LIBM = {"log": 1, "log1p": 1, "tanh": 1, "erf": 1, "sin": 1, "cos": 1, "pow": 2}
 _LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
@@ -171,9 +177,19 @@ class _Program:
         ]
         return _Program(results, p, (*steps, *(place[result] for result in results)))
 
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """A short formula is one chain of steps that wait for each other, so more rows fit in."""
+        terms = in_order(self.results)
+        short = len(self.results) == 1 and len(terms) <= SHORT
+        short = short and not any(term.op in _LIBM for term in terms)
+        wide = short and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        return (WIDEST, *WIDTHS) if wide else WIDTHS
+
     def source(self) -> str:
         library = [f"declare double @{f}({', '.join(['double'] * n)})" for f, n in _LIBM.items()]
-        return "\n".join([_function(self.results, self.p, lanes) for lanes in WIDTHS] + library)
+        loops = [_function(self.results, self.p, lanes) for lanes in self.widths]
+        return "\n".join(loops + library)
 
 
 @lru_cache(maxsize=64)
@@ -182,13 +198,17 @@ def _compile(program: _Program) -> tuple[Any, dict[int, Callable[..., None]]]:
     engine = assemble(program.source())
     pointer, integer = ctypes.c_void_p, ctypes.c_int64
     signature = ctypes.CFUNCTYPE(None, pointer, integer, pointer, integer, integer, pointer)
-    return engine, {w: signature(engine.get_function_address(f"sum{w}")) for w in WIDTHS}
+    return engine, {w: signature(engine.get_function_address(f"sum{w}")) for w in program.widths}
 
 
-def _pieces(n: int, k: int) -> list[tuple[int, int, int]]:
+def _pieces(n: int, k: int, widths: tuple[int, ...]) -> list[tuple[int, int, int]]:
     """(width, first row, rows) of the calls that cover a data set."""
-    pieces, start, most = [], 0, WIDTHS[0] * max(8, CHUNK_BYTES // (8 * k * WIDTHS[0]))
-    for width in WIDTHS:
+    pieces, start, most = (
+        [],
+        0,
+        widths[0] * max(128 // widths[0], CHUNK_BYTES // (8 * k * widths[0])),
+    )
+    for width in widths:
         while length := min(most, (n - start) // width * width):
             pieces.append((width, start, length))
             start += length
@@ -211,11 +231,12 @@ class Kernel:
         if (count, p, k) != (len(index), self.p, self.k):
             raise ValueError(f"shapes {theta.shape} and {columns.shape} do not fit the kernel")
         out = np.zeros((count, m, self.size))
-        pieces = _pieces(n, k)
+        pieces = _pieces(n, k, tuple(self._loops))
         points, sums, gap = theta.ctypes.data, out.ctypes.data, columns.strides[1] // 8
         data_sets = columns.ctypes.data + columns.strides[0] * np.arange(len(columns))[index]
-        for data in data_sets.tolist() if m else []:
+        for data, rows in itertools.groupby(data_sets.tolist() if m else []):
+            many = m * len(list(rows))  # adjacent rows of one data set share a call
             for width, start, length in pieces:
-                self._loops[width](points, m, data + 8 * start, gap, length, sums)
-            points, sums = points + 8 * m * p, sums + 8 * m * self.size
+                self._loops[width](points, many, data + 8 * start, gap, length, sums)
+            points, sums = points + 8 * many * p, sums + 8 * many * self.size
         return np.divide(out, n, out=out)

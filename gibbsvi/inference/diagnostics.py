@@ -7,10 +7,18 @@ are computed here because ArviZ loops over variables and takes longer than a who
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 from scipy import fft, special
 
 MAX_R_HAT = 1.03
+IN_CACHE = 2**15  # values that are ranked at once
+
+
+@lru_cache(maxsize=4)
+def _quantiles(size: int) -> np.ndarray:
+    return special.ndtri((np.arange(2, 2 * size + 1) / 2 - 3 / 8) / (size + 1 / 4))
 
 
 def _normal_scores(ordered: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -20,10 +28,9 @@ def _normal_scores(ordered: np.ndarray, places: np.ndarray) -> np.ndarray:
     np.not_equal(ordered[:, 1:], ordered[:, :-1], out=starts_run[:, 1:])
     first = np.flatnonzero(starts_run)
     lengths = np.diff(first, append=ordered.size)
-    twice_rank = 2 * np.tile(np.arange(size), len(ordered))[first] + lengths - 1
-    quantiles = special.ndtri((np.arange(2, 2 * size + 1) / 2 - 3 / 8) / (size + 1 / 4))
+    twice_rank = 2 * (first % size) + lengths - 1
     scores = np.empty(ordered.size)
-    scores[places.ravel()] = np.repeat(quantiles[twice_rank], lengths)
+    scores[places.ravel()] = np.repeat(_quantiles(size)[twice_rank], lengths)
     return scores
 
 
@@ -76,6 +83,10 @@ def chain_diagnostics(draws: np.ndarray) -> dict[str, np.ndarray]:
 
     Chains that never move have an ESS of 0 and an infinite R-hat.
     """
+    if draws.size > IN_CACHE and len(draws) > 1:
+        blocks = np.array_split(draws, min(len(draws), -(-draws.size // IN_CACHE) + 1))
+        parts = [chain_diagnostics(block) for block in blocks]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     chains = np.moveaxis(draws, -1, 1)
     half = chains.shape[-1] // 2
     split = np.concatenate([chains[..., :half], chains[..., -half:]], axis=-2)

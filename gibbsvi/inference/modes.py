@@ -94,7 +94,9 @@ def _round(
     low, low_owner = valleys(target.take(rows), rng, starts)
     owner = np.concatenate([rows.repeat(origins.shape[1]), rows[low_owner]])
     flat = torch.arange(len(owner)) >= len(owner) - len(low)
-    climbs = ascend(target, owner, torch.cat([origins.flatten(0, 1), low]), flat)
+    together = np.argsort(owner, kind="stable")  # a data set is then read once for all its climbs
+    owner, flat = owner[together], flat[together]
+    climbs = ascend(target, owner, torch.cat([origins.flatten(0, 1), low])[together], flat)
     peaks, minimisers = climbs.take(~flat), climbs.take(flat)
     if modes is None:
         best = peaks.take(by_owner(peaks.owner, peaks.height, count)[0][:, 0])

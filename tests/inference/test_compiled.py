@@ -114,7 +114,7 @@ def test_other_losses_are_left_to_torch(name):
     assert check_against_torch(LEFT_TO_TORCH[name], continuous=True) is Blocks
 
 
-@pytest.mark.parametrize("n", [1, 2, 3, 4, 15, 16, 17, 64, 20_007])
+@pytest.mark.parametrize("n", [1, 2, 3, 4, 15, 16, 17, 63, 64, 85, 20_007])
 @pytest.mark.parametrize("loss", [SMOOTH["welsch"], LEFT_TO_TORCH["no rule"]])
 def test_every_row_counts_once(loss, n):
     check_against_torch(loss, continuous=True, n=n)
