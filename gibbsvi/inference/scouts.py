@@ -21,6 +21,7 @@ WIDER = (1.0, 1e3)  # times the prior's scale
 ABSOLUTE = (0.03, 300.0)  # scales of u, whatever the prior's is
 FEW_COLUMNS = 12  # up to which regressions are also fitted to a few rows, which may hold no outlier
 SUBSETS = 3  # of the columns, tried as features beside the last ones
+LATTICE, TAILS = 89, 5.5  # points, and how far they go, in the prior's scales
 PLATEAU = 0.9  # if no scout is below this share of their usual risk, none has met a well
 SWEEP, REACH = 2048, (1.5, 60.0)  # scouts sent then, and how far, in the prior's scales
 CONTENDERS = 6  # for each valley sought
@@ -100,6 +101,13 @@ def _from_data(target: Target, rng: np.random.Generator, size: int) -> Tensor:
     return u * (1 + 1e-9 * standard_normal(rng, *u.shape))  # losses have cusps at the data
 
 
+def _lattice(space: Space) -> Tensor:
+    """(LATTICE, p): points spread evenly over the prior and its near tails, for p <= 2."""
+    steps = torch.arange(LATTICE).double() + 0.5
+    uniform = torch.stack([steps / LATTICE, (steps * (5**0.5 - 1) / 2).frac()], 1)
+    return space.centre + space.scale * TAILS * (2 * uniform[:, : space.dimension] - 1)
+
+
 def _sweep(space: Space, rng: np.random.Generator) -> Tensor:
     """(SWEEP, p): opposite points at evenly rising distances, which leave no gap if p = 1."""
     z = standard_normal(rng, SWEEP // 2, space.dimension)
@@ -120,6 +128,8 @@ def valleys(target: Target, rng: np.random.Generator, most: int) -> tuple[Tensor
     """
     effort = most * (2 if target.space.dimension <= 2 else 1)
     points = wide_draws(target.space, rng, len(target), 10 * effort)
+    if target.space.dimension <= 2:
+        points = torch.cat([points, _lattice(target.space).expand(len(target), -1, -1)], 1)
     if target.known.summarise is None:
         points = torch.cat([points, _from_data(target, rng, 4 * effort)], 1)
     risks = target.risk(points)

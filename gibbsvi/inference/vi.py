@@ -52,10 +52,16 @@ def _prior_start(target: Target, family: str) -> Candidates:
 
 
 def _mode_starts(
-    target: Target, family: str, nodes: Tensor | None, rng: np.random.Generator, starts: int
+    target: Target,
+    family: str,
+    nodes: Tensor | None,
+    rng: np.random.Generator,
+    starts: int,
+    by_kl: bool,
 ) -> tuple[Candidates, np.ndarray, np.ndarray]:
     """A candidate at each heavy mode, and one at the prior where a broad Gaussian could compete.
 
+    Under another penalty than KL it always could, since the modes' masses then say nothing.
     Returns them, their posteriors' numbers, and for which posteriors the search failed.
     """
     modes = find_modes(target, rng, starts)
@@ -63,7 +69,7 @@ def _mode_starts(
     found[:, starts * (4 if p <= 2 else 1) :] = False
     broad = _prior_start(target, family)
     energy = energy_of(target, penalties.kl, nodes)(broad.mean, broad.chol, np.arange(len(target)))
-    competes = energy + modes.log_mass[:, 0] < 10 + p
+    competes = (energy + modes.log_mass[:, 0] < 10 + p) | (not by_kl)
     owner = torch.cat([found.nonzero()[:, 0], competes.nonzero()[:, 0]]).numpy()
     frame = torch.cat([modes.chol[found], broad.chol[competes]])
     mean = torch.cat([modes.mean[found], broad.mean[competes]])
@@ -147,7 +153,7 @@ def vi(
     nodes = None if target.gaussian_blocks else cubature(rng, node_count(p), p, count)
     failed = np.zeros(count, bool)
     if target.continuous:
-        fits, owner, failed = _mode_starts(target, family, nodes, rng, starts)
+        fits, owner, failed = _mode_starts(target, family, nodes, rng, starts, by_kl=not rescale)
     else:
         fits, owner = _cooled_starts(target, family, rng, starts)
     energy = energy_of(target.take(owner), penalty, None if nodes is None else nodes[owner])

@@ -203,6 +203,16 @@ def test_mcmc_visits_every_labelling_of_a_mixture():
     np.testing.assert_allclose(counts / len(fit.draws), np.full(6, 1 / 6), atol=0.04)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_periodic_loss_has_modes_in_the_priors_tails(seed):
+    data, grid = np.c_[NOISE[:, 0].round(), NOISE[:, 1] / 2], np.linspace(-12, 12, 4001)
+    losses = (1 - np.cos(data[:, 1] - grid[:, None] * data[:, 0])).sum(1)
+    _, weights = by_grid(grid, stats.norm.logpdf(grid, 0, 2.5) - losses)
+    loss = lambda t, x: 1 - (x[:, 1] - t[0] * x[:, 0]).cos()  # noqa: E731
+    fit = gibbsvi.fit(gibbsvi.Problem(loss, dist.Normal(0.0, 2.5)), data, 1, "mcmc", seed)
+    assert (abs(fit.draws) > 3).mean() == pytest.approx(weights[abs(grid) > 3].sum(), abs=0.025)
+
+
 def test_a_narrow_well_that_the_data_do_not_point_to():
     loss = lambda t, x: BOUNDED["tukey"](x[:, 0] - 80 * t[0])  # noqa: E731
     fit = gibbsvi.fit(gibbsvi.Problem(loss, dist.Normal(0.0, 1.0)), NOISE[:, 0] / 4 - 560, 1)
