@@ -24,6 +24,7 @@ SUBSETS = 3  # of the columns, tried as features beside the last ones
 LATTICE, TAILS = 89, 5.5  # points, and how far they go, in the prior's scales
 PLATEAU = 0.9  # if no scout is below this share of their usual risk, none has met a well
 SWEEP, REACH = 2048, (1.5, 60.0)  # scouts sent then, and how far, in the prior's scales
+MARGIN = 5.0  # nats
 CONTENDERS = 6  # for each valley sought
 
 
@@ -116,9 +117,14 @@ def _sweep(space: Space, rng: np.random.Generator) -> Tensor:
     return space.centre + space.scale * torch.cat([z, -z])
 
 
-def _lowest(points: Tensor, risks: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    risks, order = risks.topk(count, largest=False)
-    return points.take_along_dim(order[..., None], 1), risks
+def _lowest(target: Target, points: Tensor, risks: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """By risk, but last where the prior is so thin that not even a risk of 0 would make up."""
+    heights, prior = -target.beta[:, None] * risks, target.space.log_prior(points)
+    best = (heights + prior).nan_to_num(-torch.inf).amax(1, keepdim=True)
+    ceiling = 2 * heights.amax(1, keepdim=True).clamp(min=0)  # where losses can be negative
+    hopeless = (best - MARGIN - ceiling - prior).nan_to_num(0, 0, 0).clamp(min=0)
+    order = (heights - hopeless).topk(count).indices
+    return points.take_along_dim(order[..., None], 1), risks.gather(1, order)
 
 
 def valleys(target: Target, rng: np.random.Generator, most: int) -> tuple[Tensor, np.ndarray]:
@@ -134,12 +140,12 @@ def valleys(target: Target, rng: np.random.Generator, most: int) -> tuple[Tensor
         points = torch.cat([points, _from_data(target, rng, 4 * effort)], 1)
     risks = target.risk(points)
     lost = np.flatnonzero(risks.amin(1) >= PLATEAU * risks.median(1).values)
-    points, risks = _lowest(points, risks, CONTENDERS * effort)
+    points, risks = _lowest(target, points, risks, CONTENDERS * effort)
     if len(lost):
         more = _sweep(target.space, rng).expand(len(lost), -1, -1)
         pooled = torch.cat([risks[lost], target.take(lost).risk(more)], 1)
         points[lost], risks[lost] = _lowest(
-            torch.cat([points[lost], more], 1), pooled, risks.shape[1]
+            target.take(lost), torch.cat([points[lost], more], 1), pooled, risks.shape[1]
         )
     left, found, owners = risks < torch.inf, [points[:0, 0]], [np.zeros(0, int)]
     for _ in range(most):

@@ -42,7 +42,7 @@ MIN_OVERLAP = 0.05  # below this, bridge sampling rests on too few draws; 0.5 is
 GUIDED_OVERLAP = 0.4  # a path from the modes is short, and does better than a bridge to one t
 MAX_LOG_Z_ERROR = 1.0
 SHORT_PATH = 3  # stages
-MAX_PATH_GAP = 3.0  # beyond it, the particles fell into a well that the path had not weighed
+MAX_PATH_GAP = 3.0  # beyond it, the particles fell into a well late, and may not have filled it
 
 
 def _next_rise(risk: Tensor, remaining: Tensor) -> Tensor:
@@ -191,8 +191,7 @@ def run_smc(
     particles, log_z, report, modes = audited(target, target, None)
     found = (modes.log_mass > -1e300).sum(1).numpy()
     stuck = (found > 1) & ~_mixed(report, max(ess, ESS_NEEDED * draws))
-    if not target.continuous:  # then only the path can have weighed the modes against each other
-        stuck |= report["path_gap"] > MAX_PATH_GAP
+    stuck |= (report["path_gap"] > MAX_PATH_GAP) & ((found > 0) | (not target.continuous))
     if modes.sliced is not None:
         stuck |= (modes.sliced >= 0).numpy()
     unstarted = (found > 0) & (report["stages"] == 0)  # the loss is infinite at the prior's draws
