@@ -33,6 +33,13 @@ def test_the_findings_follow_from_the_bound_tables(dataset, tmp_path, monkeypatc
     assert {file.name for file in tmp_path.glob("*.png")} == {"figure1.png", "figure2.png"}
 
 
+def test_the_manual_gives_the_counts_of_the_random_cases():
+    counts = pd.read_csv(RESULTS / "differential" / "counts.csv", index_col=0).loc["all fits"]
+    page = (ROOT / "docs" / "methods.md").read_text("utf-8").partition("| Outcome | Fits |")[2]
+    order = ["right", "flagged", "refused", "no reference", "wrong and converged", "cases"]
+    assert re.findall(r"\| \**([\d,]+)\** \|", page) == [f"{counts[name]:,}" for name in order]
+
+
 def test_the_manual_gives_the_tables_verdicts():
     mnist, omniglot = (pd.read_csv(RESULTS / "vae_paper" / d / "findings.csv") for d in DATASETS)
     rows = zip(mnist["finding"], mnist["verdict"], omniglot["verdict"], strict=True)
