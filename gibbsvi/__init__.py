@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gibbsvi import bounds, theory
-    from gibbsvi.fitting import Fit, fit
-    from gibbsvi.inference.pymc_models import sample_tempered
-    from gibbsvi.problem import Problem
+    from gibbsvi.core.problem import Problem
+    from gibbsvi.fitting.fit import Fit, fit
+    from gibbsvi.fitting.table import fit_table
+    from gibbsvi.inference.pymc.models import sample_tempered
     from gibbsvi.problems.catalogue import builtin
     from gibbsvi.problems.table import table_problem
     from gibbsvi.runs import Execution, InputError
     from gibbsvi.study.report import Study, load_study
     from gibbsvi.study.run import rate_study, run_study
-    from gibbsvi.table_fit import fit_table
 
 __version__ = "0.1.0"
 
@@ -40,17 +40,17 @@ __all__ = [
 
 _HOMES = {
     "Execution": "runs",
-    "Fit": "fitting",
+    "Fit": "fitting.fit",
     "InputError": "runs",
-    "Problem": "problem",
+    "Problem": "core.problem",
     "Study": "study.report",
     "builtin": "problems.catalogue",
-    "fit": "fitting",
-    "fit_table": "table_fit",
+    "fit": "fitting.fit",
+    "fit_table": "fitting.table",
     "load_study": "study.report",
     "rate_study": "study.run",
     "run_study": "study.run",
-    "sample_tempered": "inference.pymc_models",
+    "sample_tempered": "inference.pymc.models",
     "table_problem": "problems.table",
 }
 

@@ -161,7 +161,7 @@ def fit(
     arguments = dict(locals())
     if out is not None:
         check_writable(out)
-    from gibbsvi.table_fit import fit_table, print_fit
+    from gibbsvi.fitting.table import fit_table, print_fit
 
     del arguments["out"]
     with warnings.catch_warnings():

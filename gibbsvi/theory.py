@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.batching import pointwise
-from gibbsvi.fitting import DRAWS, check_lam, check_seed
-from gibbsvi.inference import penalties
+from gibbsvi.core.losses.batching import pointwise
+from gibbsvi.core.posteriors import CHAINS, gaussian_draws
+from gibbsvi.core.problem import Problem
+from gibbsvi.core.target import risk_target
+from gibbsvi.evaluation.oracle import has_oracle, oracle_value
+from gibbsvi.fitting.fit import DRAWS, check_lam, check_seed
 from gibbsvi.inference.methods import METHODS, check_pairing, method_options
+from gibbsvi.inference.numerics import penalties
 from gibbsvi.inference.smc import run_smc
-from gibbsvi.oracle import has_oracle, oracle_value
-from gibbsvi.posteriors import CHAINS, gaussian_draws
-from gibbsvi.problem import Problem
 from gibbsvi.runs import InputError, check_choice, check_number
 from gibbsvi.study.slopes import slope_weights
-from gibbsvi.target import risk_target
 
 __all__ = ["PriorMass", "extended_prior_mass", "oracle_bound", "prior_mass"]
 

@@ -14,8 +14,8 @@ from differential_reference import Reference, reference
 from differential_rules import Gaussians, outside_support, sampler_faults
 
 import gibbsvi
+from gibbsvi.core.target import make_target
 from gibbsvi.runs import InputError
-from gibbsvi.target import make_target
 
 OUTCOMES = ("right", "flagged", "refused", "crashed", "wrong and converged", "no reference")
 SAMPLERS = ("exact", "smc", "mcmc", "pymc")

@@ -33,14 +33,14 @@ from gibbsvi.runs import (
     run_cli,
     run_tasks,
 )
-from vae_certificates.cell import Cell, build_cells
-from vae_certificates.certificate import Networks, measure, seeds_for
-from vae_certificates.claims import claim
+from vae_certificates.certification.certificate import Networks, measure, seeds_for
+from vae_certificates.certification.claims import claim
+from vae_certificates.certification.weights import draw_weights, weights_of
 from vae_certificates.data import strokes
-from vae_certificates.grid import read_grid
-from vae_certificates.settings import BOUNDS
+from vae_certificates.experiment.candidate import Cell, build_cells
+from vae_certificates.experiment.grid import read_grid
+from vae_certificates.experiment.settings import BOUNDS
 from vae_certificates.training import train
-from vae_certificates.weights import draw_weights, weights_of
 
 SETTINGS = {
     "hidden": 24,

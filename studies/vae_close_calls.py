@@ -24,7 +24,7 @@ from vae_findings import (
 from vae_readings import Config, Study, grid_of
 
 from gibbsvi.report import write_table
-from vae_certificates.grid import read_grid
+from vae_certificates.experiment.grid import read_grid
 
 SEEDS = (0, 1, 2)
 

@@ -9,12 +9,12 @@ import pandas as pd
 import torch
 from vae_readings import Config
 
-from vae_certificates.cell import Cell, build_cells
+from vae_certificates.certification.scoring import score, score_stochastic
 from vae_certificates.data import strokes
-from vae_certificates.grid import read_grid
-from vae_certificates.plan import training_spec
-from vae_certificates.scoring import score, score_stochastic
-from vae_certificates.stages import stacks
+from vae_certificates.experiment.candidate import Cell, build_cells
+from vae_certificates.experiment.grid import read_grid
+from vae_certificates.experiment.plan import training_spec
+from vae_certificates.experiment.tasks import stacks
 from vae_certificates.training import Recipe, stack_key
 from vae_certificates.training.feed import BLOCK
 from vae_certificates.training.stack import Stack

@@ -20,7 +20,7 @@ from vae_readings import RESULTS, Config, Study, grid_of
 from gibbsvi.report import print_table, write_table
 from gibbsvi.runs import Execution, InputError, OutOfTime, digest, run_cli, say, time_limit
 from vae_certificates import data
-from vae_certificates.experiment import GPU_STACK
+from vae_certificates.experiment.run import GPU_STACK
 from vae_certificates.reporting.tables import write_tables
 
 app = App(help=__doc__)

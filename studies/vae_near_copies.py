@@ -20,8 +20,8 @@ from gibbsvi.report import print_table
 from gibbsvi.runs import run_cli
 from vae_certificates.data import binarise, load_dataset
 from vae_certificates.data.dataset import Pixels
-from vae_certificates.near_copies import have_near_copies
-from vae_certificates.split import distinct, fingerprints
+from vae_certificates.data.near_copies import have_near_copies
+from vae_certificates.data.split import distinct, fingerprints
 
 SIZES = ((100, 400), (1000, 1000), (500, 5000))
 FORMS = [

@@ -20,7 +20,7 @@ from vae_paper_figures import draw_figures
 import vae_certificates
 from gibbsvi.report import print_table, write_table
 from gibbsvi.runs import Execution, InputError, check_number, read_toml, run_cli
-from vae_certificates.grid import PRESET_FOLDER
+from vae_certificates.experiment.grid import PRESET_FOLDER
 from vae_certificates.reporting.tables import write_tables
 
 app = App(help=__doc__)

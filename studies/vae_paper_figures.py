@@ -16,7 +16,7 @@ from vae_findings import (
 )
 
 from gibbsvi.report import COLOURS, paper_style, save_figure
-from vae_certificates.labels import BASELINES
+from vae_certificates.experiment.labels import BASELINES
 from vae_certificates.reporting.figures import certificate_figure
 
 GREYS = {"beta-vae": "black", "marginal-kl": "0.6"}

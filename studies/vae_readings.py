@@ -11,7 +11,7 @@ from vae_paper import paper_grid
 
 import vae_certificates
 from gibbsvi.runs import Execution, check_number, read_toml
-from vae_certificates.grid import PRESET_FOLDER
+from vae_certificates.experiment.grid import PRESET_FOLDER
 
 RESULTS = Path(__file__).parent / "results"
 Config = dict[str, Any]

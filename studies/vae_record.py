@@ -27,13 +27,13 @@ import pandas as pd
 import vae_certificates
 from gibbsvi.report import print_table, write_table
 from gibbsvi.runs import Execution, RunError, digest, read_toml, say
+from vae_certificates.certification.scoring import score
 from vae_certificates.data import load_dataset
+from vae_certificates.data.split import split_indices
 from vae_certificates.devices import choose_device
-from vae_certificates.grid import PRESET_FOLDER
+from vae_certificates.experiment.grid import PRESET_FOLDER
 from vae_certificates.model import build_vae, clamped_normal_weights
 from vae_certificates.reporting.tables import bound_table, write_tables
-from vae_certificates.scoring import score
-from vae_certificates.split import split_indices
 from vae_certificates.training import Recipe, train
 
 SHORT_STEPS = 10_000

@@ -4,21 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vae_certificates.experiment import certify, run
-    from vae_certificates.folder import status
+    from vae_certificates.certification.verification import Verification, verify
+    from vae_certificates.experiment.folder import status
+    from vae_certificates.experiment.run import certify, run
     from vae_certificates.reporting import report
-    from vae_certificates.verification import Verification, verify
 
 __all__ = ["Verification", "certify", "report", "run", "status", "verify"]
 
 # Imported on first use, so that the command's --help need not wait for PyTorch.
 _HOMES = {
-    "Verification": "verification",
-    "certify": "experiment",
+    "Verification": "certification.verification",
+    "certify": "experiment.run",
     "report": "reporting",
-    "run": "experiment",
-    "status": "folder",
-    "verify": "verification",
+    "run": "experiment.run",
+    "status": "experiment.folder",
+    "verify": "certification.verification",
 }
 
 

@@ -42,8 +42,8 @@ def run(
     stack
         Models to train as one batched network. Default: 16 on a GPU, 1 on a CPU.
     """
-    from vae_certificates.experiment import compute
-    from vae_certificates.grid import read_grid
+    from vae_certificates.experiment.grid import read_grid
+    from vae_certificates.experiment.run import compute
 
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
@@ -83,7 +83,7 @@ def verify(
         auto, cpu, cuda, cuda:N or mps.
     """
     from gibbsvi.bounds import format_up
-    from vae_certificates import verification
+    from vae_certificates.certification import verification
 
     failed, folder = False, folder.expanduser()
     outcomes = verification.verify_each(folder, data_dir, images, test_images, model, device)
@@ -107,7 +107,7 @@ def status(out: Path, /) -> None:
     out
         A run's folder.
     """
-    from vae_certificates import folder
+    from vae_certificates.experiment import folder
 
     for stage, state in folder.status(out).items():
         print(printable(f"{stage.capitalize()}s: {state}"))
@@ -122,7 +122,7 @@ def report(out: Path, /) -> None:
     out
         A run's folder.
     """
-    from vae_certificates.folder import open_run
+    from vae_certificates.experiment.folder import open_run
     from vae_certificates.reporting import print_results, read_results, write_report
 
     results = read_results(open_run(out))
@@ -154,7 +154,7 @@ def fetch(*datasets: str, data_dir: Path | None = None) -> None:
 def list_choices() -> None:
     """Describe the presets and the data sets."""
     from vae_certificates.data import DATASETS
-    from vae_certificates.grid import presets
+    from vae_certificates.experiment.grid import presets
 
     for title, choices in (("Presets", presets()), ("Data sets", DATASETS)):
         print(title, *(f"  {name:<18}{text}" for name, text in choices.items()), sep="\n")

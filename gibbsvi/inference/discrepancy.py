@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.inference.energy import ELBO_ERROR, variational_energy
-from gibbsvi.inference.proposal import moments, steady_cholesky
+from gibbsvi.core.posteriors import Posteriors, gaussian_draws
+from gibbsvi.core.prior import whiten
+from gibbsvi.core.target import Target
+from gibbsvi.inference.numerics.energy import ELBO_ERROR, variational_energy
+from gibbsvi.inference.numerics.proposal import moments, steady_cholesky
 from gibbsvi.inference.smc import smc
-from gibbsvi.posteriors import Posteriors, gaussian_draws
-from gibbsvi.space import whiten
-from gibbsvi.target import Target
 
 TOLERANCE = 1e-5
 MAX_ITERATIONS = 2000

@@ -18,12 +18,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.inference.audit import suspects
-from gibbsvi.inference.peaks import Modes
-from gibbsvi.inference.proposal import moments, steady_cholesky
-from gibbsvi.posteriors import CHAINS, Posteriors, choose, stratified
-from gibbsvi.space import Space, squared_length, whiten
-from gibbsvi.target import Target
+from gibbsvi.core.posteriors import CHAINS, Posteriors, choose, stratified
+from gibbsvi.core.prior import Space, squared_length, whiten
+from gibbsvi.core.target import Target
+from gibbsvi.inference.numerics.proposal import moments, steady_cholesky
+from gibbsvi.inference.search.audit import suspects
+from gibbsvi.inference.search.peaks import Modes
 
 HALF_WIDTH = 16.0
 NEGLIGIBLE = 18.0  # nats below the highest cell

@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.inference import hmc, tiling
-from gibbsvi.inference.audit import missed_by_chains
-from gibbsvi.inference.diagnostics import chain_diagnostics, well_mixed
-from gibbsvi.inference.modes import EXHAUSTED, find_modes
-from gibbsvi.inference.peaks import Modes
-from gibbsvi.inference.proposal import Mixture
-from gibbsvi.inference.widening import widened
-from gibbsvi.posteriors import CHAINS, Posteriors
-from gibbsvi.target import Target
+from gibbsvi.core.posteriors import CHAINS, Posteriors
+from gibbsvi.core.target import Target
+from gibbsvi.inference.numerics import hmc, tiling
+from gibbsvi.inference.numerics.diagnostics import chain_diagnostics, well_mixed
+from gibbsvi.inference.numerics.proposal import Mixture
+from gibbsvi.inference.search.audit import missed_by_chains
+from gibbsvi.inference.search.modes import EXHAUSTED, find_modes
+from gibbsvi.inference.search.peaks import Modes
+from gibbsvi.inference.search.widening import widened
 
 BURN_IN = 6
 ESS_SHARE = 0.5  # the bulk ESS asked for by default, as a share of the draws

@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from gibbsvi.inference import penalties
+from gibbsvi.core.posteriors import CHAINS, MAX_DRAWS, Posteriors
+from gibbsvi.core.problem import Family, Problem
+from gibbsvi.core.target import Target
 from gibbsvi.inference.discrepancy import discrepancy_vi
-from gibbsvi.inference.energy import Penalty
 from gibbsvi.inference.exact import exact
-from gibbsvi.inference.flags import judged
-from gibbsvi.inference.gaussian_descent import FAMILIES
 from gibbsvi.inference.mcmc import mcmc
-from gibbsvi.inference.pymc_adapter import pymc
+from gibbsvi.inference.numerics import penalties
+from gibbsvi.inference.numerics.energy import Penalty
+from gibbsvi.inference.numerics.flags import judged
+from gibbsvi.inference.numerics.gaussian_descent import FAMILIES
+from gibbsvi.inference.pymc.method import pymc
 from gibbsvi.inference.smc import smc
 from gibbsvi.inference.vi import vi
-from gibbsvi.posteriors import CHAINS, MAX_DRAWS, Posteriors
-from gibbsvi.problem import Family, Problem
 from gibbsvi.runs import InputError, check_choice, check_keys, check_number
-from gibbsvi.target import Target
 
 MAX_ESS_SHARE = 0.75  # even independent draws often show an ESS well below their number
 MAX_FULL_COVARIANCE = 300

@@ -19,16 +19,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.inference.audit import missed_mass, suspects
-from gibbsvi.inference.bridge import bridge
-from gibbsvi.inference.diagnostics import chain_diagnostics, well_mixed
-from gibbsvi.inference.funnels import funnel
-from gibbsvi.inference.guided import Guided, guided
-from gibbsvi.inference.modes import EXHAUSTED
-from gibbsvi.inference.peaks import Modes
-from gibbsvi.inference.smc_moves import MAX_STEP, Particles, fit_to_others, jump, move
-from gibbsvi.posteriors import CHAINS, Posteriors, choose
-from gibbsvi.target import Target
+from gibbsvi.core.posteriors import CHAINS, Posteriors, choose
+from gibbsvi.core.target import Target
+from gibbsvi.inference.numerics.bridge import bridge
+from gibbsvi.inference.numerics.diagnostics import chain_diagnostics, well_mixed
+from gibbsvi.inference.numerics.smc_moves import MAX_STEP, Particles, fit_to_others, jump, move
+from gibbsvi.inference.search.audit import missed_mass, suspects
+from gibbsvi.inference.search.funnels import funnel
+from gibbsvi.inference.search.guided import Guided, guided
+from gibbsvi.inference.search.modes import EXHAUSTED
+from gibbsvi.inference.search.peaks import Modes
 
 KEEP = 0.5  # share of the effective sample that survives a rise in b
 MEMORY = 0.25  # correlation with the starting point at which moves stop

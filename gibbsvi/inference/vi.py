@@ -19,8 +19,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.inference import penalties
-from gibbsvi.inference.energy import (
+from gibbsvi.core.posteriors import Posteriors, gaussian_draws
+from gibbsvi.core.prior import standard_normal, whiten
+from gibbsvi.core.target import Target
+from gibbsvi.inference.numerics import penalties
+from gibbsvi.inference.numerics.energy import (
     ELBO_ERROR,
     MAX_DOUBLINGS,
     MAX_NODE_VALUES,
@@ -31,11 +34,8 @@ from gibbsvi.inference.energy import (
     tail_error,
     variational_energy,
 )
-from gibbsvi.inference.gaussian_descent import Candidates, Energy, descend, restrict
-from gibbsvi.inference.modes import find_modes, spread_out
-from gibbsvi.posteriors import Posteriors, gaussian_draws
-from gibbsvi.space import standard_normal, whiten
-from gibbsvi.target import Target
+from gibbsvi.inference.numerics.gaussian_descent import Candidates, Energy, descend, restrict
+from gibbsvi.inference.search.modes import find_modes, spread_out
 
 CLOSED_TOLERANCE = 1e-4  # tolerances are whitened slopes, so shares of a standard deviation
 NODE_TOLERANCE = 3e-3

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from gibbsvi.problem import Family, Problem, with_known
+from gibbsvi.core.problem import Family, Problem, with_known
 from gibbsvi.problems import classifier, decoys, gaussian, growing, robust, threshold
 from gibbsvi.runs import InputError, check_choice, check_keys, check_number
 

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.posteriors import Posteriors
-from gibbsvi.problem import Problem, with_known
+from gibbsvi.core.posteriors import Posteriors
+from gibbsvi.core.problem import Problem, with_known
+from gibbsvi.core.target import Target
 from gibbsvi.problems.common import margin_exponent, normal_prior, truth
 from gibbsvi.problems.linear_losses import zero_one
 from gibbsvi.problems.threshold import draw_from_steps
-from gibbsvi.target import Target
 
 
 def direction(theta: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.problem import Exponent
+from gibbsvi.core.problem import Exponent
 
 RISK_METRICS = ("excess_risk", "squared_distance", "kl", "hellinger")
 

@@ -15,7 +15,7 @@ from functools import lru_cache
 import numpy as np
 from scipy import optimize, special, stats
 
-from gibbsvi.problem import Family
+from gibbsvi.core.problem import Family
 
 PILOT_REPLICATES = 200
 

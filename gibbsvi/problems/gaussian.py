@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.inference import penalties
-from gibbsvi.posteriors import Posteriors, gaussian_draws
-from gibbsvi.problem import Known, Problem, with_known
+from gibbsvi.core.posteriors import Posteriors, gaussian_draws
+from gibbsvi.core.problem import Known, Problem, with_known
+from gibbsvi.core.target import Target
+from gibbsvi.inference.numerics import penalties
 from gibbsvi.problems.common import (
     feature_root,
     normal_prior,
@@ -22,7 +23,6 @@ from gibbsvi.problems.common import (
     regular_exponent,
     truth,
 )
-from gibbsvi.target import Target
 
 
 def _risk(theta: Tensor, gram: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import math
 import numpy as np
 from scipy import special
 
-from gibbsvi.problem import Family
+from gibbsvi.core.problem import Family
 
 
 def sequence_model(smoothness: float = 2.0) -> Family:

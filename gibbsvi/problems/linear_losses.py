@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.special import ndtr
 
-from gibbsvi.problem import Known
+from gibbsvi.core.problem import Known
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gibbsvi.problem import Known, Problem, with_known
+from gibbsvi.core.prior import log_det, whiten
+from gibbsvi.core.problem import Known, Problem, with_known
 from gibbsvi.problems import linear_losses
 from gibbsvi.problems.common import (
     feature_root,
@@ -16,7 +17,6 @@ from gibbsvi.problems.common import (
     regular_exponent,
     truth,
 )
-from gibbsvi.space import log_det, whiten
 
 
 def _blurred_bump(points: Tensor, mean: Tensor, chol: Tensor, variance: float) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gibbsvi.problem import Problem, with_known
+from gibbsvi.core.problem import Problem, with_known
 from gibbsvi.problems import linear_losses
 from gibbsvi.problems.catalogue import LIMITS
 from gibbsvi.problems.classifier import direction

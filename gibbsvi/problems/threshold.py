@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.special import ndtr, ndtri
 
-from gibbsvi.posteriors import CHAINS, Posteriors, choose, stratified
-from gibbsvi.problem import Known, Problem, with_known
+from gibbsvi.core.posteriors import CHAINS, Posteriors, choose, stratified
+from gibbsvi.core.problem import Known, Problem, with_known
+from gibbsvi.core.target import Target
 from gibbsvi.problems.common import margin_exponent
-from gibbsvi.target import Target
 
 FAR = 40.0  # stands for infinity in free coordinates
 

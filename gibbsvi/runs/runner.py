@@ -68,15 +68,15 @@ def _execute(
     work: Work, tally: Tally, execution: Execution, threads: int | None, tasks: int
 ) -> None:
     if execution.executor == "dask":
-        from gibbsvi.runs.dask import run_on_dask
+        from gibbsvi.runs.executors.dask import run_on_dask
 
         run_on_dask(work, tally, execution, threads)
     elif execution.executor == "slurm":
-        from gibbsvi.runs.slurm import run_on_slurm
+        from gibbsvi.runs.executors.slurm import run_on_slurm
 
         run_on_slurm(work, tally, execution, threads)
     else:
-        from gibbsvi.runs.local import run_locally
+        from gibbsvi.runs.executors.local import run_locally
 
         run_locally(work, tally, execution, threads, tasks)
 

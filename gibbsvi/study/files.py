@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gibbsvi.problem import Family, Problem
+from gibbsvi.core.problem import Family, Problem
 from gibbsvi.problems.catalogue import PROBLEMS, builtin
 from gibbsvi.problems.table import table_problem
 from gibbsvi.runs import InputError, check_choice, check_keys, load_object, read_toml

@@ -9,12 +9,12 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from gibbsvi.core.problem import Family, Problem
+from gibbsvi.core.schedules import Schedule
+from gibbsvi.evaluation.oracle import has_oracle
 from gibbsvi.inference.methods import METHODS, family_of
-from gibbsvi.oracle import has_oracle
-from gibbsvi.problem import Family, Problem
 from gibbsvi.runs import digest
 from gibbsvi.runs.fingerprint import fingerprint
-from gibbsvi.schedules import Schedule
 from gibbsvi.study.records import PLAN_FORMAT
 from gibbsvi.study.revisions import MINIMISER_REVISION, revision
 from gibbsvi.study.settings import Settings

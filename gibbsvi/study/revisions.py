@@ -10,8 +10,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from gibbsvi.core.problem import Family, Problem
 from gibbsvi.inference.methods import METHODS, revision_of
-from gibbsvi.problem import Family, Problem
 from gibbsvi.problems.catalogue import PROBLEMS, builtin
 from gibbsvi.runs import Store
 

@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gibbsvi.population import Population
-from gibbsvi.problem import Family, Problem
+from gibbsvi.core.problem import Family, Problem
+from gibbsvi.core.target import resolve_device
+from gibbsvi.evaluation.population import Population
 from gibbsvi.problems.catalogue import builtin
 from gibbsvi.runs import Execution, InputError, Store, digest, enough_memory, run_tasks, say
 from gibbsvi.study.files import read_study
@@ -21,7 +22,6 @@ from gibbsvi.study.report import Study, collect
 from gibbsvi.study.revisions import corrected_since, recomputed_notice
 from gibbsvi.study.settings import Settings, check_settings
 from gibbsvi.study.tasks import FamilyWork, ProblemWork, as_task, stored_star
-from gibbsvi.target import resolve_device
 
 Folder = str | os.PathLike[str]
 NOT_OPTIONAL = {"problem", "n", "out", "execution"}  # as keys of a study file

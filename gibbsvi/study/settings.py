@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gibbsvi.fitting import check_lam, check_seed
+from gibbsvi.core.losses.checks import OWN_COLUMN, check_pointwise, is_row_wise, probe
+from gibbsvi.core.problem import Family, Problem, simulate
+from gibbsvi.core.schedules import Schedule, parse_schedule
+from gibbsvi.fitting.fit import check_lam, check_seed
+from gibbsvi.fitting.loss_range import check_range_under_prior
 from gibbsvi.inference.methods import METHODS, check_pairing, method_options
-from gibbsvi.loss_range import check_range_under_prior
-from gibbsvi.probe import OWN_COLUMN, check_pointwise, is_row_wise, probe
-from gibbsvi.problem import Family, Problem, simulate
 from gibbsvi.runs import InputError, check_choice, check_keys, check_number, derive_seed
-from gibbsvi.schedules import Schedule, parse_schedule
 from gibbsvi.study.metric_names import METRICS, NEED_LIKELIHOOD, NEED_THETA_STAR
 
 DRAWS = 800

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from gibbsvi import bounds
+from gibbsvi.core.problem import Family, simulate
+from gibbsvi.core.target import make_target, resolve_device
+from gibbsvi.evaluation.metrics import Subject, measure
+from gibbsvi.evaluation.oracle import oracle_value
+from gibbsvi.evaluation.population import Population
+from gibbsvi.fitting.loss_range import check_range_at
 from gibbsvi.inference.methods import run_method
-from gibbsvi.loss_range import check_range_at
-from gibbsvi.metrics import Subject, measure
-from gibbsvi.oracle import oracle_value
-from gibbsvi.population import Population
-from gibbsvi.problem import Family, simulate
 from gibbsvi.runs import Output, Task, TaskContext, derive_seed
-from gibbsvi.target import make_target, resolve_device
 
 OVERHEAD = 30_000  # costs are rough running times, in rows of one VI fit
 COSTS = {"exact": 0.2, "smc": 3.0, "pymc": 200.0, "dvi-kl": 20.0, "dvi-renyi": 20.0}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gibbsvi.runs import InputError
 from vae_certificates.data.catalogue import Entry, RemoteFile
-from vae_certificates.data.streams import reading
+from vae_certificates.data.readers.streams import reading
 
 _TIMEOUT = 30  # seconds of silence from a mirror
 

@@ -10,8 +10,8 @@ from vae_certificates.data import omniglot
 from vae_certificates.data.catalogue import CATALOGUE
 from vae_certificates.data.dataset import Dataset
 from vae_certificates.data.download import data_folder, gather, has_checksum
-from vae_certificates.data.formats import read_file
 from vae_certificates.data.pixels import as_images
+from vae_certificates.data.readers.formats import read_file
 from vae_certificates.data.synthetic import MAX_STROKES, SIDE, draw_strokes
 
 STROKES_SIZE = 10_000

@@ -21,8 +21,8 @@ from gibbsvi.runs import InputError, atomic_write, digest, file_checksum
 from vae_certificates.data.catalogue import CATALOGUE
 from vae_certificates.data.dataset import Dataset, Pixels
 from vae_certificates.data.download import cache_folder
-from vae_certificates.data.formats import read_file
-from vae_certificates.data.streams import reading
+from vae_certificates.data.readers.formats import read_file
+from vae_certificates.data.readers.streams import reading
 
 NAME = "omniglot-rebuilt"
 

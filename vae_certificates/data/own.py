@@ -8,10 +8,10 @@ import numpy as np
 
 from gibbsvi.runs import InputError
 from vae_certificates.data.dataset import Pixels
-from vae_certificates.data.formats import SUFFIXES, plain_name, read_file
-from vae_certificates.data.pictures import is_picture, list_files, read_pictures
 from vae_certificates.data.pixels import as_images
-from vae_certificates.data.splits import Splits, choose_splits, is_labels, role
+from vae_certificates.data.readers.formats import SUFFIXES, plain_name, read_file
+from vae_certificates.data.readers.names import Splits, choose_splits, is_labels, role
+from vae_certificates.data.readers.pictures import is_picture, list_files, read_pictures
 
 
 def read_own(source: Any, what: str) -> Splits[Pixels]:

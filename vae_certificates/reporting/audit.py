@@ -12,9 +12,9 @@ from typing import Any
 
 from gibbsvi.report.cells import for_csv, rows_of
 from gibbsvi.runs import InputError, Record, Store, digest
-from vae_certificates.folder import open_run
+from vae_certificates.certification.tried import IDENTITY
+from vae_certificates.experiment.folder import open_run
 from vae_certificates.reporting.results import Model, make_results, read_models
-from vae_certificates.tried import IDENTITY
 
 TABLE = "bounds.csv"
 _KEY = ("row", "folder", "bound")

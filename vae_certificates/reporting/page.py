@@ -7,8 +7,8 @@ import os
 import pandas as pd
 
 from gibbsvi.report import Page, write_table
-from vae_certificates.folder import open_run
-from vae_certificates.labels import label_models
+from vae_certificates.experiment.folder import open_run
+from vae_certificates.experiment.labels import label_models
 from vae_certificates.reporting import figures, gallery, tables
 from vae_certificates.reporting.results import Model, Results, read_results
 

@@ -10,7 +10,7 @@ import pandas as pd
 from gibbsvi.bounds import format_up
 from gibbsvi.report import print_table, write_table
 from gibbsvi.runs.console import printable
-from vae_certificates.claims import COMPLEXITY_NAMES
+from vae_certificates.certification.claims import COMPLEXITY_NAMES
 from vae_certificates.reporting.results import Results
 
 Row = dict[Any, Any]

@@ -19,7 +19,7 @@ import torch
 
 from gibbsvi.runs import InputError, atomic_write, code_digest
 from vae_certificates.model import BUILT_IN_LAYERS, VAE
-from vae_certificates.training.perceptron import is_altered
+from vae_certificates.training.engines.perceptron import is_altered
 
 VERSION = 2  # format 1 has none of the recipe's LATER_FIELDS, and no outline
 NETWORK = "the initial network"

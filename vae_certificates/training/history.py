@@ -13,8 +13,8 @@ from torch import Tensor
 
 from vae_certificates.devices import own_random_state
 from vae_certificates.model import VAE, clamped_loss, latent_size
-from vae_certificates.training.autograd_step import MEASURES
 from vae_certificates.training.checkpoints import Checkpoints
+from vae_certificates.training.engines.autograd import MEASURES
 from vae_certificates.training.feed import BLOCK
 from vae_certificates.training.results import Diverged, Job, Trained
 from vae_certificates.training.stack import Stack

@@ -16,11 +16,11 @@ from torch import Tensor
 from gibbsvi.runs import InputError, check_number, digest
 from vae_certificates.devices import choose_device
 from vae_certificates.model import VAE, latent_size, picture_shape
-from vae_certificates.training.autograd_step import DROPOUT_LAYERS, MEASURES
-from vae_certificates.training.engines import choose_method
+from vae_certificates.training.engines.autograd import DROPOUT_LAYERS, MEASURES
+from vae_certificates.training.engines.choice import choose_method
+from vae_certificates.training.engines.perceptron import perceptron_sizes
 from vae_certificates.training.feed import BLOCK
 from vae_certificates.training.history import History
-from vae_certificates.training.perceptron import perceptron_sizes
 from vae_certificates.training.recipe import Recipe, stack_key
 from vae_certificates.training.results import Diverged, Job, Trained
 from vae_certificates.training.stack import Stack

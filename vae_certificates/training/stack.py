@@ -10,13 +10,13 @@ from torch import Tensor
 from gibbsvi.runs import derive_seed
 from vae_certificates.devices import describe_device, own_random_state
 from vae_certificates.model import VAE
-from vae_certificates.training.autograd_step import AutogradStep
-from vae_certificates.training.compiled.step import CompiledStep
-from vae_certificates.training.cuda_graph import capture
-from vae_certificates.training.engines import choose_method
-from vae_certificates.training.fast_step import FastStep
+from vae_certificates.training.engines.autograd import AutogradStep
+from vae_certificates.training.engines.choice import choose_method
+from vae_certificates.training.engines.compiled.step import CompiledStep
+from vae_certificates.training.engines.cuda_graph import capture
+from vae_certificates.training.engines.fast import FastStep
+from vae_certificates.training.engines.perceptron import perceptron_sizes
 from vae_certificates.training.feed import BLOCK, Feed
-from vae_certificates.training.perceptron import perceptron_sizes
 from vae_certificates.training.recipe import Recipe
 from vae_certificates.training.state import Layout, State
 

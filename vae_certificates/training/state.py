@@ -13,7 +13,7 @@ from torch.optim.adam import adam
 
 from vae_certificates.devices import lasting_copy
 from vae_certificates.model import VAE, clamped_normal_weights
-from vae_certificates.objectives import noise_kl
+from vae_certificates.training.objectives import noise_kl
 from vae_certificates.training.recipe import Recipe
 
 NEGLIGIBLE = 1e-30

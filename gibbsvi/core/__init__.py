@@ -1,0 +1,1 @@
+"""What every method starts from and ends with: a problem, its prior, its target and its draws."""

@@ -1,0 +1,78 @@
+"""What a method returns for a batch of data sets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.core.prior import Space
+
+CHAINS = 4
+MAX_DRAWS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Posteriors:
+    """Equally weighted draws, in CHAINS independent groups whose spread shows numerical error."""
+
+    draws: Tensor  # (r, CHAINS, t, p), values of theta
+    converged: np.ndarray  # (r,)
+    diagnostics: dict[str, np.ndarray] = field(default_factory=dict)
+    log_normalizer: np.ndarray | None = None
+    gaussian: tuple[Tensor, Tensor] | None = None  # mean and Cholesky factor, in free coordinates
+    variational_energy: np.ndarray | None = None  # beta * E_q risk + KL(q || prior), of a VI fit
+    exact: dict[str, np.ndarray] = field(default_factory=dict)  # metrics known without the draws
+    free: Tensor | None = None  # the draws in free coordinates, which theta may not determine
+
+    @staticmethod
+    def of(
+        space: Space,
+        u: Tensor,
+        converged: np.ndarray,
+        diagnostics: dict[str, np.ndarray],
+        log_normalizer: np.ndarray | None = None,
+    ) -> Posteriors:
+        return Posteriors(space.to_theta(u), converged, diagnostics, log_normalizer, free=u)
+
+    def free_draws(self, space: Space) -> Tensor:
+        """(r, m, p), in free coordinates."""
+        return (space.to_free(self.draws) if self.free is None else self.free).flatten(1, 2)
+
+    @property
+    def free_energy(self) -> np.ndarray | None:
+        """beta * E_q risk + KL(q || prior), which is -log Z for the Gibbs posterior itself."""
+        return self.variational_energy if self.log_normalizer is None else -self.log_normalizer
+
+
+def stratified(rng: np.random.Generator, count: int, draws: int) -> Tensor:
+    """Uniform numbers (count, draws): each chain has one in each of its equal slices of (0, 1)."""
+    length = draws // CHAINS
+    strata = rng.permuted(np.tile(np.arange(length), (count, CHAINS, 1)), axis=-1)
+    return torch.from_numpy((strata + rng.random(strata.shape)) / length).flatten(1)
+
+
+def sobol_normal(rng: np.random.Generator, *shape: int) -> Tensor:
+    """Standard normal points (..., m, p): one Sobol set, shifted anew for each leading index."""
+    *groups, length, p = shape
+    base = torch.quasirandom.SobolEngine(p).draw(length, dtype=torch.float64)
+    uniform = (base + torch.from_numpy(rng.random((*groups, 1, p)))).frac_()
+    return torch.special.ndtri(uniform.clamp_(1e-16, 1 - 1e-16))
+
+
+def gaussian_draws(
+    space: Space, mean: Tensor, chol: Tensor, rng: np.random.Generator, draws: int
+) -> Tensor:
+    """Randomised quasi-Monte-Carlo draws of theta from Gaussians in free coordinates."""
+    z = sobol_normal(rng, len(mean), CHAINS, draws // CHAINS, space.dimension)
+    z = z[:, :, rng.permutation(draws // CHAINS)]
+    return space.to_theta(mean[:, None, None] + z @ chol[:, None].mT)
+
+
+def choose(probabilities: Tensor, uniform: Tensor) -> Tensor:
+    """Invert discrete distributions along the last axis. Cells without mass are never chosen."""
+    cumulative = probabilities.cumsum(-1)
+    levels = (uniform.clamp(1e-300, 1) * cumulative[..., -1:]).contiguous()
+    return torch.searchsorted(cumulative, levels).clamp_(max=probabilities.shape[-1] - 1)

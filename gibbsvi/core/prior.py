@@ -1,0 +1,215 @@
+"""The prior, seen in free coordinates.
+
+Every method works on u in R^p, with theta = T(u) covering the prior's support; `charts` has T for
+each kind of prior. It is the identity for a prior on all of R^p. A Gaussian in u has a finite KL to
+a prior of bounded support, which a Gaussian in theta has not.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch import distributions as dist
+
+from gibbsvi.core.charts import Chart, chart_of
+from gibbsvi.runs import InputError
+
+MAX_DIMENSION = 2000
+# A loss may cancel the prior, and far out the rounding of their sum would pass for mass. So the log
+# prior is steeper by this share, which is more than rounding and less than any fit could show.
+STEEPER = 1e-12
+_GLOBAL_GENERATOR = threading.Lock()
+
+
+def standard_normal(rng: np.random.Generator, *shape: int) -> Tensor:
+    return torch.from_numpy(rng.standard_normal(shape))
+
+
+def log_det(chol: Tensor) -> Tensor:
+    """Log-determinant of triangular factors."""
+    return chol.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+
+def squared_length(points: Tensor) -> Tensor:
+    """Along the last axis. On a short axis NumPy's einsum is several times faster than a sum."""
+    if points.requires_grad:
+        return (points * points).sum(-1)
+    return torch.from_numpy(np.asarray(np.einsum("...p,...p->...", points.numpy(), points.numpy())))
+
+
+def whiten(points: Tensor, mean: Tensor, chol: Tensor) -> Tensor:
+    """Solve points = mean + z chol^T for z. Shapes: (..., m, p), (..., p), (..., p, p)."""
+    centred = points - mean.unsqueeze(-2)
+    return torch.linalg.solve_triangular(chol.mT, centred, upper=True, left=False)
+
+
+def bridged(held: Tensor, fresh: Tensor) -> tuple[Tensor, Tensor]:
+    """Meng and Wong's optimal bridge: log of a density's integral, and the overlap (0.5 at best).
+
+    The arguments are its log ratios to a proposal, at its own draws and at as many of the
+    proposal's, along the last axis.
+    """
+    log_z = held.median(-1, keepdim=True).values
+    for _ in range(12):
+        overlap = (fresh - log_z).sigmoid().mean(-1, keepdim=True)
+        log_z = log_z + (overlap / (log_z - held).sigmoid().mean(-1, keepdim=True)).log()
+    return log_z[..., 0], overlap[..., 0]
+
+
+def _in_float64(value: Any) -> Any:
+    """A copy of a distribution, or of one of its parts, that holds its own float64 CPU tensors."""
+    if isinstance(value, Tensor):
+        kind = torch.float64 if value.is_floating_point() else value.dtype
+        return value.detach().to("cpu", kind, copy=True)
+    if isinstance(value, list):
+        return [_in_float64(item) for item in value]
+    if isinstance(value, dist.transforms._InverseTransform):  # a copy forgets what it inverts
+        return _in_float64(value.inv).inv
+    if isinstance(value, dist.Distribution | dist.Transform):
+        clone = copy.copy(value)
+        clone.__dict__.update({name: _in_float64(part) for name, part in vars(clone).items()})
+        clone.__dict__.update(_validate_args=False, _cache_size=0)
+        return clone
+    return value
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """torch distributions accept no generator, so borrow the global one and put it back."""
+    with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+class Space:
+    """A prior and its free coordinates. `gaussian` is (mean, chol) where the prior on u is one."""
+
+    def __init__(self, prior: dist.Distribution) -> None:
+        if not isinstance(prior, dist.Distribution):
+            raise InputError(f"prior must be a torch distribution, not {type(prior).__name__}")
+        self._prior = _in_float64(prior)
+        shape = tuple(prior.batch_shape + prior.event_shape)
+        if len(shape) > 1:
+            raise InputError(
+                f"the prior must draw vectors of shape (p,), but it draws shape {shape}"
+            )
+        if math.prod(shape) > MAX_DIMENSION:
+            raise InputError(f"the prior has {shape[0]} dimensions; the limit is 2000")
+        try:
+            self._survey()
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                "the prior must have a `support`, draw batches by `sample` and score them by "
+                f"`log_prob`, in float64, but that failed: {type(error).__name__}: {error}"
+            ) from error
+
+    def __reduce__(self) -> tuple[type, tuple[dist.Distribution]]:
+        return Space, (self._prior,)
+
+    def _survey(self) -> None:
+        with _seeded(0):
+            self._chart: Chart = chart_of(self._prior)
+        self.continuous, self.gaussian = self._chart.continuous, None
+        probe = self.sample(np.random.default_rng(0), 512)
+        self.dimension: int = probe.shape[1]
+        theta = self.to_theta(probe)
+        if not (theta.isfinite().all() and self.log_prior(probe).isfinite().all()):
+            raise InputError(
+                "the prior draws values that are not finite, lie outside the support that it "
+                "declares, or have no density"
+            )
+        self.is_identity = self._chart.is_identity
+        low, centre, high = probe.quantile(torch.tensor([0.16, 0.5, 0.84]).double(), dim=0)
+        self.centre, self.scale = centre, (high - low) / 2
+        if self._chart.foreign:
+            self._check_total_mass()
+        if self._chart.gaussian is not None:
+            mean, root = self._chart.gaussian
+            chol = root if root.ndim == 2 else torch.diag(root.reshape(-1))
+            self.centre, self.scale = mean.reshape(-1), chol.norm(dim=-1)
+            self.gaussian = self.centre, chol
+            identity = torch.eye(self.dimension, dtype=torch.float64)
+            self._whitener = whiten(identity, 0 * self.centre, chol)
+            self._shifted = bool(self.centre.any())
+            self._round = torch.equal(chol, chol[0, 0] * identity)
+            self._log_height = -float(log_det(chol)) - self.dimension * math.log(2 * math.pi) / 2
+
+    def _check_total_mass(self) -> None:
+        """A density that is not normalised, or that reaches beyond the draws, fails to sum to 1."""
+        rng, size = np.random.default_rng(0), 8192
+        proposal = dist.Cauchy(self.centre, self.scale, validate_args=False)
+
+        def log_ratios(u: Tensor) -> Tensor:
+            own = self._chart.log_density(u).reshape(size, -1).nan_to_num(-torch.inf)
+            return (own - proposal.log_prob(u).view(size, own.shape[1], -1).sum(-1)).T
+
+        fresh = proposal.icdf(torch.from_numpy(rng.random((size, self.dimension))))
+        log_mass, overlap = bridged(log_ratios(self.sample(rng, size)), log_ratios(fresh))
+        wrong = log_mass.abs() > 0.01 + 6 * ((1 / overlap - 2).abs() / size).sqrt()
+        if wrong.any():
+            raise InputError(
+                f"the prior's density sums to about {float(log_mass[wrong][0].exp()):.3g}, not 1, "
+                "or is not that of its draws. Its `log_prob` must be normalised, and its `support` "
+                "must be no wider than what `sample` draws."
+            )
+
+    def to_theta(self, u: Tensor) -> Tensor:
+        return self._chart.to_theta(u)
+
+    def to_free(self, theta: Tensor) -> Tensor:
+        """A u that gives theta. Near a boundary many do, so keep u where it is known."""
+        return self._chart.to_free(theta)
+
+    @cached_property
+    def ends(self) -> tuple[Tensor, Tensor]:
+        """Where each coordinate of theta stops as u goes either way, and a value short of that."""
+        ladder = 1.25 ** torch.arange(64.0).double()
+        u = torch.stack([-ladder, ladder])[..., None].expand(-1, -1, self.dimension)
+        theta = self.to_theta(u)
+        moving = (theta != theta[:, -1:]).sum(1, keepdim=True)
+        return theta[:, -1], theta.gather(1, (moving - 2).clamp(min=0))[:, 0]
+
+    def _whiten(self, u: Tensor) -> Tensor:
+        """For a Gaussian prior. Most are centred and round, and need one product by a number."""
+        centred = u - self.centre if self._shifted else u
+        return centred * self._whitener[0, 0] if self._round else centred @ self._whitener
+
+    def log_prior(self, u: Tensor) -> Tensor:
+        """Normalised log density of the prior on u: (..., p) -> (...)."""
+        if self.gaussian is None:
+            parts = self._chart.log_density(u)
+            return (parts.sum(-1) if parts.ndim == u.ndim else parts) * (1 + STEEPER)
+        return self._log_height - squared_length(self._whiten(u)) * ((1 + STEEPER) / 2)
+
+    def prior_score(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """`log_prior` and its gradient."""
+        if self.gaussian is not None:
+            z = self._whiten(u)
+            values = self._log_height - squared_length(z) * ((1 + STEEPER) / 2)
+            return values, -z @ self._whitener.T
+        with torch.enable_grad():
+            u = u.detach().requires_grad_()
+            values = self.log_prior(u)
+            if not values.requires_grad:  # a flat density
+                return values, torch.zeros_like(u)
+            return values.detach(), torch.autograd.grad(values.sum(), u)[0]
+
+    def sample(self, rng: np.random.Generator, *shape: int) -> Tensor:
+        """Prior draws of u, of shape (*shape, p)."""
+        if self.gaussian is not None:
+            mean, chol = self.gaussian
+            return mean + standard_normal(rng, *shape, self.dimension) @ chol.T
+        with _seeded(int(rng.integers(2**63))):
+            u = self._chart.sample(torch.Size(shape)).double()
+        return u if u.ndim > len(shape) else u[..., None]

@@ -1,0 +1,144 @@
+"""What a problem is: a loss, a prior and, for studies, a source of data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.core.prior import Space
+from gibbsvi.runs import InputError, check_number
+
+if TYPE_CHECKING:
+    from gibbsvi.core.posteriors import Posteriors
+    from gibbsvi.core.target import Target
+
+Exponent = Callable[[str, str, float], float | None]
+"""(method, metric, a) -> the exponent expected at lam = n^-a, or None where there is no claim."""
+
+
+@dataclass(frozen=True)
+class Known:
+    """Closed forms of a built-in problem. All are batched and take free coordinates.
+
+    `stats` is the stack of data sets, (r, n, k), or what `summarise` makes of it.
+    """
+
+    source: Mapping[str, Any] | None = None  # the name and options, which identify stored results
+    summarise: Callable[[Tensor], Tensor] | None = None
+    risk: Callable[[Tensor, Tensor], Tensor] | None = None  # (r, m, p), stats -> (r, m)
+    gaussian_risk: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # mean, chol, stats
+    gaussian_excess: Callable[[Tensor, Tensor], Tensor] | None = None  # mean, chol
+    posterior: Callable[[Target, np.random.Generator, int], Posteriors] | None = None
+    identify: Callable[[Tensor], Tensor] | None = None  # removes what the loss cannot see of theta
+    population: np.ndarray | None = None  # all rows, where the population is a finite table
+    exponent: Exponent | None = None
+    notices: tuple[str, ...] = ()  # what a report on this problem must say
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """The Gibbs posterior, proportional to exp(-lam * sum_i loss(theta, x_i)) * prior(theta).
+
+    Args:
+        loss: (theta of shape (p,), data of shape (n, k)) -> n losses, in torch, on float64.
+        prior: a continuous torch distribution over theta.
+        simulate: (numpy Generator, n) -> n independent rows. Only studies need it.
+        excess_risk: theta -> L(theta) - L(theta*). Estimated on a large sample if omitted.
+        loss_range: C, where every loss lies in [0, C]. Omit it for an unbounded loss.
+        theta_star: the risk's minimiser. Estimated if omitted and a metric needs it.
+        renyi: (theta, alpha) -> D_alpha(P_theta || P*). Giving it declares that the loss is the
+            negative log-likelihood of a well-specified model.
+        prior_mass: (c, d, r0), where prior(excess risk <= r) >= (r / c)^d for all r <= r0.
+        continuous: whether the loss is continuous in theta. Detected if omitted.
+        name: shown in reports.
+    """
+
+    loss: Callable[[Tensor, Tensor], Tensor]
+    prior: torch.distributions.Distribution
+    simulate: Callable[[np.random.Generator, int], Any] | None = None
+    excess_risk: Callable[[Tensor], Any] | None = None
+    loss_range: float | None = None
+    _: KW_ONLY
+    theta_star: Any = None
+    renyi: Callable[[Tensor, float], Tensor] | None = None
+    prior_mass: tuple[float, float, float] | None = None
+    continuous: bool | None = None
+    name: str = "custom"
+    # Not an argument, so dataclasses.replace drops closed forms that would no longer be true.
+    _known: Known = field(default=Known(), init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        for name in ("loss", "simulate", "excess_risk", "renyi"):
+            value = getattr(self, name)
+            if not callable(value) and (value is not None or name == "loss"):
+                raise InputError(f"{name} must be a function, not {type(value).__name__}")
+        if self.loss_range is not None:
+            check_number("loss_range", self.loss_range, low=1e-300, high=1e150)
+        if self.prior_mass is not None:
+            if not isinstance(self.prior_mass, Sequence) or len(self.prior_mass) != 3:
+                raise InputError("prior_mass must be three numbers, (c, d, r0)")
+            for letter, number in zip(("c", "d", "r0"), self.prior_mass, strict=True):
+                check_number(f"{letter} of prior_mass", number, low=1e-300, high=1e300)
+        shape = self._space.to_theta(self._space.centre).shape
+        if self.theta_star is not None:
+            star = torch.atleast_1d(torch.as_tensor(self.theta_star, dtype=torch.float64))
+            if star.shape != shape or not star.isfinite().all():
+                raise InputError(f"theta_star must be {shape[0]} finite numbers, like a prior draw")
+            object.__setattr__(self, "theta_star", star)
+
+    @cached_property
+    def _space(self) -> Space:
+        return Space(self.prior)
+
+
+def with_known(problem: Problem, known: Known) -> Problem:
+    """Attach closed forms to a problem that has just been built."""
+    object.__setattr__(problem, "_known", known)
+    return problem
+
+
+@dataclass(frozen=True)
+class Family:
+    """A problem that changes with n and lam, solved in closed form. It serves in studies only."""
+
+    name: str
+    methods: tuple[str, ...]
+    excess: Callable[[str, int, float, np.random.Generator], float]  # method, n, lam, generator
+    exponent: Exponent
+    bound: Callable[[int, float], float] | None = None
+    source: Mapping[str, Any] | None = None
+    random: bool = False  # otherwise `excess` is already the mean over data sets
+
+
+def as_data(data: Any, what: str = "data") -> np.ndarray:
+    """One data set as a finite float64 array (n, k). A flat array is one column."""
+    if isinstance(data, Tensor):
+        data = data.detach().cpu()
+    try:
+        array = np.asarray(data, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{what} must be an array of numbers, of shape (n, k): {error}") from None
+    if array.ndim == 1:
+        array = array[:, None]
+    if array.ndim != 2 or array.size == 0:
+        raise InputError(f"{what} must have shape (n, k) with n, k >= 1, not {array.shape}")
+    if not np.isfinite(array).all():
+        row = int(np.flatnonzero(~np.isfinite(array).all(1))[0])
+        raise InputError(f"{what} has a NaN or infinite value in row {row} (counting from 0)")
+    return array
+
+
+def simulate(problem: Problem, seed: int, n: int) -> np.ndarray:
+    """The data set of size n that a seed names."""
+    if problem.simulate is None:
+        raise InputError("a study needs data: give the Problem a `simulate(rng, n)` function")
+    data = as_data(problem.simulate(np.random.default_rng(seed), n), "the result of simulate")
+    if len(data) != n:
+        raise InputError(f"simulate(rng, {n}) returned shape {data.shape}; it must have {n} rows")
+    return data

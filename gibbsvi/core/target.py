@@ -1,0 +1,216 @@
+"""A batch of Gibbs posteriors, one for each data set: all that a method sees of a problem."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.core.losses.batching import Batched, Blocks, Forgiving, Loss, mean_loss
+from gibbsvi.core.losses.checks import is_row_wise
+from gibbsvi.core.losses.compiled.blocks import CompiledBlocks, compiled
+from gibbsvi.core.prior import Space
+from gibbsvi.core.problem import Known, Problem
+from gibbsvi.runs import InputError
+
+MAX_COMPILED = 24  # in more dimensions a built-in risk's matrix product beats the compiled loop
+
+
+@dataclass(frozen=True)
+class Target:
+    """Unnormalised densities exp(-beta * empirical risk(u)) * prior(u), with beta = lam * n.
+
+    Points have shape (r, m, p): m points for each of the r posteriors. They live on the CPU;
+    only the data and the losses, whose cost grows with n, are on the chosen device.
+    """
+
+    space: Space
+    known: Known
+    continuous: bool
+    beta: Tensor  # (r,)
+    index: np.ndarray  # (r,): each posterior's data set
+    risk_blocks: Blocks
+    gaussian_blocks: Blocks | None
+    nan_losses: np.ndarray  # NaNs met by `risk`, for each data set
+    broken_heights: np.ndarray  # the highest log density at which a gradient was not finite
+    row_wise_loss: Loss | None = None  # a user's loss that is evaluated on rows in pieces
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def stats(self) -> Tensor:
+        return self.risk_blocks.stats.cpu()[self.index]
+
+    def take(self, rows: np.ndarray) -> Self:
+        """Some of the posteriors, by number or by mask. Numbers may repeat."""
+        return replace(self, beta=self.beta[torch.from_numpy(rows)], index=self.index[rows])
+
+    def for_search(self, note_gradients: bool = True) -> Self:
+        """The same posteriors, where a loss that is NaN or raises is only a dead end."""
+        nans, heights = _no_notes(len(self.nan_losses))
+        blocks = Forgiving(getattr(self.risk_blocks, "blocks", self.risk_blocks))
+        heights = self.broken_heights if note_gradients else heights
+        return replace(self, risk_blocks=blocks, nan_losses=nans, broken_heights=heights)
+
+    def start_draws(self, rng: np.random.Generator, *shape: int) -> Tensor:
+        """Draws (r, *shape, p) from the density that tempering starts at: here, the prior."""
+        return self.space.sample(rng, len(self), *shape)
+
+    def log_start(self, u: Tensor) -> Tensor:
+        return self.space.log_prior(u)
+
+    def risk(self, u: Tensor) -> Tensor:
+        """Empirical risks (r, m). A NaN counts as infinite and is noted in `nan_losses`."""
+        values = self.risk_blocks(u, self.index)
+        undefined = values.isnan()
+        if undefined.any():
+            np.add.at(
+                self.nan_losses, self.index, (undefined & u.isfinite().all(-1)).sum(1).numpy()
+            )
+            values = values.masked_fill(undefined, torch.inf)
+        return values
+
+    def log_density(self, u: Tensor) -> Tensor:
+        values = self.log_start(u) - self.beta[:, None] * self.risk(u)
+        return values.nan_to_num(-torch.inf, torch.inf, -torch.inf)
+
+    def _slopes(self, u: Tensor, flat: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        risk, slope = self.risk_blocks.evaluate(u, self.index, gradient=True)
+        prior, prior_slope = self.space.prior_score(u.detach())
+        values, slopes = -self.beta[:, None] * risk, -self.beta[:, None, None] * slope
+        density = prior + values
+        if flat is None:
+            return density, density, prior_slope + slopes
+        with_prior = slopes + prior_slope.masked_fill(flat[..., None], 0.0)
+        return density, torch.where(flat, values, density), with_prior
+
+    def score(self, u: Tensor, flat: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The log density and its gradient; without the prior where `flat` (r, m) says so.
+
+        Searches overshoot, so a NaN is a dead end. But a gradient that fails at a finite density,
+        and not just at that one point, hides mass from them: that is noted in `broken_heights`.
+        """
+        density, values, slopes = self._slopes(u, flat)
+        dead = ~(values + slopes.sum(-1)).isfinite()
+        if not dead.any():
+            return values, slopes
+        broken = dead & density.isfinite()
+        if broken.any():
+            nudge = 1e-9 * (u.abs() + self.space.scale)
+            slopes = torch.where(broken[..., None], self._slopes(u + nudge, flat)[2], slopes)
+            dead = ~(values + slopes.sum(-1)).isfinite()
+            heights = density.masked_fill(~(broken & dead), -torch.inf).amax(1)
+            np.maximum.at(self.broken_heights, self.index, heights.numpy())
+        return values.masked_fill(dead, -torch.inf), slopes.masked_fill(dead[..., None], 0.0)
+
+    def _packing(self, owner: np.ndarray) -> tuple[Self, np.ndarray, tuple[np.ndarray, np.ndarray]]:
+        """Points with owners as a batch: its posteriors, which point goes where, and the way back.
+
+        Torch is fastest on many points of one data set, even if some are repeated as padding.
+        """
+        blocks, each = getattr(self.risk_blocks, "blocks", self.risk_blocks), np.arange(len(owner))
+        if isinstance(blocks, CompiledBlocks):
+            return self.take(owner), each[:, None], (each, 0 * each)
+        rows, first, row = np.unique(owner, return_index=True, return_inverse=True)
+        order, column = np.argsort(row, kind="stable"), np.empty_like(each)
+        column[order] = each - np.searchsorted(row[order], row[order])
+        layout = first[:, None].repeat(column.max() + 1, 1)
+        layout[row, column] = each
+        return self.take(rows), layout, (row, column)
+
+    def risk_of(self, points: Tensor, owner: np.ndarray) -> Tensor:
+        """`risk` at points (b, p), each for the posterior that `owner` numbers."""
+        some, layout, back = self._packing(owner)
+        return some.risk(points[torch.from_numpy(layout)])[back]
+
+    def score_of(self, points: Tensor, owner: np.ndarray, flat: Tensor) -> tuple[Tensor, Tensor]:
+        """`score` in the same way."""
+        some, layout, back = self._packing(owner)
+        places = torch.from_numpy(layout)
+        values, slopes = some.score(points[places], flat[places])
+        return values[back], slopes[back]
+
+    def gaussian_risk(self, mean: Tensor, chol: Tensor) -> Tensor:
+        """The closed form of E_q of the empirical risk: (r, p), (r, p, p) -> (r,)."""
+        assert self.gaussian_blocks is not None
+        packed = torch.cat([mean, chol.flatten(1)], dim=1)
+        return self.gaussian_blocks(packed[:, None], self.index)[:, 0]
+
+
+def _unpacking(closed_form: Callable[[Tensor, Tensor, Tensor], Tensor], p: int) -> Batched:
+    def function(packed: Tensor, stats: Tensor) -> Tensor:
+        mean, chol = packed[:, 0, :p], packed[:, 0, p:].unflatten(1, (p, p))
+        return closed_form(mean, chol, stats)[:, None]
+
+    return function
+
+
+def _in_free_coordinates(risk: Batched, space: Space) -> Batched:
+    if space.is_identity:
+        return risk
+    return lambda u, data: risk(space.to_theta(u.cpu()).to(u.device), data)
+
+
+def _by_columns(data: np.ndarray) -> Tensor:
+    """A copy with contiguous columns, as losses read them.
+
+    Columns start an odd number of cache lines apart. At n = 2^j they would all evict one another.
+    """
+    count, n, k = data.shape
+    columns = torch.empty(count, k, 8 * (-(-n // 8) | 1), dtype=torch.float64)[..., :n]
+    columns.numpy()[:] = data.transpose(0, 2, 1)
+    return columns.mT
+
+
+def _no_notes(count: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.zeros(count, int), np.full(count, -np.inf)
+
+
+def make_target(
+    problem: Problem, data: np.ndarray, lam: float, continuous: bool, device: str = "cpu"
+) -> Target:
+    """The posteriors of a problem on a stack of data sets, (r, n, k)."""
+    known, space = problem._known, problem._space
+    stats = _by_columns(data)
+    own = known.risk is None
+    additive = known.summarise is None and (not own or is_row_wise(problem, data[0]))
+    stats = (stats if known.summarise is None else known.summarise(stats)).to(device)
+    risk = known.risk or _in_free_coordinates(mean_loss(problem.loss), space)
+    gaussian = None
+    if known.gaussian_risk is not None:
+        function = _unpacking(known.gaussian_risk, space.dimension)
+        gaussian = Blocks(function, stats, additive, width=stats.shape[2])
+    count, n, _ = data.shape
+    beta = torch.full((count,), lam * n, dtype=torch.float64)
+    blocks = Blocks(risk, stats, additive)
+    if additive and device == "cpu" and (own or space.dimension <= MAX_COMPILED):
+        blocks = compiled(blocks, problem.loss, space, continuous)
+    notes, loss = _no_notes(count), problem.loss if own and additive else None
+    return Target(space, known, continuous, beta, np.arange(count), blocks, gaussian, *notes, loss)
+
+
+def risk_target(
+    space: Space, risk: Callable[[Tensor], Tensor], beta: Tensor, continuous: bool = True
+) -> Target:
+    """Densities exp(-beta * risk(theta)) * prior of a risk without data, one for each beta."""
+    function = _in_free_coordinates(lambda theta, _: risk(theta), space)
+    blocks = Blocks(function, torch.zeros(1, 1, 1), additive=False, width=space.dimension)
+    index = np.zeros(len(beta), int)
+    return Target(space, Known(), continuous, beta, index, blocks, None, *_no_notes(1))
+
+
+def resolve_device(name: str | None) -> str:
+    """The device for losses. "auto" is the CPU: small float64 fits gain nothing from a GPU."""
+    if name in (None, "auto"):
+        return "cpu"
+    try:
+        torch.zeros(1, dtype=torch.float64, device=name).item()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"device {name!r} cannot compute in float64 here: {cause}") from None
+    return str(name)

@@ -1,0 +1,1 @@
+"""What a posterior is measured by: metrics, the population risk and the oracle bound."""

@@ -1,0 +1,110 @@
+"""The right-hand side of the oracle inequality: inf over q of E_q excess + D(q || prior) / beta.
+
+Over all q this is -log E_prior exp(-beta * excess) / beta. Over a Gaussian family it is variational
+inference on the population risk, and since any q gives a valid bound, an imperfect optimum is safe.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.core.prior import Space
+from gibbsvi.core.target import Target, risk_target
+from gibbsvi.inference.exact import exact
+from gibbsvi.inference.methods import MAX_FULL_COVARIANCE, METHODS, dominating_penalty, family_of
+from gibbsvi.inference.numerics import penalties
+from gibbsvi.inference.numerics.energy import Penalty, cubature, energy_of
+from gibbsvi.inference.numerics.gaussian_descent import Candidates, descend, restrict
+from gibbsvi.inference.numerics.penalties import Gaussian
+from gibbsvi.inference.numerics.proposal import moments, steady_cholesky
+from gibbsvi.inference.search.modes import find_modes
+from gibbsvi.inference.smc import run_smc
+
+MAX_SMC_DIMENSION = 20  # above it SMC is slow, and the best Gaussian stands in for the best q
+
+
+def has_oracle(method: str, options: Mapping[str, Any]) -> bool:
+    """Whether the method minimises a PAC-Bayes bound, so that the oracle inequality covers it."""
+    return METHODS[method].kind == "gibbs" or dominating_penalty(method, options) is not None
+
+
+def has_gradient(space: Space, excess: Callable[[Tensor], Tensor]) -> bool:
+    """Whether torch can differentiate a risk, which may have been written in NumPy or SciPy."""
+    try:
+        with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+            return excess(space.to_theta(space.centre[None]).clone().requires_grad_()).requires_grad
+    except (RuntimeError, TypeError):
+        return False
+
+
+def _over_all(target: Target, rng: np.random.Generator, effort: int) -> float:
+    if target.space.dimension == 1:
+        fit = exact(target, rng, draws=4)
+        assert fit.log_normalizer is not None
+        return float(fit.diagnostics["quadrature_error"][0] - fit.log_normalizer[0])
+    _, _, log_z, report = run_smc(target, rng, effort)
+    return float(2 * report["log_normalizer_se"][0] - log_z[0])
+
+
+def _start(target: Target, from_mode: bool, rng: np.random.Generator, effort: int) -> Gaussian:
+    if from_mode:
+        modes = find_modes(target, rng, 4)
+        best = int(modes.log_mass.argmax())
+        return modes.mean[:, best], modes.chol[:, best]
+    u = run_smc(target, rng, effort // 4 + 8 * target.space.dimension)[0].flatten(1, 2)
+    mean, covariance = moments(u, torch.full_like(u[..., 0], 1 / u.shape[1]))
+    return mean, steady_cholesky(covariance)
+
+
+def _over_gaussians(
+    target: Target,
+    start: Gaussian,
+    family: str,
+    penalty: Penalty,
+    rng: np.random.Generator,
+    effort: int,
+) -> float:
+    p, only = target.space.dimension, np.arange(1)
+    best = Candidates.at(start[0], restrict(start[1], family))
+    rescale = penalty is not penalties.kl
+    if rescale:  # narrower than the prior, so that the penalty is finite
+        best.chol /= 2
+    if target.continuous:
+        energy = energy_of(target, penalty, cubature(rng, 256 + 8 * p, p))
+        descend(energy, best, only, family, 0.02, rounds=5, rescale=rescale)
+    fresh = energy_of(target, penalty, cubature(rng, 2 * effort + 8 * p, p))
+    return float(fresh(best.mean, best.chol, only))
+
+
+def oracle_value(
+    space: Space,
+    excess: Callable[[Tensor], Tensor],
+    beta: float,
+    method: str,
+    options: Mapping[str, Any],
+    smooth: bool,
+    effort: int = 4096,
+) -> float:
+    """The infimum over the distributions that a method searches, erring upward.
+
+    `smooth` says that the loss is continuous, so that its risk has a mode to start from.
+    """
+    betas = torch.tensor([beta], dtype=torch.float64)
+    target = risk_target(space, excess, betas, continuous=has_gradient(space, excess))
+    rng, family = np.random.default_rng(0), family_of(method, options)
+    from_mode = smooth and target.continuous and space.dimension > MAX_SMC_DIMENSION
+    if family is None and not from_mode:
+        return (
+            _over_all(replace(target, continuous=smooth and target.continuous), rng, effort) / beta
+        )
+    family = family or ("full" if space.dimension <= MAX_FULL_COVARIANCE else "diagonal")
+    penalty, start = dominating_penalty(method, options), _start(target, from_mode, rng, effort)
+    assert penalty is not None
+    return _over_gaussians(target, start, family, penalty, rng, effort) / beta

@@ -1,0 +1,146 @@
+"""The population risk of a problem: given exactly, the mean over a table, or estimated.
+
+An estimate is the mean over a large reference sample, less its value at theta*. It errs in two
+ways. The reference sample's minimiser is not theta*; minimisers of quarters of the sample show by
+how much. And the sample's risk is not the true one; its folds show by how much.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.core.losses.batching import pointwise
+from gibbsvi.core.prior import Space
+from gibbsvi.core.problem import Problem, simulate
+from gibbsvi.core.target import Target, make_target, risk_target
+from gibbsvi.evaluation.oracle import has_gradient
+from gibbsvi.inference.search.modes import find_modes
+from gibbsvi.inference.smc import run_smc
+from gibbsvi.runs import derive_seed
+
+FOLDS = 16
+COLD = 1e9  # a beta at which the prior no longer pulls the mode away from the risk's minimiser
+SMALL = 2**13  # rows on which a global search, or a bound, is cheap
+
+
+def _lowest_point(target: Target, warm: Target, rng: np.random.Generator, particles: int) -> Tensor:
+    """The best of the modes of `target` and, if there are particles, of SMC's on `warm`."""
+    found = [find_modes(target, rng, 16).mean] if target.continuous else []
+    if particles:
+        found.append(run_smc(warm, rng, particles)[0].flatten(1, 2))
+    points = torch.cat(found, 1)
+    return points[torch.arange(len(points)), target.risk(points).argmin(1)]
+
+
+def _zero_of(
+    space: Space, excess: Callable[[Tensor], Tensor], rng: np.random.Generator
+) -> tuple[Tensor, float]:
+    """Where a given excess risk is least, and how far that is from zero, as it should not be."""
+    beta = torch.tensor([COLD], dtype=torch.float64)
+    target = risk_target(space, excess, beta, continuous=has_gradient(space, excess))
+    for particles in (0, 400) if target.continuous else (400,):
+        u = _lowest_point(target, target, rng, particles)
+        least = abs(float(target.risk(u[:, None])))
+        if least < 1 / COLD:
+            break
+    return space.to_theta(u)[0], least
+
+
+@dataclass(frozen=True, eq=False)
+class Population:
+    """`size` and `seed` name the reference sample, which is drawn when it is first needed."""
+
+    problem: Problem
+    continuous: bool
+    size: int
+    seed: int
+
+    @property
+    def kind(self) -> str:
+        if self.problem.excess_risk is not None:
+            return "exact"
+        return "estimated" if self.problem._known.population is None else "table"
+
+    def __getstate__(self) -> dict[str, object]:
+        """A worker draws the sample for itself rather than receive it."""
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        table = self.problem._known.population
+        if table is not None:
+            return table
+        rows = simulate(self.problem, derive_seed("reference", self.seed), self.size)
+        return np.random.default_rng(0).permutation(rows)  # a simulator may put its outliers last
+
+    def _target(self, rows: np.ndarray, parts: int, beta: float = 1.0) -> Target:
+        each = len(rows) // parts
+        data = rows[: each * parts].reshape(parts, each, -1)
+        return make_target(self.problem, data, beta / each, self.continuous)
+
+    @cached_property
+    def _folds(self) -> Target:
+        return self._target(self.rows, FOLDS if self.kind == "estimated" else 1)
+
+    @cached_property
+    def _small(self) -> Target:
+        picked = np.random.default_rng(0).permutation(len(self.rows))[:SMALL]
+        return self._target(self.rows[picked], 1)
+
+    def _relative_risks(self, target: Target, theta: Tensor, origin: Tensor) -> Tensor:
+        u = self.problem._space.to_free(torch.cat([origin[None], theta.flatten(end_dim=-2)]))
+        risks = target.risk_blocks(u.expand(len(target), -1, -1), target.index)
+        return (risks[:, 1:] - risks[:, :1]).unflatten(1, theta.shape[:-1])
+
+    def excess_by_fold(self, theta: Tensor, star: Tensor | None) -> Tensor:
+        """Excess risks (folds, ...) of points (..., p)."""
+        if self.problem.excess_risk is not None:
+            return pointwise(self.problem.excess_risk)(theta)[None]
+        assert star is not None
+        return self._relative_risks(self._folds, theta, star)
+
+    @cached_property
+    def _small_minimiser(self) -> Tensor:
+        cold, warm = (
+            replace(self._small, beta=beta * self._small.beta) for beta in (COLD, 8.0 * SMALL)
+        )
+        u = _lowest_point(cold, warm, np.random.default_rng(0), 400)
+        return self.problem._space.to_theta(u)[0]
+
+    def cheap_excess(self, star: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """The excess risk for a bound, which needs its shape at many points but not its minimiser.
+
+        An estimate uses SMALL rows, above their own minimum: above their risk at theta* it would
+        dip below zero, and take the bound with it.
+        """
+        if self.problem.excess_risk is not None:
+            return pointwise(self.problem.excess_risk)
+        assert star is not None
+        lowest = self._small_minimiser
+        origin = lowest if self._relative_risks(self._small, lowest[None], star) < 0 else star
+        return lambda theta: self._relative_risks(self._small, theta, origin)[0]
+
+    def _minimisers(self, parts: int, rng: np.random.Generator) -> Tensor:
+        each = len(self.rows) // parts
+        particles = 4000 if each <= SMALL else 0 if self.continuous else 200
+        warm = self._target(self.rows, parts, 8.0 * each)
+        u = _lowest_point(self._target(self.rows, parts, COLD), warm, rng, particles)
+        return self.problem._space.to_theta(u)
+
+    def minimise(self) -> tuple[Tensor, float]:
+        """An estimate of theta*, and a generous estimate of the error it puts in excess risks."""
+        rng = np.random.default_rng(derive_seed("minimiser", self.seed))
+        if self.problem.excess_risk is not None:
+            return _zero_of(self.problem._space, pointwise(self.problem.excess_risk), rng)
+        if self.kind == "table":
+            searches = torch.cat([self._minimisers(1, rng) for _ in range(3)])
+            risks = self.excess_by_fold(searches, searches[0])[0]
+            return searches[risks.argmin()], float(risks.mean() - risks.min())
+        star = self._minimisers(1, rng)[0]
+        return star, float(self.excess_by_fold(self._minimisers(4, rng), star).mean(0).abs().mean())

@@ -1,0 +1,1 @@
+"""One posterior on one data set, and its certificate."""

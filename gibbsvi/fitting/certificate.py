@@ -1,0 +1,188 @@
+"""A PAC-Bayes certificate for one fitted posterior, with its Monte-Carlo error paid for.
+
+A Gaussian fit has a known KL to the prior, so the kl bound of Seeger and Maurer applies.
+
+The Gibbs posterior's KL is known only through log Z. Catoni's bound for a fixed lam ("PAC-Bayesian
+supervised classification: the thermodynamics of statistical learning") needs nothing else. For
+losses in [0, 1], with probability 1 - delta,
+
+    E_posterior risk <= (1 - exp((log Z + log delta) / n)) / (1 - exp(-lam)).
+
+Where log Z has no closed form, fresh importance sampling gives an unbiased estimate of Z, and by
+Markov's inequality Z is at least delta' times that estimate. A poor sampler can loosen this
+certificate, but cannot make it false.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from gibbsvi import bounds
+from gibbsvi.core.losses.checks import OWN_COLUMN
+from gibbsvi.core.posteriors import Posteriors
+from gibbsvi.core.prior import standard_normal
+from gibbsvi.core.problem import Problem
+from gibbsvi.core.target import Target, make_target
+from gibbsvi.fitting.loss_range import check_range_at, check_range_under_prior
+from gibbsvi.inference.numerics import penalties
+from gibbsvi.inference.numerics.proposal import Mixture, moments, steady_cholesky
+from gibbsvi.runs import InputError, check_number, derive_seed
+
+FRESH_DRAWS = 20_000
+WITNESSES = 128  # posterior draws, and as many prior draws, at which a fit remembers its loss
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """With probability at least 1 - delta over the data, the mean risk is at most `risk`.
+
+    It holds for independent rows, and a prior and lam chosen without looking at them.
+    `terms` itemises what went into the bound named by `bound`.
+    """
+
+    risk: float
+    empirical_risk: float
+    bound: str
+    n: int
+    delta: float
+    terms: dict[str, float]
+
+
+class Fitted(NamedTuple):
+    """What a certificate needs of a fit. `risks` were taken at `witnesses` when it was made."""
+
+    problem: Problem
+    data: np.ndarray
+    posteriors: Posteriors
+    seed: int
+    witnesses: torch.Tensor
+    risks: torch.Tensor
+
+    @staticmethod
+    def of(
+        problem: Problem, data: np.ndarray, target: Target, fit: Posteriors, seed: int
+    ) -> Fitted:
+        u = fit.free_draws(target.space)[:, :0]
+        risks = u[..., 0]
+        if problem.loss_range is not None:
+            drawn = target.space.sample(np.random.default_rng(0), 1, WITNESSES)
+            u = fit.free_draws(target.space)
+            u = torch.cat([u[:, :: max(1, u.shape[1] // WITNESSES)], drawn], 1)
+            risks = target.for_search().risk(u)
+        return Fitted(problem, data, fit, seed, u, risks)
+
+
+def _gaussian(
+    target: Target,
+    fit: Posteriors,
+    n: int,
+    scale: float,
+    delta: float,
+    rng: np.random.Generator,
+    check: Callable[[torch.Tensor], None],
+) -> Certificate:
+    assert fit.gaussian is not None
+    if target.space.gaussian is None:
+        raise InputError(
+            "a Gaussian fit is certified only under a Gaussian or uniform prior: use smc"
+        )
+    mean, chol = fit.gaussian
+    kl = float(penalties.kl(fit.gaussian, target.space.gaussian).clamp(min=0))
+    terms = {"kl": kl, "sampling_delta": 0.0 if target.gaussian_blocks else delta / 2}
+    if target.gaussian_blocks:
+        empirical = float(target.gaussian_risk(mean, chol))
+        ceiling = float(np.clip(empirical / scale, 0, 1))
+    else:
+        z = standard_normal(rng, 1, FRESH_DRAWS, target.space.dimension)
+        points = mean[:, None] + z @ chol.mT
+        check(points)
+        empirical = float(target.risk(points).mean())
+        slack = -math.log(terms["sampling_delta"]) / FRESH_DRAWS
+        ceiling = bounds.kl_inverse(float(np.clip(empirical / scale, 0, 1)), slack)
+    risk = bounds.kl_bound(ceiling, kl, n, delta - terms["sampling_delta"])
+    return Certificate(scale * risk, empirical, "kl", n, delta, terms)
+
+
+def _log_z_floor(
+    target: Target,
+    u: torch.Tensor,
+    delta: float,
+    rng: np.random.Generator,
+    check: Callable[[torch.Tensor], None],
+) -> float:
+    """A number that log Z exceeds with probability at least 1 - delta."""
+    mean, covariance = moments(u, torch.full_like(u[..., 0], 1 / u.shape[1]))
+    chol = steady_cholesky(covariance)
+    proposal = Mixture.around(
+        target.space, mean[:, None], chol[:, None], torch.zeros(1, 1).double()
+    )
+    points = proposal.sample(rng, FRESH_DRAWS)
+    check(points)
+    log_weights = target.log_density(points) - proposal.log_density(points)
+    return float(log_weights.logsumexp(1)) + math.log(delta / FRESH_DRAWS)
+
+
+def _checked_target(source: Fitted, lam: float) -> Target:
+    """The fit's posterior again, if its loss is still the same and is one that a bound covers."""
+    problem, fit = source.problem, source.posteriors
+    if not fit.draws.isfinite().all() or fit.diagnostics.get("nan_losses", np.zeros(1)).any():
+        raise InputError("the fit failed, so there is no posterior to certify")
+    target = make_target(problem, source.data[None], lam, continuous=False)
+    if problem._known.risk is None and target.row_wise_loss is None:
+        raise InputError(
+            "a certificate needs a loss of each row alone, and this one depends on where the row "
+            f"stands: {OWN_COLUMN}. The rows must still be independent."
+        )
+    now = target.for_search().risk(source.witnesses)
+    if not torch.allclose(now, source.risks, rtol=1e-6, atol=1e-12):
+        raise InputError(
+            "the loss has changed since the fit: a variable that it reads has another value now. "
+            "Take the certificate before that changes, or bind it, as in lambda t, x, h=h: ..."
+        )
+    return target
+
+
+def certify(source: Fitted, lam: float, method: str, delta: float) -> Certificate:
+    problem, data, fit = source.problem, source.data, source.posteriors
+    delta = check_number("delta", delta, low=0, high=1, low_open=True, high_open=True)
+    if problem.loss_range is None:
+        raise InputError(
+            "Catoni's bound and the kl bound need a bounded loss. Give the Problem a loss_range, "
+            "or use a bounded loss such as Welsch's; a likelihood has a Renyi bound in rate_study."
+        )
+    scale, n, target = problem.loss_range, len(data), _checked_target(source, lam)
+    u = fit.free_draws(target.space)
+
+    def check(points: torch.Tensor) -> None:
+        check_range_at(problem, data[None], points)
+
+    check_range_under_prior(problem, data)
+    check(u)
+    rng = np.random.default_rng(derive_seed("certificate", source.seed))
+    if fit.gaussian is not None:
+        found = _gaussian(target, fit, n, scale, delta, rng, check)
+    else:
+        if method == "exact" and problem._known.posterior and fit.log_normalizer is not None:
+            share, log_z = 0.0, float(fit.log_normalizer[0])
+        else:
+            share, log_z = delta / 2, _log_z_floor(target, u, delta / 2, rng, check)
+        risk = math.expm1((log_z + math.log(delta - share)) / n) / math.expm1(-lam * scale)
+        terms = {"log_normalizer_floor": log_z, "sampling_delta": share}
+        rounded, risks = float(np.clip(risk * (1 + 1e-12), 0, 1)), target.risk(u)
+        found = Certificate(scale * rounded, float(risks.mean()), "catoni", n, delta, terms)
+        # The posterior's own empirical risk is below its bound, so these draws are not from it.
+        if found.risk < found.empirical_risk * (1 - 1e-9) - float(risks.std()) / 4:
+            raise InputError(
+                f"the posterior's certificate, {found.risk:.4g}, is below the risk of the fit's "
+                f"draws, {found.empirical_risk:.4g}: they have missed its mass. Fit again with "
+                "more draws, or another method."
+            )
+    if target.nan_losses.any():
+        raise InputError("the loss is NaN at points that the certificate rests on")
+    return found

@@ -1,0 +1,61 @@
+"""Hold a loss to its stated range wherever a bound relies on it.
+
+A bound needs every loss in [0, C], for all that the prior can draw. A loss that leaves the range
+for one theta in a hundred can carry nearly all of the risk, so a handful of draws is no check.
+"""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.core.losses.batching import Blocks, Forgiving, mean_loss
+from gibbsvi.core.losses.checks import ROUNDING, check_range
+from gibbsvi.core.problem import Problem
+from gibbsvi.core.target import make_target
+from gibbsvi.inference.search.scouts import log_uniform
+
+PRIOR_DRAWS, PRIOR_ROWS = 4096, 512
+WORTH_COMPILING = 10**6  # losses
+STRETCH = (1.0, 10.0)  # of half of the prior's draws, about its centre
+
+
+def check_range_at(problem: Problem, data: np.ndarray, u: Tensor) -> None:
+    """Raise InputError if a loss on data sets (r, n, k) is out of range at their points (r, m, p).
+
+    Points where the loss overflows or raises are passed over. A fit flags those that matter.
+    """
+    top = problem.loss_range
+    if top is None or problem._known.source is not None:  # a built-in loss has its range by proof
+        return
+
+    def overshoot(theta: Tensor, x: Tensor) -> Tensor:
+        losses = torch.as_tensor(problem.loss(theta, x)).double()
+        return ((losses - top / 2).abs() - top * (0.5 + ROUNDING)).clamp(min=0)
+
+    with warnings.catch_warnings(action="ignore"):
+        index, theta = np.arange(len(data)), problem._space.to_theta(u)
+        if u.shape[:2].numel() * data.shape[1] > WORTH_COMPILING:
+            target = make_target(replace(problem, loss=overshoot), data, 1.0, continuous=False)
+            outside = target.for_search().risk_blocks(u, index) > 0
+        else:
+            blocks = Blocks(mean_loss(overshoot), torch.tensor(data), additive=True)
+            outside = Forgiving(blocks)(theta, index) > 0
+        for row, point in outside.nonzero()[:8].tolist():
+            losses = torch.as_tensor(problem.loss(theta[row, point], torch.tensor(data[row])))
+            check_range(losses.double(), top, theta[row, point])
+
+
+def check_range_under_prior(problem: Problem, data: np.ndarray) -> None:
+    """The same for the prior's draws and its tails, on one data set's extreme rows and others."""
+    space, rng = problem._space, np.random.default_rng(0)
+    u = space.sample(rng, PRIOR_DRAWS)
+    stretch = log_uniform(rng, STRETCH, PRIOR_DRAWS // 2, 1)
+    u[::2] = space.centre + stretch * (u[::2] - space.centre)
+    extreme = np.union1d(data.argmin(0), data.argmax(0))
+    rows = np.union1d(extreme, rng.permutation(len(data))[:PRIOR_ROWS])
+    check_range_at(problem, data[rows][None], u[None])

@@ -1,0 +1,182 @@
+"""One certified Gibbs posterior on a table of real data."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from gibbsvi.bounds import format_up
+from gibbsvi.core.target import make_target
+from gibbsvi.fitting.certificate import Certificate
+from gibbsvi.fitting.fit import Fit, check_seed, fit
+from gibbsvi.problems.table import Scaling, linear_model
+from gibbsvi.report import print_table, write_table
+from gibbsvi.runs import (
+    InputError,
+    atomic_write,
+    check_choice,
+    check_number,
+    derive_seed,
+    enough_memory,
+    say,
+)
+from gibbsvi.tabular import Table
+from gibbsvi.tabular.repeats import copies, describe_copies, resample_doubt
+
+FORMAT = 1
+SCALING_SHARE, SCALING_ROWS = 0.1, (5, 200)
+
+
+@dataclass(frozen=True, eq=False)
+class TableFit:
+    """A posterior, its certificate, and its mean loss on the test rows, if there are any.
+
+    `coefficients` holds the draws in the table's own units, the intercept first. `rows` gives the
+    row numbers used for "scaling", "fitting" and "testing", and those left out as "copies".
+    """
+
+    fit: Fit
+    certificate: Certificate
+    test_risk: float | None
+    coefficients: pd.DataFrame = field(repr=False)
+    rows: dict[str, np.ndarray] = field(repr=False)
+    notices: tuple[str, ...]
+    settings: dict[str, Any]
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write fit.json and draws.csv."""
+        record = {
+            "format": FORMAT,
+            "settings": self.settings,
+            "certificate": asdict(self.certificate),
+            "test_risk": self.test_risk,
+            "log_normalizer": self.fit.log_normalizer,
+            "converged": self.fit.converged,
+            "diagnostics": self.fit.diagnostics,
+            "rows": {use: rows.tolist() for use, rows in self.rows.items()},
+            "notices": self.notices,
+        }
+        write_table(self.coefficients, Path(folder) / "draws", formats=("csv",))
+        atomic_write(Path(folder) / "fit.json", json.dumps(record, indent=1).encode())
+
+
+def _split(count: int, test_fraction: float, seed: int) -> dict[str, np.ndarray]:
+    order = np.random.default_rng(derive_seed("split", seed)).permutation(count)
+    testing = round(test_fraction * count)
+    scaling = int(np.clip(SCALING_SHARE * (count - testing), *SCALING_ROWS))
+    if count - testing - scaling < SCALING_ROWS[0]:
+        raise InputError(
+            f"a fit needs 10 rows beside the test rows, and has {count - testing}, "
+            "not counting copies of repeated rows"
+        )
+    parts = np.split(order, [testing, testing + scaling])
+    return dict(zip(("testing", "scaling", "fitting"), map(np.sort, parts), strict=True))
+
+
+def _independent_rows(table: Table, repeats: str) -> tuple[np.ndarray, tuple[str, ...]]:
+    """The numbers of the rows to use, and a notice if the table holds copies."""
+    rows = np.column_stack([table.features, table.target])
+    surplus = copies(rows)
+    if not surplus.any():
+        doubt = resample_doubt(rows)
+        if doubt and repeats != "keep":
+            warnings.warn(doubt, stacklevel=4)
+        return np.arange(len(surplus)), (doubt,) if doubt else ()
+    if repeats == "keep":
+        outcome = "They are kept, so the certificate holds only if they are independent draws."
+        return np.arange(len(surplus)), (f"{describe_copies(surplus)} {outcome}",)
+    notice = (
+        f"{describe_copies(surplus)} They would make the certificate too small, so they are left "
+        f"out, and {(~surplus).sum():,} rows remain. If they are independent draws that coincide, "
+        'set repeats to "keep".'
+    )
+    warnings.warn(notice, stacklevel=4)
+    return np.flatnonzero(~surplus), (notice,)
+
+
+@enough_memory("Use fewer rows or features, or a machine with more memory.")
+def fit_table(
+    table: Any,
+    loss: str = "zero-one",
+    lam: float | str = 1.0,
+    method: str = "smc",
+    seed: int = 0,
+    *,
+    delta: float = 0.05,
+    test_fraction: float = 0.0,
+    h: float = 1.0,
+    prior_sd: float = 1.0,
+    target: str | int | None = None,
+    features: Any = None,
+    header: bool | None = None,
+    decimal: str | None = None,
+    repeats: str = "drop",
+) -> TableFit:
+    """Fit and certify a linear model. The arguments are those of `table_problem` and `fit`.
+
+    Standardising a feature changes the prior, and the prior must not see the rows that certify
+    it. So a tenth of the rows, 200 at most, set the scales and take no other part.
+
+    Copies of rows that chance does not explain are left out, with a warning, unless `repeats` is
+    "keep". Rows that coincide by chance, as in a table of a few binary features, always stay.
+    """
+    seed = check_seed(seed)
+    check_number("delta", delta, low=0, high=1, low_open=True, high_open=True)
+    check_number("test_fraction", test_fraction, low=0, high=1, high_open=True)
+    repeats = check_choice("value of repeats", repeats, ("drop", "keep"))
+    read, problem = linear_model(
+        table, loss, h, prior_sd, target=target, features=features, header=header, decimal=decimal
+    )
+    kept, notices = _independent_rows(read, repeats)
+    rows = {use: kept[part] for use, part in _split(len(kept), test_fraction, seed).items()}
+    if len(kept) < len(read.target):
+        rows["copies"] = np.setdiff1d(np.arange(len(read.target)), kept)
+    scaling = Scaling.learn(read, rows["scaling"])
+    data = scaling.rows(read)
+    fitted = fit(problem, data[rows["fitting"]], lam, method, seed)
+    test_risk = None
+    if len(rows["testing"]):
+        test = make_target(problem, data[rows["testing"]][None], 1.0, continuous=False)
+        test_risk = float(test.risk(torch.from_numpy(fitted.draws)[None]).mean())
+    names = ["(intercept)", *read.feature_names]
+    coefficients = pd.DataFrame(scaling.in_table_units(fitted.draws), columns=names)
+    settings = {**(problem._known.source or {}), "target": read.target_name, "seed": seed}
+    settings |= {"lam": fitted.lam, "method": fitted.method, "test_fraction": test_fraction}
+    certificate = fitted.certificate(delta)
+    notices = (*read.notices, *notices)
+    return TableFit(fitted, certificate, test_risk, coefficients, rows, notices, settings)
+
+
+def print_fit(result: TableFit) -> None:
+    """Show the coefficients and the itemised certificate."""
+    for notice in result.notices:
+        say(notice)
+    draws, certificate, fitted = result.coefficients, result.certificate, result.fit
+    columns = {"mean": draws.mean(), "sd": draws.std()}
+    columns |= {f"{100 * level:g}%": draws.quantile(level) for level in (0.025, 0.975)}
+    title = f"Posterior of {fitted.method} at lam = {fitted.lam:.4g}, in the table's units"
+    print_table(pd.DataFrame(columns).rename_axis("coefficient").reset_index(), title)
+    lines = {
+        "copies left out" if use == "copies" else f"rows for {use}": f"{len(rows):,}"
+        for use, rows in result.rows.items()
+        if len(rows)
+    }
+    lines["training loss"] = f"{certificate.empirical_risk:.4f}"
+    if result.test_risk is not None:
+        lines["test loss"] = f"{result.test_risk:.4f}"
+    lines |= {name.replace("_", " "): f"{value:.4g}" for name, value in certificate.terms.items()}
+    lines["delta"] = f"{certificate.delta:g}"
+    lines[f"certificate ({certificate.bound} bound)"] = format_up(certificate.risk, 4)
+    print_table(
+        pd.DataFrame(lines.items(), columns=["term", "value"]), "Mean loss of a posterior draw"
+    )
+    state = "Converged" if fitted.converged else "NOT CONVERGED"
+    print(f"\n{state}: " + ", ".join(f"{k} = {v:.4g}" for k, v in fitted.diagnostics.items()))

@@ -1,0 +1,1 @@
+"""What the methods share: proposals, moves, optimisers and diagnostics."""

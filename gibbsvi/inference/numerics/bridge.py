@@ -1,0 +1,30 @@
+"""log Z from posterior draws, by bridge sampling against a Student t that other islands fitted.
+
+Its error depends on the last draws alone, where the error of a product along a tempering path grows
+with every stage that mixed imperfectly.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.core.posteriors import CHAINS
+from gibbsvi.core.prior import bridged, squared_length, whiten
+from gibbsvi.core.target import Target
+from gibbsvi.inference.numerics.proposal import student_log_density, student_points
+from gibbsvi.inference.numerics.smc_moves import Particles, fit_to_others
+
+
+def bridge(target: Target, particles: Particles, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """Each island's estimate of log Z (r, CHAINS), and the share of t's draws that count (r,)."""
+    u, risk = particles.u, particles.risk
+    mean, chol = fit_to_others(u, torch.full_like(risk, 1 / risk.shape[-1]))
+    z = student_points(rng, *u.shape)
+    fresh = target.log_density((mean[:, :, None] + z @ chol.mT).flatten(1, 2))
+    fresh = fresh.unflatten(1, (CHAINS, -1)) - student_log_density(squared_length(z), chol)
+    held = target.log_start(u) - target.beta[:, None, None] * risk
+    held = held - student_log_density(squared_length(whiten(u, mean, chol)), chol)
+    log_z, overlap = bridged(held, fresh)
+    return log_z, overlap.mean(1)

@@ -1,0 +1,92 @@
+"""What fails a fit whatever its method, and how to say so."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from gibbsvi.core.losses.checks import OWN_COLUMN, ignores_order
+from gibbsvi.core.posteriors import Posteriors
+from gibbsvi.core.prior import STEEPER
+from gibbsvi.core.target import Target
+from gibbsvi.runs import InputError
+
+CHECKED_DRAWS = 256
+MARGIN = 5.0  # nats below nearly all draws, where a broken gradient hides nothing
+
+# Diagnostics that are shown only where they are not 0, and then fail the fit.
+FLAGS = {
+    "nan_losses": "The loss is NaN where the posterior was weighed; return +inf there instead.",
+    "nan_gradients": "The gradient is not finite where the posterior has mass. A `torch.where` "
+    "does that if its other branch is undefined: mend the loss, or use smc.",
+    "missed_mass": "A search found mass that the draws lack, or more modes than it could list.",
+    "funnel": "The posterior is a funnel, whose neck the draws miss: let the loss multiply a "
+    "standardised parameter by its scale (a non-centred model).",
+    "beyond_floats": "Draws lie nearer to the boundary of the prior's support than a float can "
+    "say, and the loss still changes there: put the prior on a logarithm or a logit.",
+    "cancelled_prior": "The loss cancels the prior so nearly that rounding decides where the "
+    "draws lie. The posterior may have no finite mass.",
+}
+
+
+def _some_draws(fits: Posteriors) -> torch.Tensor:
+    theta = fits.draws.flatten(1, 2)
+    return theta[:, :: max(1, theta.shape[1] // CHECKED_DRAWS)]
+
+
+def _nan_gradients(target: Target, fits: Posteriors) -> np.ndarray:
+    heights, flagged = target.broken_heights[target.index], np.zeros(len(target))
+    rows = np.flatnonzero(heights > -np.inf)
+    if len(rows):
+        u = fits.free_draws(target.space)[rows]
+        density = target.for_search().take(rows).log_density(u[:, :: max(1, u.shape[1] // 64)])
+        flagged[rows] = heights[rows] > density.sort().values[:, 1].numpy() - MARGIN
+    return flagged
+
+
+def _beyond_floats(target: Target, fits: Posteriors) -> np.ndarray:
+    """The share of draws at the last float of the support, if it matters to the loss."""
+    space, shares = target.space, np.zeros(len(target))
+    if space.is_identity:
+        return shares
+    theta = inner = _some_draws(fits)
+    for end, short_of_it in zip(*space.ends, strict=True):
+        inner = torch.where(theta == end, short_of_it, inner)
+    rows = np.flatnonzero((inner != theta).any(2).any(1))
+    if len(rows):
+        some = target.for_search().take(rows)
+        change = some.risk(space.to_free(theta[rows])) - some.risk(space.to_free(inner[rows]))
+        shares[rows] = (some.beta[:, None] * change.abs() > 0.01).double().mean(1)
+    return shares * (shares > 0.01)
+
+
+def _cancelled_prior(target: Target, fits: Posteriors) -> np.ndarray:
+    u = fits.free_draws(target.space)
+    spread = target.space.log_prior(u[:, :: max(1, u.shape[1] // 16)]).nan_to_num(0, 0, 0).std(1)
+    return (spread * STEEPER > 1e-3).double().numpy()
+
+
+def judged(target: Target, fits: Posteriors) -> Posteriors:
+    """The fits, with those that carry a flag or have draws that are not finite unconverged."""
+    finite = fits.draws.isfinite().flatten(1).all(1).numpy()
+    if target.row_wise_loss is not None and finite[0]:
+        rows = target.risk_blocks.stats[target.index[0]]
+        if not ignores_order(target.row_wise_loss, fits.draws[0, :2, 0], rows):
+            raise InputError(f"the loss of a row depends on where the row stands: {OWN_COLUMN}")
+    report = {
+        **fits.diagnostics,
+        "nan_losses": target.nan_losses[target.index],
+        "nan_gradients": _nan_gradients(target, fits),
+        "beyond_floats": _beyond_floats(target, fits),
+        "cancelled_prior": _cancelled_prior(target, fits),
+    }
+    raised = np.any([report[name] > 0 for name in FLAGS if name in report], 0)
+    shown = {name: values for name, values in report.items() if name not in FLAGS or values.any()}
+    return replace(fits, converged=fits.converged & finite & ~raised, diagnostics=shown)
+
+
+def reasons(diagnostics: Mapping[str, float]) -> list[str]:
+    return [reason for name, reason in FLAGS.items() if diagnostics.get(name)]

@@ -1,0 +1,110 @@
+"""A proposal for each posterior: Student t's at its modes, mixed with the prior.
+
+A bounded loss leaves the posterior with the prior's tails, so the prior keeps a share. That
+bounds the importance weights and lets a chain reach mass that the mode search missed.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.core.posteriors import choose
+from gibbsvi.core.prior import Space, log_det, squared_length, standard_normal, whiten
+
+PRIOR_SHARE = 0.02
+BLOCK = 2**20  # values held at once, of all points against all components
+
+
+def degrees_of_freedom(p: int) -> int:
+    """Heavier than Gaussian tails, at a loss of efficiency that does not grow with p."""
+    return 4 + 3 * p
+
+
+def student_log_kernel(squared_radius: Tensor, p: int) -> Tensor:
+    nu = degrees_of_freedom(p)
+    return -(nu + p) / 2 * torch.log1p(squared_radius / nu)
+
+
+def student_log_density(squared_radius: Tensor, chol: Tensor) -> Tensor:
+    """At squared whitened distances (..., m) from a t whose scale is chol (..., p, p)."""
+    p = chol.shape[-1]
+    nu = degrees_of_freedom(p)
+    constant = math.lgamma((nu + p) / 2) - math.lgamma(nu / 2) - p / 2 * math.log(nu * math.pi)
+    return student_log_kernel(squared_radius, p) + (constant - log_det(chol))[..., None]
+
+
+def student_points(rng: np.random.Generator, *shape: int) -> Tensor:
+    """Draws (..., p) from the standard t."""
+    nu = degrees_of_freedom(shape[-1])
+    stretch = torch.from_numpy(np.sqrt(nu / rng.chisquare(nu, (*shape[:-1], 1))))
+    return standard_normal(rng, *shape).mul_(stretch)
+
+
+def moments(points: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Mean and covariance of points (..., m, p) under weights (..., m) that sum to one."""
+    mean = (weights.unsqueeze(-2) @ points).squeeze(-2)
+    centred = points - mean.unsqueeze(-2)
+    return mean, (centred * weights.unsqueeze(-1)).mT @ centred
+
+
+def steady_cholesky(covariance: Tensor) -> Tensor:
+    """A Cholesky factor that exists even when the points span fewer than p dimensions."""
+    variances = covariance.diagonal(dim1=-2, dim2=-1)
+    # Just above rounding: more would blur a posterior that is a very thin ridge or cone.
+    jitter = 1e-14 * variances.shape[-1] * variances + 1e-200
+    return torch.linalg.cholesky_ex(covariance + torch.diag_embed(jitter)).L
+
+
+@dataclass(frozen=True)
+class Mixture:
+    space: Space
+    mean: Tensor  # (r, s, p)
+    chol: Tensor  # (r, s, p, p)
+    shares: Tensor  # (r, s + 1); the prior is last
+
+    @staticmethod
+    def around(space: Space, mean: Tensor, chol: Tensor, log_mass: Tensor) -> Mixture:
+        shares = (1 - PRIOR_SHARE) * log_mass.softmax(1)
+        return Mixture(
+            space, mean, chol, torch.nn.functional.pad(shares, (0, 1), value=PRIOR_SHARE)
+        )
+
+    def take(self, rows: np.ndarray) -> Mixture:
+        return Mixture(self.space, self.mean[rows], self.chol[rows], self.shares[rows])
+
+    def sample(self, rng: np.random.Generator, size: int) -> Tensor:
+        count, components, p = self.mean.shape
+        which = choose(self.shares, torch.from_numpy(rng.random((count, size))))
+        z = student_points(rng, count, size, p)
+        points = self.mean[:, :1] + z @ self.chol[:, 0].mT
+        for k in range(1, components):
+            other = self.mean[:, k, None] + z @ self.chol[:, k].mT
+            points = torch.where((which == k)[..., None], other, points)
+        from_prior = which == components
+        points[from_prior] = self.space.sample(rng, int(from_prior.sum()))
+        return points
+
+    def log_parts(self, points: Tensor) -> Tensor:
+        """Each component's log share plus log density: (r, m, p) -> (r, s + 1, m)."""
+        radius = squared_length(whiten(points[:, None], self.mean, self.chol))
+        students = student_log_density(radius, self.chol)
+        parts = torch.cat([students, self.space.log_prior(points)[:, None]], 1)
+        return parts + self.shares.log()[..., None]
+
+    def log_density(self, points: Tensor) -> Tensor:
+        return torch.cat([self.log_parts(some).logsumexp(1) for some in self._blocks(points)], 1)
+
+    def _blocks(self, points: Tensor) -> tuple[Tensor, ...]:
+        return points.split(max(64, BLOCK // self.mean.numel()), 1)
+
+    def reweighted(self, draws: Tensor) -> Mixture:
+        """Move the shares toward the part of the posterior's draws that each component explains."""
+        parts = [self.log_parts(some).softmax(1).sum(-1) for some in self._blocks(draws)]
+        shares = torch.stack(parts).sum(0).nan_to_num() / draws.shape[1] + 0.25 * self.shares
+        shares[:, -1].clamp_(min=PRIOR_SHARE)
+        return replace(self, shares=shares / shares.sum(1, keepdim=True))

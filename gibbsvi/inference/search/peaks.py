@@ -1,0 +1,208 @@
+"""Climb to a peak, fit a Gaussian there, and keep a list of the distinct ones.
+
+Curvature comes from differences of gradients across one posterior standard deviation, not from
+second derivatives. That is the scale which matters, and it also serves losses with kinks.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.core.prior import log_det, whiten
+from gibbsvi.core.target import Target
+from gibbsvi.inference.numerics.lbfgs import minimise
+
+SAME_MODE = 1.5  # in posterior sds
+SAME_WIDTH = 8.0  # times as wide
+NEGLIGIBLE = 16.0  # nats of mass below the best mode
+SPIKE = 3.0  # nats above the points one sd away, where a Gaussian has 0.5 and a kink 1
+NARROWER = 1e-3  # the first guess at a spike's width, as a share of its mode's
+MAX_MODES = 64
+
+
+@dataclass(frozen=True)
+class Modes:
+    """Up to s modes for each posterior, the heaviest first. Unused slots have log_mass = -inf."""
+
+    mean: Tensor  # (r, s, p)
+    chol: Tensor  # (r, s, p, p)
+    log_mass: Tensor  # (r, s): Laplace's estimate of the mode's part of Z
+    unexhausted: Tensor  # (r,): the share of the mass that was new in the last round, or let go
+    sliced: Tensor | None = None  # (r,): the axis of a funnel whose slices are listed, or -1
+    unsliced: Tensor | None = None  # (r,): by how much a second axis widens the others, or 0
+
+    @property
+    def failed(self) -> np.ndarray:
+        """Whether no start had a finite density and gradient."""
+        return (self.log_mass[:, 0] <= -1e300).numpy()
+
+    def take(self, rows: np.ndarray) -> Modes:
+        mean, chol, log_mass = self.mean[rows], self.chol[rows], self.log_mass[rows]
+        funnels = (None if part is None else part[rows] for part in (self.sliced, self.unsliced))
+        return Modes(mean, chol, log_mass, self.unexhausted[rows], *funnels)
+
+    def beside(self, other: Modes) -> Modes:
+        log_mass = torch.cat([self.log_mass, other.log_mass], 1)
+        mean, chol = torch.cat([self.mean, other.mean], 1), torch.cat([self.chol, other.chol], 1)
+        return replace(self, mean=mean, chol=chol, log_mass=log_mass)
+
+    def heaviest(self, most: int) -> Modes:
+        """Sorted, and cut to as many slots as are used. What is cut counts as unexhausted."""
+        log_mass, order = self.log_mass.sort(descending=True, stable=True)
+        used = min(int(log_mass.isfinite().sum(1).max()), most)
+        rows, order = torch.arange(len(order))[:, None], order[:, :used]
+        let_go = self.unexhausted + log_mass.softmax(1)[:, used:].sum(1)
+        mean, chol = self.mean[rows, order], self.chol[rows, order]
+        return replace(self, mean=mean, chol=chol, log_mass=log_mass[:, :used], unexhausted=let_go)
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """Where climbs ended, in one list for all posteriors."""
+
+    owner: np.ndarray  # (b,)
+    point: Tensor  # (b, p)
+    height: Tensor  # (b,)
+    scale: Tensor  # (b, p): a first guess at the peak's sds
+
+    def take(self, which: Tensor) -> Peaks:
+        owner = self.owner[which.numpy()]
+        return Peaks(owner, self.point[which], self.height[which], self.scale[which])
+
+
+def lower_factor(root: Tensor) -> Tensor:
+    """The Cholesky factor of root root^T, found without squaring the condition number."""
+    lower = torch.linalg.qr(root.mT, mode="r").R.mT
+    return lower * lower.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)
+
+
+def _climb(
+    target: Target, owner: np.ndarray, origin: Tensor, frame: Tensor, flat: Tensor, passes: int
+) -> Peaks:
+    """Ascend from origin (b, p) in coordinates x, where u = origin + frame x.
+
+    The frames are matrices, or their diagonals (b, p). A `flat` climb ignores the prior.
+    """
+
+    def times(vectors: Tensor, frames: Tensor) -> Tensor:
+        return vectors * frames if frames.ndim == 2 else (frames @ vectors[..., None])[..., 0]
+
+    def objective(x: np.ndarray, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        frames = frame[which]
+        points = origin[which] + times(torch.from_numpy(x), frames)
+        values, slopes = target.score_of(points, owner[which], flat[which])
+        return -values.numpy(), -times(slopes, frames.transpose(1, -1)).numpy()
+
+    with np.errstate(all="ignore"):
+        found = minimise(objective, np.zeros(origin.shape), passes=passes, decrement=0.01)
+    point = origin + times(torch.from_numpy(found.x), frame)
+    width = torch.from_numpy(found.inverse_curvature).sqrt().nan_to_num(1).clamp(1e-12, 1)
+    scale = width[:, None] * (frame if frame.ndim == 2 else frame.norm(dim=-1))
+    return Peaks(owner, point, torch.from_numpy(-found.value), scale)
+
+
+def ascend(target: Target, owner: np.ndarray, origin: Tensor, flat: Tensor) -> Peaks:
+    """Climb at the prior's scale, or at that of the start's distance where it lies far out."""
+    space = target.space
+    scale = torch.maximum(space.scale, (origin - space.centre).abs() / 8)
+    scale[flat] = scale[flat].amax(1, keepdim=True).clamp(max=1).maximum(scale[flat])
+    return _climb(target, owner, origin, scale, flat, 100)
+
+
+def polish(target: Target, peaks: Peaks) -> tuple[Tensor, Tensor, Tensor, Peaks]:
+    """Alternate curvature and ascent until a frame whitens the posterior at each peak.
+
+    Returns the modes, Cholesky factors and Laplace's estimates of the log mass. Gradients one sd
+    away do not see a spike between them, so the last part lists those that the heights betray.
+    """
+    target, mean, frame = target.take(peaks.owner), peaks.point.clone(), peaks.scale.diag_embed()
+    count, p = mean.shape
+    height, spike = torch.empty(2, count, dtype=torch.float64)
+    summit, highest = mean.clone(), peaks.height.clone()
+    rows, idle = np.arange(count), np.zeros(count, int)  # idle: climbs that gained nothing
+    for _ in range(16):
+        axes = frame[rows].mT
+        offsets = torch.cat([axes, -axes, torch.zeros_like(axes[:, :1])], 1)
+        values, slopes = target.take(rows).score(mean[rows, None] + offsets)
+        height[rows] = values[:, -1]
+        summit, highest = (
+            torch.where((height > highest)[:, None], mean, summit),
+            highest.fmax(height),
+        )
+        drops = values[:, -1:] - values[:, :p].maximum(values[:, p : 2 * p])
+        spike[rows] = ((drops - 0.5) * (drops > SPIKE)).nan_to_num(0, 0, 0).sum(1)
+        slopes = slopes @ frame[rows]
+        hessian = ((slopes[:, p : 2 * p] - slopes[:, :p]) / 2).nan_to_num(0).clamp(-1e100, 1e100)
+        curvatures, directions = torch.linalg.eigh((hessian + hessian.mT) / 2)
+        curvatures = curvatures.abs().clamp(0.01, 1e4)
+        curvatures[~values.isfinite().all(1)] = 16.0
+        root = directions / curvatures.sqrt()[:, None]
+        frame[rows] = frame[rows] @ root
+        newton = slopes[:, -1:] @ root
+        near = newton.norm(dim=(1, 2)) < 0.5
+        mean[rows] += (near[:, None, None] * newton @ frame[rows].mT)[:, 0]
+        far = rows[~near.numpy() & (idle[rows] < 2)]
+        if len(far):
+            with_prior = torch.zeros(len(far), dtype=torch.bool)
+            top = _climb(target, far, mean[far], frame[far], with_prior, 30)
+            mean[far] = top.point
+            idle[far] += (~(top.height > height[far] + 0.2)).numpy()
+        arrived = near.numpy() | (idle[rows] >= 2)  # at a kink or a cusp the slope never vanishes
+        rows = rows[~(arrived & (curvatures.log().abs().amax(1) < 1.0).numpy())]
+        if not len(rows):
+            break
+    chol, height = lower_factor(frame), height - spike
+    spikes = Peaks(peaks.owner, summit, highest, NARROWER * chol.norm(dim=-1))
+    log_mass = height + log_det(chol) + p * math.log(2 * math.pi) / 2
+    return mean, chol, log_mass, spikes.take((highest - height > SPIKE - 0.5) & height.isfinite())
+
+
+def by_owner(owner: np.ndarray, values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """A list as rows: indices (count, most), the largest value first, and which are real."""
+    order = np.lexsort((-values.numpy(), owner))
+    column = np.arange(len(owner)) - np.searchsorted(owner[order], owner[order])
+    table = np.full((count, column.max() + 1), -1)
+    table[owner[order], column] = order
+    return torch.from_numpy(table).clamp(min=0), torch.from_numpy(table >= 0)
+
+
+def elsewhere(peaks: Peaks, modes: Modes) -> Tensor:
+    """Whether each peak lies apart from all of its posterior's modes."""
+    table, real = by_owner(peaks.owner, peaks.height, len(modes.mean))
+    distance = whiten(peaks.point[table][:, None], modes.mean, modes.chol).norm(dim=-1)
+    apart = ~((distance < SAME_MODE) & modes.log_mass.isfinite()[..., None]).any(1)
+    result = torch.zeros_like(peaks.height, dtype=torch.bool)
+    result[table[real]] = apart[real]
+    return result & peaks.height.isfinite()
+
+
+def with_peaks(target: Target, modes: Modes, peaks: Peaks, depth: int = 2) -> Modes:
+    """The modes and the polished peaks together. A mode that several found counts once."""
+    if not len(peaks.owner):
+        return modes
+    mean, chol, log_mass, spikes = polish(target, peaks)
+    table, real = by_owner(peaks.owner, log_mass, len(target))
+    mean, chol, log_mass = mean[table], chol[table], log_mass[table]
+    log_mass = log_mass.nan_to_num(-torch.inf, -torch.inf, -torch.inf).masked_fill(
+        ~real, -torch.inf
+    )
+    unused = log_mass.isinf()
+    mean = torch.cat([modes.mean, torch.where(unused[..., None], modes.mean[:, :1], mean)], 1)
+    chol = torch.where(unused[..., None, None], modes.chol[:, :1], chol)
+    chol, log_mass = torch.cat([modes.chol, chol], 1), torch.cat([modes.log_mass, log_mass], 1)
+
+    # A spike on top of a broad mode is another mode, so their widths must agree too.
+    near = whiten(mean[:, None], mean, chol).norm(dim=-1) < SAME_MODE
+    volume, widths = log_det(chol), chol.norm(dim=-1).log()
+    alike = torch.cdist(widths, widths, p=math.inf) < math.log(SAME_WIDTH)
+    near &= (near.mT & alike) | ((volume[:, None] - volume[..., None]).abs() < 1)
+    repeats = (near & (log_mass[:, None] < log_mass[..., None] + SPIKE)).triu(1).any(1)
+    log_mass = log_mass.masked_fill(repeats, -torch.inf)
+    log_mass[log_mass < log_mass.amax(1, keepdim=True) - NEGLIGIBLE] = -torch.inf
+    modes = Modes(mean, chol, log_mass, modes.unexhausted).heaviest(MAX_MODES)
+    return with_peaks(target, modes, spikes, depth - 1) if depth else modes

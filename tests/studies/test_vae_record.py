@@ -1,0 +1,56 @@
+"""studies/vae_record.py."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from gibbsvi.runs import Execution
+from vae_certificates.data.split import fingerprints
+from vae_certificates.experiment.candidate import build_cells
+from vae_certificates.experiment.grid import read_grid
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def script():
+    """The script's global names, which a test may replace."""
+    return runpy.run_path(str(ROOT / "studies" / "vae_record.py"))["trials"].__globals__
+
+
+def test_the_trials_use_only_the_priors_images(script, data_dir, tmp_path):
+    """The record's claim to its whole delta rests on this."""
+    used = {}
+
+    def watch(name, function):
+        def watched(vae, images, *args, **kwargs):
+            used[name] = images
+            return function(vae, images[:100], *args, **kwargs)
+
+        return watched
+
+    script.update({name: watch(name, script[name]) for name in ("train", "score")})
+    del script["TRIALS"][1:]
+    script["trials"](script["Study"](data_dir, tmp_path, tmp_path, 1e-4, Execution()))
+
+    (cell,) = build_cells(read_grid("record-mnist"), data_dir)
+    prior = cell.images.dataset.train[cell.split.prior]
+    assert (len(used["train"]), len(used["score"])) == (45_000, 5_000)
+    both = np.concatenate([used["train"], used["score"]])
+    assert sorted(fingerprints(both)) == sorted(fingerprints(prior))
+
+
+def test_the_ablation_certifies_each_change(script, tmp_path, monkeypatch):
+    monkeypatch.setattr("vae_certificates.reporting.write_report", lambda results: None)  # slow
+    np.save(tmp_path / "images.npy", np.random.default_rng(0).random((120, 6, 6)) < 0.3)
+    settings = script["preset"]("mnist") | {"dataset": str(tmp_path / "images.npy")}
+    script["preset"] = lambda name: settings
+    script["ablation"](script["Study"](None, tmp_path, tmp_path, 1e-3, Execution(jobs=1)))
+    table = pd.read_csv(tmp_path / "ablation.csv")
+    assert table["bound"].tolist() == ["kl"] + ["product"] * 8
+    assert table["n"].tolist() == [60] * 3 + [20] * 6
+    assert table["rate_nats"][6] > 2 * table["rate_nats"][5]  # the larger start is used
+    assert table["folder"].is_unique

@@ -1,0 +1,166 @@
+"""Trying a user's modules, on the device where they will run, for what voids a certificate."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gibbsvi.runs import InputError
+from gibbsvi.runs.memory import out_of_memory
+from vae_certificates.certification.own.copying import copy_without_caches, private_copy
+from vae_certificates.certification.precision import full_precision
+from vae_certificates.devices import own_random_state
+from vae_certificates.model import VAE
+
+_PROBES = 8
+_CPU = torch.device("cpu")
+
+
+@contextmanager
+def _trying(
+    vae: VAE, images: np.ndarray, device: torch.device
+) -> Iterator[tuple[VAE, Tensor, Tensor]]:
+    """A copy of `vae`, a few images and their latent noise, as scoring will have them."""
+    try:
+        with own_random_state(device, 0), full_precision(device), torch.no_grad():
+            probe = copy.deepcopy(vae).to(device).eval()
+            x = torch.tensor(images[np.arange(_PROBES) % len(images)]).to(device)
+            mean, _ = copy.deepcopy(probe).encoder(x.clone())
+            yield probe, x, torch.randn(mean.shape).to(device)
+    except Exception as error:
+        if isinstance(error, InputError) or out_of_memory(error):
+            raise
+        advice = (
+            ""
+            if device.type == "cpu"
+            else (
+                " Only parameters and buffers move to the device: keep constants with "
+                "register_buffer, and make new tensors with device=x.device. Or use the CPU."
+            )
+        )
+        raise InputError(f"The model failed on {device}: {error!r}.{advice}") from error
+
+
+def check_independence(vae: VAE, images: np.ndarray, device: torch.device) -> None:
+    """Refuse a network whose output for an image depends on anything but that image and its z.
+
+    Evaluation mode already turns dropout off and freezes batch statistics. This finds the layers
+    that ignore it, by changing what should not matter: the call, the order and the companions.
+    """
+    with _trying(vae, images, device) as (probe, x, noise):
+        state = copy.deepcopy(probe.state_dict())
+        strangers = torch.rand(40, x.shape[1]).to(device)
+        other_noise = 3 * torch.randn(40, noise.shape[1]).to(device)
+        first, again = probe(x, noise), probe(x, noise)
+        mixed = probe(torch.cat([strangers, x.flip(0)]), torch.cat([other_noise, noise.flip(0)]))
+        halves = [probe(*half) for half in zip(x.chunk(2), noise.chunk(2), strict=True)]
+    if any(not _agree(value, state[name], 0) for name, value in probe.state_dict().items()):
+        raise InputError(
+            "The model changes its own state as it reads images, even in evaluation mode, so its "
+            "losses are not independent. Update statistics only when `self.training` is true."
+        )
+    for part, output in (("encoder", "mean"), ("encoder", "log_sd"), ("decoder", "logits")):
+        reference = getattr(first, output)
+        if not _agree(getattr(again, output), reference, 1e-6):
+            raise InputError(
+                f"The {part} gives other outputs on a second call, even in evaluation mode, so "
+                "its certificate could not be verified. Use nn.Dropout, or pass "
+                "training=self.training to F.dropout."
+            )
+        in_company = getattr(mixed, output)[-_PROBES:].flip(0)
+        apart = torch.cat([getattr(half, output) for half in halves])
+        if not (_agree(in_company, reference, 1e-4) and _agree(apart, reference, 1e-4)):
+            raise InputError(
+                f"The {part}'s output for an image depends on the other images in its batch, so "
+                "the losses are not independent. Batch normalisation needs "
+                "track_running_stats=True; layer and group normalisation are always safe."
+            )
+
+
+def _agree(values: Tensor, reference: Tensor, tolerance: float) -> bool:
+    """Equality to within a fraction of the largest value. NaN is left for the scoring to name."""
+    values, reference = (each.cpu().double().nan_to_num() for each in (values, reference))
+    scale = reference.abs().max().item() if reference.numel() else 0.0
+    return torch.allclose(values, reference, rtol=0, atol=tolerance * scale)
+
+
+def check_outputs(vae: VAE, spread: str, images: np.ndarray, device: torch.device) -> None:
+    """Refuse outputs that cannot be what they are taken for."""
+    with _trying(vae, images, device) as (probe, x, noise):
+        lowest = probe.encoder(x)[1].min().item()
+        outputs = probe.decoder(100 * torch.randn(64, noise.shape[1]).to(device))
+    if spread in ("sd", "variance") and lowest < 0:
+        raise InputError(
+            f'spread = "{spread}", but the encoder\'s second output can be negative '
+            f'({lowest:.3g}). Is it "log-{spread}"?'
+        )
+    if 0 <= outputs.min() < outputs.max() <= 1:  # for wild codes, logits would not
+        raise InputError(
+            "The decoder's outputs all lie in [0, 1], like probabilities. It must return "
+            "logits: leave out its final sigmoid."
+        )
+
+
+def check_caches(original: VAE, images: np.ndarray, device: torch.device) -> None:
+    """Refuse a network that reads a tensor computed from its weights at some earlier time."""
+    logits = []
+    for vae in (private_copy(original), copy_without_caches(original)):
+        with _trying(vae, images, device) as (probe, x, noise):
+            logits.append(probe(x, noise).logits)
+    if logits[1].isnan().sum() > logits[0].isnan().sum():
+        raise InputError(
+            "The model uses a tensor that was computed from its weights earlier, and would not "
+            "follow them. Compute it in `forward`. If it is the `weight` of a pruned or "
+            "normalised layer that is never called itself, use torch.nn.utils.parametrizations, "
+            "or make the change permanent with prune.remove or remove_weight_norm."
+        )
+
+
+def weights_used_from_outside(vae: VAE, images: np.ndarray, device: torch.device) -> list[str]:
+    """Parameters that a copy still reads from the user's own object, as a lambda makes it do."""
+    with _trying(vae, images, device) as (probe, x, noise), torch.enable_grad():
+        nodes = [probe.requires_grad_(False)(x, noise).logits.grad_fn]
+    known, outside = set(nodes), []
+    for node in filter(None, nodes):  # the list grows as the graph is walked
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, nn.Parameter):
+            outside.append(leaf.detach().cpu())
+        parents = {parent for parent, _ in node.next_functions} - known
+        known |= parents
+        nodes += parents
+    named = vae.named_parameters()
+    return [name for name, value in named if any(torch.equal(value, each) for each in outside)]
+
+
+def bypassed_methods(whole: object, images: np.ndarray) -> list[str]:
+    """Doubts on a module whose `encode` or `decode` does more than call the part that is certified.
+
+    A method that fails on these inputs, or samples, cannot be compared and raises none.
+    """
+    if not isinstance(whole, nn.Module):
+        return []
+    differing = []
+    with suppress(InputError), own_random_state(_CPU, 0), full_precision(_CPU), torch.no_grad():
+        probe: Any = private_copy(whole)
+        x = torch.tensor(images[np.arange(_PROBES) % len(images)])
+        mean = probe.encoder(x.clone())[0]
+        logits = probe.decoder(mean.clone())
+        checks = {"encode": (x, [mean]), "decode": (mean, [logits, logits.sigmoid()])}
+        for name, (given, accepted) in checks.items():
+            with suppress(Exception):
+                calls = (getattr(probe, name)(given.clone()) for _ in range(2))
+                first, again = (each if isinstance(each, Tensor) else each[0] for each in calls)
+                same = (_agree(first.reshape(each.shape), each, 1e-4) for each in accepted)
+                if torch.equal(first, again) and not any(same):
+                    differing.append(name)
+    return [
+        f"The model's `{name}` gives other outputs than its `{name}r`, and the certificate is for "
+        f"`{name}r` alone. Move what `{name}` adds, such as a standardisation, into `{name}r`."
+        for name in differing
+    ]

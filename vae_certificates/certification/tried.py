@@ -1,0 +1,58 @@
+"""The account of delta: every pair of model and bound that a run's folder shows was asked for.
+
+`tried/` lists each pair before any result is seen. The plan, the records and the models' folders
+name them too, so that the count does not fall when some of these are deleted.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from gibbsvi.runs import Store, digest
+from gibbsvi.runs.records import Damaged, unseal
+from vae_certificates.experiment.folder import TRIED
+
+IDENTITY = ("settings", "data", "split", "own_model")
+_UNREADABLE = (Damaged, OSError, KeyError, TypeError, ValueError, AttributeError, RecursionError)
+
+
+def draw_key(identity: Mapping[str, Any]) -> str:
+    """Names a model's draw. Asking for other bounds on the same model does not draw again."""
+    settings = {name: value for name, value in identity["settings"].items() if name != "bound"}
+    return digest({**{name: identity[name] for name in IDENTITY}, "settings": settings})
+
+
+def candidates(identity: Mapping[str, Any]) -> list[str]:
+    """A name for each of a model's bounds, from its identity, its spec or its certificate."""
+    return [f"{draw_key(identity)[:24]}-{bound}" for bound in identity["settings"]["bound"]]
+
+
+def count_tried(store: Store) -> int:
+    """The pairs of model and bound ever asked for in this folder, whatever became of them."""
+    specs = [*_recorded_specs(store), *(model["certificate"] for model in store.plan["models"])]
+    shown = {name for spec in specs if spec["stage"] == "certificate" for name in candidates(spec)}
+    certified = set()
+    for path in store.folder.glob("models/*/certificate.json"):
+        with suppress(*_UNREADABLE):
+            certified.update(candidates(json.loads(path.read_bytes())))
+    listed = {path.stem for path in (store.folder / TRIED).glob("[!.]*.json")}
+    return max(len(listed | shown | certified), len(shown) + _count_uncertified(specs))
+
+
+def _recorded_specs(store: Store) -> Iterator[dict[str, Any]]:
+    """Those of failed tasks too, and of tasks whose files have gone, which `store` passes over."""
+    for path in (store.folder / "records").glob("*.jsonl"):
+        with suppress(*_UNREADABLE):
+            yield unseal(path.read_bytes(), path)["spec"]
+
+
+def _count_uncertified(specs: list[dict[str, Any]]) -> int:
+    """Trained networks that no certificate's spec follows. Each was a model with some bound."""
+    posteriors = [spec for spec in specs if spec["stage"] == "posterior"]
+    starts = [spec["start"] if "stage" in spec["start"] else None for spec in posteriors]
+    priors = [spec for spec in specs if spec["stage"] == "prior" and spec not in starts]
+    trainings = [*zip(starts, posteriors, strict=True), *((prior, None) for prior in priors)]
+    return len(set(map(digest, trainings)) - {spec.get("after") for spec in specs})

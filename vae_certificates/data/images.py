@@ -1,0 +1,134 @@
+"""A data set as a certificate sees it: identified by its pixels, and binarised in a stated way."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gibbsvi.runs import InputError, derive_seed
+from vae_certificates.data import DATASETS, Dataset, binarise, load_dataset
+from vae_certificates.data.dataset import Pixels
+from vae_certificates.data.near_copies import versions_of_each
+from vae_certificates.data.split import distinct, fingerprints
+
+Location = str | os.PathLike[str]
+_MANY = 20  # distinct images, whose counts share a factor by chance about once in a million
+
+BINARISATIONS = {
+    "as given": "The images are binary as given: a static binarisation.",
+    "static": "Static binarisation: each pixel is drawn once, for training and certificate alike.",
+    "dynamic": "Dynamic binarisation: pixels are drawn afresh at every training step, and once "
+    "more for the certificate.",
+    "none": "No binarisation: the loss is the cross-entropy against the grey values.",
+}
+
+
+def resolve(source: Any, base: Path) -> Any:
+    """A path made absolute from `base`. Built-in names and arrays stay as they are."""
+    blank = isinstance(source, str) and not source.strip()
+    if blank or isinstance(source, bool | int | float | dict):
+        raise InputError(f"Images are given by a name, a path or an array, not by {source!r}.")
+    if not isinstance(source, str | os.PathLike):
+        return source
+    path = Path(os.path.abspath(base / Path(source).expanduser()))
+    if isinstance(source, str) and not any(mark in source for mark in "./\\"):
+        name = source.lower().replace("binarised", "binarized").replace("_", "-")
+        if name in DATASETS or not path.exists():
+            return source
+    return path
+
+
+class Images:
+    """A data set that travels to workers as its address, and is checked when it is read there."""
+
+    def __init__(
+        self, source: Any, test: Any, size: int | None, binarisation: str, data_dir: Location | None
+    ) -> None:
+        self.source, self.test_source, self.size = source, test, size
+        self.data_dir = None if data_dir is None else Path(data_dir).expanduser().resolve()
+        dataset = self._read()
+        self._dataset: Dataset | None = dataset
+        self.name, self.shape, self.digest = dataset.name, dataset.shape, dataset.digest
+        self.binarisation = "as given" if dataset.binary else binarisation
+        self.notices = (*dataset.notices, f"{self.name}: {BINARISATIONS[self.binarisation]}")
+
+    def _read(self) -> Dataset:
+        return load_dataset(self.source, self.data_dir, test=self.test_source, size=self.size)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_dataset": None}
+
+    @property
+    def dataset(self) -> Dataset:
+        """The images before any binarisation."""
+        if self._dataset is None:
+            dataset = self._read()
+            if dataset.digest != self.digest:
+                raise InputError(f"The images of {self.name} changed while the run was under way.")
+            self._dataset = dataset
+        return self._dataset
+
+    @cached_property
+    def doubts(self) -> dict[str, list[str]]:
+        """Signs that these are not independent draws, under each value of the setting `copies`."""
+        if self.name in DATASETS:
+            return {"drop": [], "keep": []}
+        train, both, kept = self.dataset.train, [], []
+        prints = fingerprints(train)
+        if (versions := versions_of_each(train[distinct(prints)], self.shape)) > 1:
+            both.append(
+                f"{self.name}: nearly every image is one of {versions} near copies, as if the set "
+                "was repeated and then binarised, turned or given noise. The certificate counts "
+                "them as independent, and does not hold if they are not. Give each image once."
+            )
+        counts = Counter(prints).values()
+        if len(counts) >= _MANY and (repeats := math.gcd(*counts)) > 1:
+            kept.append(
+                f"{self.name}: the whole set is repeated {repeats:,} times, which chance does not "
+                'do. With copies = "keep" every copy counts, and the certificate does not hold.'
+            )
+        return {"drop": both, "keep": both + kept}
+
+    def identity(self) -> dict[str, Any]:
+        """What decides results: the pixels, their layout and the binarisation."""
+        return {"digest": self.digest, "shape": list(self.shape), "binarisation": self.binarisation}
+
+    def address(self) -> dict[str, Any]:
+        """Where `verify` finds these images again. Arrays have no address."""
+
+        def text(source: Any) -> str | None:
+            return os.fspath(source) if isinstance(source, str | os.PathLike) else None
+
+        return {
+            "source": text(self.source),
+            "test": text(self.test_source),
+            "test_is_array": self.test_source is not None and text(self.test_source) is None,
+            "size": self.size,
+        }
+
+    def for_training(self) -> Pixels:
+        """The training images. Under dynamic binarisation they stay grey, for each step to draw."""
+        if self.binarisation == "static":
+            return binarise(self.dataset.train, derive_seed("static binarisation", "train"))
+        return self.dataset.train
+
+    def for_scoring(self, part: str, seed: int) -> Pixels | None:
+        """The "train" or "test" images as they are scored: one draw for each source image."""
+        images: Pixels | None = getattr(self.dataset, part)
+        if images is None or self.binarisation in ("as given", "none"):
+            return images
+        stream = "static binarisation" if self.binarisation == "static" else seed
+        return binarise(images, derive_seed(stream, part))
+
+
+def constant_decoder_loss(images: Pixels, p_min: float) -> float:
+    """The mean loss of the best decoder that ignores its input: it gives each pixel's mean."""
+    ink = images.mean(axis=0, dtype=np.float64)
+    p = ink.clip(p_min, 1 - p_min)
+    return float(-np.sum(ink * np.log(p) + (1 - ink) * np.log1p(-p)))

@@ -1,0 +1,199 @@
+"""One model of a grid: its settings joined with its images, its split and its network."""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import torch
+
+from gibbsvi.runs import InputError, derive_seed, digest
+from vae_certificates.certification.certificate import baseline_indices
+from vae_certificates.certification.own.modules import CPU, OwnModel, check_use, prepare
+from vae_certificates.data.images import Images, Location, resolve
+from vae_certificates.data.split import (
+    NO_INDICES,
+    Indices,
+    Split,
+    fingerprints,
+    make_split,
+)
+from vae_certificates.experiment.grid import Grid
+from vae_certificates.experiment.settings import Settings, layers_of
+from vae_certificates.model import VAE, build_vae, clamped_normal_weights, zero_weights
+from vae_certificates.training import Recipe, train
+from vae_certificates.training.recipe import LATER_FIELDS
+
+MAX_WEIGHTS = 1_000_000_000
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """All that is needed to train and certify one model."""
+
+    settings: Settings
+    images: Images
+    split: Split
+    own: OwnModel | None = None
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What decides the certificate. It is stored there, and the seeds derive from it."""
+        model = self.own and {"digest": self.own.digest, "seen_images": len(self.own.seen)}
+        return {
+            "settings": self.settings.in_effect(),
+            "data": self.images.identity(),
+            "split": self.split.identity(),
+            "own_model": model,
+        }
+
+    @property
+    def network_identity(self) -> dict[str, Any]:
+        """What decides the layers of `network`."""
+        if self.own:
+            spread = self.identity["settings"].get("spread")
+            return {"own": self.own.digest} | ({"spread": spread} if spread else {})
+        return layers_of(self.identity["settings"])
+
+    def training_indices(self, stage: str) -> Indices | None:
+        """The images that the "prior" or the "posterior" trains on, or None for all of them."""
+        if stage == "prior":
+            return self.split.prior
+        return baseline_indices(self.identity["settings"], len(self.images.dataset.train))
+
+    def network(self) -> VAE:
+        """A new network, with the weights from which training starts."""
+        s = self.settings
+        if self.own:
+            vae = copy.deepcopy(self.own.vae)
+        else:
+            vae = build_vae(self.images.shape, **self.network_identity, seed=s.seed)
+        if s.starts_clamped:
+            vae.load_state_dict(clamped_normal_weights(vae, s.seed))
+        if not s.is_baseline and s.prior != "beta-vae":
+            zero = s.prior == "zero"
+            vae.load_state_dict(zero_weights(vae) if zero else clamped_normal_weights(vae, s.seed))
+        return vae.eval()
+
+    def recipe(self, stage: str) -> Recipe | None:
+        """How the "prior" or the "posterior" is trained, or None if it is not."""
+        s = self.settings
+        steps = s.first_steps if stage == "prior" else s.second_steps
+        if not steps:
+            return None
+        names = ["batch_size", "decay", "p_min", "engine", "precision"]
+        values: dict[str, Any]
+        if stage == "prior" or s.is_baseline:
+            names += ["beta", "dropout", "learning_rate", "shift", "weight_noise", "clamp"]
+            names += ["shift_probability"] if s.shift else []
+            values = {"objective": s.objective if s.is_baseline else "beta-vae"}
+        else:
+            names += ["objective", "delta", "attenuation"]
+            names += [name for name in LATER_FIELDS if name in self.identity["settings"]]
+            others = len(self.split.prior) + self.split.copies if s.objective_n == "all" else 0
+            values = {
+                "learning_rate": s.posterior_learning_rate,
+                "dropout": s.posterior_dropout,
+                "sigma": s.sigmas,
+                "n_bound": len(self.split.bound) + others,  # a certificate counts the first alone
+            }
+        return Recipe(
+            steps=steps,
+            seed=derive_seed("training", stage, s.seed),
+            binarise=self.images.binarisation == "dynamic",
+            **values,
+            **{name: getattr(s, name) for name in names},
+        )
+
+
+def build_cells(grid: Grid, data_dir: Location | None, device: torch.device = CPU) -> list[Cell]:
+    """The grid's distinct cells. Whatever can be refused before training is refused here.
+
+    The user's own modules are tried on `device`.
+    """
+    builder = _Builder(grid, data_dir, device)
+    distinct: dict[str, Cell] = {}
+    for cell in map(builder.cell, grid.cells):
+        key = digest(cell.identity)
+        if key not in distinct or cell.settings.order <= distinct[key].settings.order:
+            distinct[key] = cell
+    return list(distinct.values())
+
+
+class _Builder:
+    """Reads each data set, model and split once, however many cells share it."""
+
+    def __init__(self, grid: Grid, data_dir: Location | None, device: torch.device) -> None:
+        self.base, self.data_dir, self.device = grid.base, data_dir, device
+        self.made: dict[tuple[object, ...], Any] = {}
+
+    def once(self, make: Callable[[], T], *key: object) -> T:
+        plain = str | int | float | os.PathLike | None
+        key = tuple(part if isinstance(part, plain) else ("object", id(part)) for part in key)
+        if key not in self.made:
+            self.made[key] = make()
+        return self.made[key]
+
+    def cell(self, s: Settings) -> Cell:
+        images = self.once(
+            lambda: self.images(s), "images", s.dataset, s.test_images, s.size, s.binarisation
+        )
+        own = None
+        if s.model is not None:
+            key = "own", s.model, s.seen, s.spread, s.seed, s.copies, images
+            own = self.once(lambda: prepare(s, images, self.base, self.data_dir, self.device), *key)
+            # A cell travels to workers, and the user's own objects need not.
+            s = replace(
+                s, model=s.model if isinstance(s.model, str) else "own model", seen=own.seen
+            )
+        prints = self.once(lambda: fingerprints(images.dataset.train), "prints", images.digest)
+        seen = own.seen if own else NO_INDICES
+        fraction = s.prior_fraction if s.learns_prior else None
+        split = self.once(
+            lambda: make_split(prints, seen, fraction, s.split_seed, s.copies),
+            *("split", images.digest, seen, fraction, s.split_seed, s.copies),
+        )
+        cell = Cell(s, images, split, own)
+        _check_network(cell)
+        cell.training_indices("posterior")  # which refuses a fraction that leaves no images
+        for recipe in filter(None, map(cell.recipe, ("prior", "posterior"))):
+            demands = recipe.dropout > 0, recipe.shift, recipe.engine, recipe.precision
+            rehearse = partial(_rehearse, cell, recipe, self.device if own else CPU)
+            layers = s.architecture, s.activation, recipe.per_weight
+            self.once(rehearse, own, images, *layers, *demands)
+        return cell
+
+    def images(self, s: Settings) -> Images:
+        source, test = resolve(s.dataset, self.base), resolve(s.test_images, self.base)
+        return Images(source, test, s.size, s.binarisation, self.data_dir)
+
+
+def _rehearse(cell: Cell, recipe: Recipe, device: torch.device) -> None:
+    """Take no steps, so that the trainer refuses now what it would refuse in mid-run."""
+    images, nothing = cell.images.dataset.train[:2], replace(recipe, steps=0)
+    train(cell.network(), images, nothing, shape=cell.images.shape, device=device)
+
+
+def _check_network(cell: Cell) -> None:
+    s, shape = cell.settings, cell.images.shape
+    convolves = cell.own is None and s.architecture == "conv"
+    if len(shape) == 1 and (convolves or cell.identity["settings"].get("shift")):
+        raise InputError(
+            f"Shifts and convolutions need pictures, but the images of {cell.images.name} are flat "
+            "and not square. Save them with shape (images, height, width)."
+        )
+    per_pixel = 4 if convolves else 2
+    weights = s.hidden * (per_pixel * math.prod(shape) + 2 * s.hidden + 3 * s.latents)
+    if cell.own is None and weights > MAX_WEIGHTS:
+        raise InputError(
+            f"The network would have about {weights:,} weights; the limit is {MAX_WEIGHTS:,}. "
+            "Use smaller images or fewer hidden units."
+        )
+    if cell.own:
+        check_use(cell.own, s)

@@ -1,0 +1,107 @@
+"""From a preset, a TOML file or a dict to the cells of a grid.
+
+A list makes an axis of the grid. Each [[grid]] table is a grid of its own, which takes the
+top-level settings as its defaults; the experiment is their union.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from gibbsvi.runs import InputError, check_choice, check_keys, check_number, read_toml
+from vae_certificates.experiment.settings import KEYS, Settings
+
+MAX_CELLS = 10_000
+PRESET_FOLDER = Path(__file__).parents[1] / "presets"
+_NOT_AXES = ("bound", "seen")  # a list here belongs to one model
+
+Config = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The cells of an experiment. Relative paths in them start at `base`."""
+
+    title: str
+    cells: list[Settings]
+    base: Path
+
+
+def presets() -> dict[str, str]:
+    """Each preset's name and the first line of its file."""
+    paths = sorted(PRESET_FOLDER.glob("*.toml"))
+    return {path.stem: path.read_text("utf-8").partition("\n")[0].lstrip("# ") for path in paths}
+
+
+def read_grid(config: Config, budget: float | None = None) -> Grid:
+    """Check every setting and expand the lists. `budget` multiplies every number of steps."""
+    if isinstance(config, Mapping):
+        title, where, table, base = "VAE certificates", "the settings", config, Path.cwd()
+    else:
+        path = _locate(config)
+        title, where, table, base = path.stem, str(config), read_toml(path), path.resolve().parent
+    shared = check_keys(where, _respell(table), (*KEYS, "grid", "budget"))
+    own_budget = shared.pop("budget", 1)
+    scale = check_number("budget", own_budget if budget is None else budget, low=0, low_open=True)
+    parts = shared.pop("grid", [{}])
+    if not isinstance(parts, list) or not parts:
+        raise InputError(f"In {where}, write each part of the grid under its own [[grid]] line.")
+    tables = [
+        shared | check_keys(f"[[grid]] {number} of {where}", _respell(part), KEYS)
+        for number, part in enumerate(parts, start=1)
+    ]
+    count = sum(math.prod(map(len, _axes(table).values())) for table in tables)
+    if count > MAX_CELLS:
+        raise InputError(f"{where} asks for {count:,} models; the limit is {MAX_CELLS:,}.")
+    return Grid(title, [_scaled(cell, scale) for table in tables for cell in _cells(table)], base)
+
+
+def _locate(config: str | os.PathLike[str]) -> Path:
+    if not isinstance(config, str | os.PathLike):
+        raise InputError(f"Give a preset's name, a TOML file or a dict, not {config!r}.")
+    path = Path(config).expanduser()
+    if path.is_file() or path.suffix or len(path.parts) > 1:
+        return path
+    return PRESET_FOLDER / f"{check_choice('preset', str(config), presets())}.toml"
+
+
+def _respell(table: Any) -> Any:
+    """Accept the American spelling of the one key that has two."""
+    if not isinstance(table, Mapping) or "binarisation" in table:
+        return table
+    return {"binarisation" if key == "binarization" else key: v for key, v in table.items()}
+
+
+def _axes(table: Mapping[str, Any]) -> dict[str, list[Any]]:
+    axes = {k: v for k, v in table.items() if isinstance(v, list) and k not in _NOT_AXES}
+    for name, values in axes.items():
+        if not values:
+            raise InputError(f"{name} is an empty list, which would leave no model to train.")
+    return axes
+
+
+def _cells(table: Mapping[str, Any]) -> Iterator[Settings]:
+    axes = _axes(table)
+    for values in itertools.product(*axes.values()):
+        cell = Settings(**{**table, **dict(zip(axes, values, strict=True))})
+        if cell.model is not None and "prior_steps" not in table:
+            raise InputError(
+                "With your own model, say how far to train it as a prior: set prior_steps, to 0 "
+                "if it is trained already."
+            )
+        yield cell
+
+
+def _scaled(cell: Settings, budget: float) -> Settings:
+    def scale(steps: int) -> int:
+        return max(1, round(min(steps * budget, 1e18))) if steps else 0
+
+    return replace(
+        cell, prior_steps=scale(cell.prior_steps), posterior_steps=scale(cell.posterior_steps)
+    )

@@ -1,0 +1,186 @@
+"""The three steps as tasks: learn the priors, learn the posteriors, certify."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from gibbsvi.runs import InputError, Output, Record, Store, Task, TaskContext, TaskGroup, digest
+from vae_certificates.certification.certificate import (
+    CERTIFICATE,
+    NOISE,
+    Networks,
+    evidence_files,
+    seeds_for,
+    write_certificate,
+)
+from vae_certificates.certification.scoring import pictures
+from vae_certificates.certification.weights import (
+    draw_weights,
+    load_weights,
+    save_weights,
+    weights_of,
+)
+from vae_certificates.data.dataset import Pixels
+from vae_certificates.data.split import split_indices
+from vae_certificates.devices import choose_device, describe_device
+from vae_certificates.experiment.candidate import Cell
+from vae_certificates.experiment.plan import (
+    certificate_spec,
+    model_folder,
+    notices_of,
+    training_spec,
+)
+from vae_certificates.model import VAE
+from vae_certificates.training import Diverged, Job, Trained, stack_key, train_stack
+
+WEIGHTS = "weights.safetensors"
+MONITORED = 500  # test images whose loss is drawn on the training curves
+PICTURES = 10
+
+
+def stacks(cells: list[Cell], stage: str, size: int) -> Iterator[dict[str, Cell]]:
+    """One stage's distinct trainings, by key, in groups of up to `size` that can be batched."""
+    alike: dict[str, dict[str, Cell]] = {}
+    for cell in cells:
+        if (recipe := cell.recipe(stage)) is not None:
+            images = [cell.images.identity(), cell.training_indices(stage)]
+            shape = digest([images, cell.network_identity, stack_key(recipe)])
+            alike.setdefault(shape, {}).setdefault(digest(training_spec(cell, stage)), cell)
+    for members in alike.values():
+        pairs = list(members.items())
+        yield from (dict(pairs[first : first + size]) for first in range(0, len(pairs), size))
+
+
+def training_tasks(
+    cells: list[Cell], stage: str, store: Store, stack: int, labels: dict[str, str]
+) -> Iterator[TaskGroup]:
+    """A task for each of a stage's `stacks`."""
+    for group in stacks(cells, stage, stack):
+        specs = [training_spec(cell, stage) or {} for cell in group.values()]
+        label = f"{stage} of {labels[model_folder(next(iter(group.values())))]}"
+        yield TaskGroup(
+            specs,
+            label if len(group) == 1 else f"{label}, in a stack of {len(group)}",
+            partial(_train, group, stage, store),
+            cost=sum(spec["recipe"]["steps"] * spec["recipe"]["batch_size"] for spec in specs),
+        )
+
+
+def _train(
+    group: dict[str, Cell], stage: str, store: Store, contexts: list[TaskContext]
+) -> list[Output]:
+    outputs: dict[int, Output] = {}
+    jobs: dict[int, Job] = {}
+    for place, context in enumerate(contexts):
+        cell = group[digest(context.spec)]
+        recipe = cell.recipe(stage)
+        assert recipe is not None
+        try:
+            start = cell.network() if stage == "prior" else _prior_network(cell, store)
+        except InputError as error:
+            outputs[place] = Output(error=str(error))
+        else:
+            jobs[place] = Job(start, recipe, context.folder)
+    if jobs:
+        images, test = cell.images.for_training(), cell.images.for_scoring("test", 0)
+        indices = cell.training_indices(stage)
+        outcomes = train_stack(
+            list(jobs.values()),
+            images if indices is None else images[indices],
+            shape=cell.images.shape,
+            device=contexts[0].device,
+            progress=contexts[0].progress,
+            monitor=None if test is None else _monitored(test),
+        )
+        for place, outcome in zip(jobs, outcomes, strict=True):
+            outputs[place] = _training_output(outcome, contexts[place])
+    return [outputs[place] for place in range(len(contexts))]
+
+
+def _monitored(test: Pixels) -> Pixels:
+    """A fixed random sample, since a file may be ordered by class, as binarised MNIST's is."""
+    chosen, _ = split_indices(len(test), min(1, MONITORED / len(test)))
+    return test[chosen]
+
+
+def _training_output(outcome: Trained | Diverged, context: TaskContext) -> Output:
+    if isinstance(outcome, Diverged):
+        return Output(error=str(outcome))
+    tensors = {WEIGHTS: outcome.weights, NOISE: outcome.noise_of_each}
+    files = {context.folder / name: each for name, each in tensors.items() if each is not None}
+    for path, each in files.items():
+        save_weights(path, each)
+    values = {name: getattr(outcome, name) for name in ("noise", "method", "notices", "seconds")}
+    return Output(values, outcome.curves, list(files))
+
+
+def _load_trained(vae: VAE, cell: Cell, stage: str, store: Store) -> Record | None:
+    """Give `vae` the weights that this stage learnt, if the cell has such a stage."""
+    spec = training_spec(cell, stage)
+    if spec is None:
+        return None
+    record = store.get(spec)
+    if record is None or record.status != "done":
+        cause = "Its record is missing or damaged." if record is None else record.error
+        raise InputError(f"The {stage} failed: {cause}")
+    vae.load_state_dict(load_weights(store.task_folder(spec) / WEIGHTS))
+    return record
+
+
+def _prior_network(cell: Cell, store: Store) -> VAE:
+    vae = cell.network()
+    _load_trained(vae, cell, "prior", store)
+    return vae
+
+
+def remove_checkpoints(cells: list[Cell], stage: str, store: Store) -> None:
+    """Free the space of finished trainings. One that failed keeps its last good checkpoint."""
+    for spec in filter(None, (training_spec(cell, stage) for cell in cells)):
+        leftovers = list(store.task_folder(spec).glob("checkpoint*.bin"))
+        if leftovers and (record := store.get(spec)) and record.status == "done":
+            for path in leftovers:
+                path.unlink(missing_ok=True)
+
+
+def certificate_tasks(cells: list[Cell], store: Store, labels: dict[str, str]) -> list[Task]:
+    return [
+        Task(certificate_spec(cell), labels[model_folder(cell)], partial(_certify, cell, store))
+        for cell in cells
+    ]
+
+
+def _certify(cell: Cell, store: Store, context: TaskContext) -> Output:
+    context.folder  # noqa: B018  (takes the lock, so that two runs never write one model's files)
+    context.progress(0)
+    vae, sigmas = _prior_network(cell, store), cell.settings.sigmas
+    prior = weights_of(vae)
+    record = _load_trained(vae, cell, "posterior", store)
+    posterior = weights_of(vae)
+    learnt = tuple(record.values["noise"]) if record and not cell.settings.is_baseline else sigmas
+    seeds = seeds_for(cell.identity)
+    certified = draw_weights(vae, posterior, sigmas, seeds["weights"])
+    device, folder = choose_device(context.device), store.folder / model_folder(cell)
+    each = None
+    if record and NOISE in evidence_files(cell.identity["settings"]):
+        each = load_weights(store.task_folder(record.spec) / NOISE)
+    networks = Networks(vae, prior, posterior, certified, learnt, each)
+    remarks = {"notices": notices_of(cell), "device": describe_device(device)}
+    content = write_certificate(
+        folder, cell.identity, networks, cell.images, cell.split, device, remarks
+    )
+    vae.load_state_dict(certified)
+    files = [folder / name for name in (CERTIFICATE, *content["files"])]
+    return Output(content, _pictures(vae, cell, seeds, device), files)
+
+
+def _pictures(vae: VAE, cell: Cell, seeds: dict[str, int], device: torch.device) -> dict[str, Any]:
+    part = "train" if cell.images.dataset.test is None else "test"
+    images = cell.images.for_scoring(part, seeds["pixels"])
+    assert images is not None
+    pool = cell.split.bound if part == "train" else range(len(images))
+    chosen = list(pool[:: max(1, len(pool) // PICTURES)][:PICTURES])
+    return pictures(vae, images[chosen], seeds["test"], device)

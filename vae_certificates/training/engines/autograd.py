@@ -1,0 +1,107 @@
+"""The training step as its formulas read, for any encoder and decoder.
+
+This is the definition of a step. The fast step is tested against it.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from vae_certificates.model import VAE, clamped_loss, latent_size, loss_range, rate
+from vae_certificates.training.feed import LATENTS, WEIGHTS, Feed
+from vae_certificates.training.objectives import bound_objective, marginal_rate, training_loss
+from vae_certificates.training.state import State
+
+DROPOUT_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+MEASURES = ("objective", "loss", "rate", "kl", "s_encoder", "s_decoder")
+
+
+class AutogradStep:
+    """Fills the gradients of a stack of one model, and its `measures` (1, len(MEASURES))."""
+
+    def __init__(self, vae: VAE, state: State, feed: Feed) -> None:
+        self.state, self.feed, self.recipe = state, feed, state.recipe
+        self.latents = latent_size(vae, feed.pixels, feed.device)
+        self.measures = state.position.new_zeros(1, len(MEASURES))
+        # A posterior trains the network that will be certified, which is in evaluation mode. So
+        # batch statistics, for which the KL does not pay, never see the bound set.
+        self.vae = copy.deepcopy(vae).to(feed.device).train(not self.recipe.trains_bound)
+        if self.recipe.dropout:
+            for layer in self.vae.modules():
+                if isinstance(layer, DROPOUT_LAYERS):
+                    layer.p = self.recipe.dropout
+                    layer.train()
+        free = {name: torch.full_like(p, p.requires_grad) for name, p in vae.named_parameters()}
+        self.free = state.layout.flatten(free).to(feed.device)
+        self.any_frozen = not all(parameter.requires_grad for parameter in vae.parameters())
+        self.recurrent = any(isinstance(layer, nn.RNNBase) for layer in vae.modules())
+
+    def __call__(self, measure: bool) -> None:
+        learnt = [tensor[0].detach().requires_grad_() for tensor in self.state.learnt]
+        with torch.enable_grad(), _without_cudnn() if self.recurrent else nullcontext():
+            gradients = torch.autograd.grad(self.objective(*learnt, measure=measure), learnt)
+        for buffer, gradient in zip(self.state.gradients, gradients, strict=True):
+            buffer.copy_(gradient)
+        if self.any_frozen:
+            self.state.gradients[0].mul_(self.free)
+
+    def objective(self, position: Tensor, rho: Tensor | None = None, *, measure: bool) -> Tensor:
+        """The objective on the current batch, in nats per image. `rho` may be the `stretch`."""
+        state, feed, recipe = self.state, self.feed, self.recipe
+        if rho is None:
+            noise = list(state.weight_noise[0])
+        elif recipe.per_weight:
+            parts = zip(state.sigma[0], rho.split(state.layout.sizes), strict=True)
+            noise = [sigma * stretch.exp() for sigma, stretch in parts]
+        else:
+            noise = list(rho.exp())
+        weights = position if state.centre is None else state.centre[0] + position
+        if recipe.noisy:
+            draws = feed.draw(WEIGHTS, state.layout.size)[0].split(state.layout.sizes)
+            weights = weights + torch.cat([noise[0] * draws[0], noise[1] * draws[1]])
+
+        x, latent_noise = feed.x()[0], feed.draw(LATENTS, feed.batch, self.latents)[0]
+        parameters = state.layout.unflatten(weights)
+        logits, mean, log_sd, z = functional_call(self.vae, parameters, (x, latent_noise))
+        losses = training_loss(logits, x, recipe.p_min, recipe.clamp_rule)
+
+        if rho is None:
+            marginal = recipe.objective == "marginal-kl"
+            rates = marginal_rate(z, mean, log_sd, feed.count) if marginal else rate(mean, log_sd)
+            objective = losses.mean() + recipe.beta * rates.mean()
+            kl = position.new_zeros(2)
+        else:
+            terms = state.sums(position.square()), state.noise_price(rho)
+            kl, attenuated = state.kl(*terms), state.attenuated_kl(*terms)[0]
+            scale = loss_range(feed.pixels, recipe.p_min)
+            objective = scale * bound_objective(
+                recipe.objective, losses / scale, attenuated, state.n[0], state.delta[0]
+            )
+
+        if measure:
+            with torch.no_grad():
+                loss = clamped_loss(logits, x, recipe.p_min).mean()
+                shown = objective + (loss - losses.mean())  # curves show the clamped loss
+                values = [shown, loss, rate(mean, log_sd).mean(), kl.sum(), *state.noise()[0]]
+                self.measures.copy_(torch.stack(values))
+        return objective
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN's recurrent layers have no backward pass in evaluation mode. PyTorch's own have.
+
+    `cudnn.flags` would do, but it fails once the caller has set an `fp32_precision`.
+    """
+    before = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before

@@ -1,0 +1,125 @@
+"""The step of `fast_step.py` and Adam's update, for one model, around the kernels.
+
+What is left between the kernels is small, so it is in NumPy, whose calls cost less than PyTorch's.
+
+Shapes: B images, L latents. Pairs are (encoder, decoder).
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+
+from vae_certificates.model import logit_limit, loss_range, rate
+from vae_certificates.training.engines.autograd import MEASURES
+from vae_certificates.training.engines.compiled import layer
+from vae_certificates.training.engines.compiled.marginal import marginal_slopes
+from vae_certificates.training.engines.compiled.network import CompiledPerceptron
+from vae_certificates.training.engines.compiled.pixels import pixel_kernel
+from vae_certificates.training.engines.fast import bound_slopes, measure_step
+from vae_certificates.training.engines.perceptron import SPARSE_DENSITY, Sizes
+from vae_certificates.training.feed import DROPOUT, LATENTS, WEIGHTS, Feed
+from vae_certificates.training.state import ADAM_DECAYS, ADAM_EPSILON, State
+
+
+class CompiledStep:
+    """Takes a whole step, Adam's included, and fills `measures` (1, len(MEASURES))."""
+
+    def __init__(self, sizes: Sizes, state: State, feed: Feed) -> None:
+        self.sizes, self.state, self.feed, self.recipe = sizes, state, feed, state.recipe
+        recipe = self.recipe
+        self.measures = state.position.new_zeros(1, len(MEASURES))
+        self.losses = state.position.new_zeros(1, feed.batch)
+        self.scalars = np.zeros((2, len(layer.SCALARS)), np.float32)
+        self.scalars[:, layer.DROP_RATE] = recipe.dropout
+        self.scalars[:, layer.DROP_GAIN] = 1 / (1 - recipe.dropout)
+        self.distance = torch.from_numpy(self.scalars[None, :, layer.DISTANCE])
+        self.encoder, self.decoder = (
+            CompiledPerceptron(sizes.widths[part], state, part, self.scalars[part], sparse)
+            for part, sparse in enumerate((feed.ink() < SPARSE_DENSITY, False))
+        )
+        limit = logit_limit(recipe.p_min)
+        self.score = pixel_kernel(feed.batch, sizes.pixels, recipe.clamp_rule, limit)
+        self.scale = loss_range(sizes.pixels, recipe.p_min)
+        self.stiffness = (state.attenuation / state.sigma.square()).numpy()[0]
+
+    @np.errstate(all="ignore")  # a divergence is found, and reported, after the block
+    def __call__(self, measure: bool) -> None:
+        state, feed, recipe, latents = self.state, self.feed, self.recipe, self.sizes.latents
+        self._set_scalars()
+        draws = feed.draw(WEIGHTS, state.layout.size) if recipe.noisy else state.position
+        drops = [None, None]
+        if recipe.dropout:
+            drops = list(feed.draw(DROPOUT, 2, 2, feed.batch, self.sizes.hidden)[0])
+
+        x, z, error = self.encoder.values[0], self.decoder.values[0], self.decoder.errors[-1]
+        feed.fill(x)
+        code = self.encoder.forward(draws, drops[0])
+        mean, log_sd = code[:, :latents], code[:, latents:]
+        sd = np.exp(log_sd)
+        spread = sd * feed.draw(LATENTS, feed.batch, latents).numpy()[0]
+        np.add(mean, spread, out=z)
+        logits = self.decoder.forward(draws, drops[1])
+        self.score(logits.ctypes.data, x.ctypes.data, error.ctypes.data, self.losses.data_ptr())
+
+        marginal = None
+        if recipe.trains_bound:
+            d_kl = self._weigh_bound(error)
+        else:
+            error *= 1 / feed.batch
+        d_z = self.decoder.backward(draws)
+        d_mean, d_log_sd = (
+            self.encoder.errors[-1][:, :latents],
+            self.encoder.errors[-1][:, latents:],
+        )
+        weight = 0 if recipe.trains_bound else recipe.beta / feed.batch
+        if recipe.objective == "marginal-kl":
+            value, through_z, *direct = marginal_slopes(z, mean, log_sd, feed.count)
+            d_z, marginal = d_z + weight * through_z, self.losses.new_full((1,), value)
+        else:
+            direct = [mean, sd * sd - 1]
+        d_mean[:], d_log_sd[:] = d_z + weight * direct[0], d_z * spread + weight * direct[1]
+        self.encoder.backward(draws)
+
+        if measure:
+            rates = rate(torch.from_numpy(mean), torch.from_numpy(log_sd))[None]
+            terms = (self.distance, state.noise_price(state.rho)) if recipe.trains_bound else None
+            values = measure_step(state, self.losses, rates, terms, marginal, self.scale)
+            torch.stack([*values, *state.noise().unbind(1)], dim=1, out=self.measures)
+        if recipe.trains_bound:
+            self._update_rho(d_kl * state.noise_attenuation.numpy()[0])
+
+    def _set_scalars(self) -> None:
+        """Count the step, and fold Adam's bias corrections into its step size and epsilon."""
+        state, scalars = self.state, self.scalars
+        for count in state.counts:
+            count.numpy()[...] += 1
+        first, second = (1 - decay ** state.counts[0].item() for decay in ADAM_DECAYS)
+        scalars[:, layer.STEP] = state.step_size.item() * math.sqrt(second) / first
+        scalars[:, layer.EPSILON] = ADAM_EPSILON * math.sqrt(second)
+        scalars[:, layer.NOISE] = state.noise().numpy()[0]
+        scalars[:, layer.DISTANCE] = scalars[:, layer.ALONG] = 0
+
+    def _weigh_bound(self, error: np.ndarray) -> np.ndarray:
+        """Scale the error and set the KL's pull; gives d(objective)/d(KL) for the pair."""
+        state, name = self.state, self.recipe.objective
+        kl = state.attenuated_kl(self.distance, state.noise_price(state.rho))
+        d_losses, d_kl = bound_slopes(name, self.losses / self.scale, kl, state.n, state.delta)
+        error *= d_losses.numpy().T
+        slope: np.ndarray = self.scale * d_kl.numpy()[0]
+        self.scalars[:, layer.PULL] = slope * self.stiffness
+        return slope
+
+    def _update_rho(self, d_kl: np.ndarray) -> None:
+        state, scalars, (keep_first, keep_second) = self.state, self.scalars, ADAM_DECAYS
+        rho, first, second, sigma = (
+            tensor.numpy()[0]
+            for tensor in (state.rho, state.first_moments[1], state.second_moments[1], state.sigma)
+        )
+        gradient = d_kl * state.sizes.numpy() * np.expm1(2 * (rho - np.log(sigma)))
+        gradient += scalars[:, layer.NOISE] * scalars[:, layer.ALONG]
+        first[:] = keep_first * first + (1 - keep_first) * gradient
+        second[:] = keep_second * second + (1 - keep_second) * gradient * gradient
+        rho -= scalars[:, layer.STEP] * first / (np.sqrt(second) + scalars[:, layer.EPSILON])

@@ -1,0 +1,203 @@
+"""The step of `autograd_step.py` for a stack of built-in perceptrons, differentiated by hand.
+
+Everything as large as the weights is done in place, on flat buffers, in few passes. Only the
+marginal KL is left to autograd. On a GPU the step reads nothing back, so it can be captured.
+
+Shapes: G models, N weights, B images, D pixels, L latents. Pairs are (encoder, decoder).
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from vae_certificates.model import logit_limit, loss_range, rate
+from vae_certificates.training.engines.autograd import MEASURES
+from vae_certificates.training.engines.perceptron import (
+    BatchedPerceptron,
+    Dropout,
+    Sizes,
+    aligned_like,
+    blocks,
+    sparse_if_quicker,
+)
+from vae_certificates.training.engines.weight_noise import NoiseOfEachWeight, SharedNoise, dots
+from vae_certificates.training.feed import DROPOUT, LATENTS, WEIGHTS, Feed
+from vae_certificates.training.objectives import LARGEST_LOSS, bound_objective, marginal_rate
+from vae_certificates.training.state import State
+
+SATURATED = 30.0  # beyond this logit the sigmoid is flat to 1e-13, and would later be denormal
+
+
+class FastStep:
+    """Fills the gradients of a stack, and its `measures` (G, len(MEASURES)).
+
+    The matrix products are in `dtype`. Weights, losses and the optimiser stay in float32.
+    """
+
+    def __init__(self, sizes: Sizes, state: State, feed: Feed, dtype: torch.dtype) -> None:
+        self.sizes, self.state, self.feed, self.recipe = sizes, state, feed, state.recipe
+        self.dtype = dtype
+        self.measures = state.position.new_zeros(len(state.position), len(MEASURES))
+        # `drawn` is this step's weights, and `narrow` their layers in a lower precision, if any.
+        # Weights that last only one step share memory with their gradient, which spares the cache.
+        self.drawn = state.gradients[0] if self.recipe.noisy else state.position
+        self.layers, self.slopes = blocks(self.drawn, sizes), blocks(state.gradients[0], sizes)
+        self.narrow = [aligned_like(layer, dtype) for layer in self.layers if dtype != layer.dtype]
+        weights, gradients = self.narrow or self.layers, self.narrow or self.slopes
+        self.encoder = BatchedPerceptron(weights[:3], gradients[:3], feed.batch, sizes.activation)
+        self.decoder = BatchedPerceptron(weights[3:], gradients[3:], feed.batch, sizes.activation)
+        self.noise = NoiseOfEachWeight(state) if self.recipe.per_weight else SharedNoise(state)
+        self.dropping = any(recipe.dropout for recipe in feed.recipes)
+        self.drop_rate = state.dropout[:, None, None]
+        self.drop_gain = 1 / (1 - self.drop_rate)
+        self.losses = state.position.new_zeros(len(state.position), feed.batch)
+        self.pixel_buffers = state.position.new_empty(3, *self.losses.shape, sizes.pixels).unbind()
+        self.positions, self.gradients = self._pair(state.position), self._pair(state.gradients[0])
+        self.scale = loss_range(sizes.pixels, self.recipe.p_min)
+        self.stiffness = state.attenuation / state.sigma.square()
+
+    def __call__(self, measure: bool) -> None:
+        state, feed, bound = self.state, self.feed, self.recipe.trains_bound
+        x = feed.x()
+        self._draw_weights()
+        encoder_dropout, decoder_dropout = self._dropouts()
+
+        pixels = sparse_if_quicker(x.to(self.dtype), self.sizes.hidden)
+        mean, log_sd = self.encoder.forward(pixels, encoder_dropout).float().chunk(2, dim=-1)
+        spread = log_sd.exp() * feed.draw(LATENTS, feed.batch, self.sizes.latents)
+        z = mean + spread
+        logits = self.decoder.forward(z.to(self.dtype), decoder_dropout).float()
+
+        error, losses = self._errors(logits, x, with_losses=bound or measure)
+        terms = marginal = None
+        if bound:
+            terms = dots(self.positions, self.positions), self.noise.price()
+            kl = state.attenuated_kl(*terms)
+            scaled = losses / self.scale
+            d_losses, d_kl = bound_slopes(self.recipe.objective, scaled, kl, state.n, state.delta)
+            error.mul_(d_losses[..., None])
+        else:
+            error.mul_(1 / feed.batch)
+
+        d_z = self.decoder.backward(error.to(self.dtype), to_input=True).float()
+        if bound:
+            d_code = torch.cat([d_z, d_z * spread], dim=-1)
+        else:
+            d_code, marginal = self._code_gradient(d_z, z, mean, log_sd, spread)
+        self.encoder.backward(d_code.to(self.dtype), to_input=False)
+        for slope, narrow in zip(self.slopes, self.narrow, strict=False):
+            slope.copy_(narrow)
+        if bound:
+            self._add_weight_terms(self.scale * d_kl)
+
+        if measure:
+            values = measure_step(state, losses, rate(mean, log_sd), terms, marginal, self.scale)
+            torch.stack([*values, *self.noise.levels().unbind(1)], dim=1, out=self.measures)
+
+    def _pair(self, flat: Tensor) -> tuple[Tensor, ...]:
+        return flat.split(self.state.layout.sizes, dim=1)
+
+    def _draw_weights(self) -> None:
+        """Set the weights to their mean + noise."""
+        state = self.state
+        if self.recipe.noisy:
+            draws, scales = self.noise.scaled(self.feed.draw(WEIGHTS, state.layout.size))
+            parts = zip(self.positions, self._pair(draws), self._pair(self.drawn), strict=True)
+            for part, (position, draw, drawn) in enumerate(parts):
+                torch.addcmul(position, draw, scales[:, part, None], out=drawn)
+            if state.centre is not None:
+                self.drawn.add_(state.centre)
+        for narrow, layer in zip(self.narrow, self.layers, strict=False):
+            narrow.copy_(layer)
+
+    def _dropouts(self) -> list[Dropout | None]:
+        if not self.dropping:
+            return [None, None]
+        uniforms = self.feed.draw(DROPOUT, 2, 2, self.feed.batch, self.sizes.hidden)
+        return [Dropout(part, self.drop_rate, self.drop_gain) for part in uniforms.unbind(1)]
+
+    def _errors(self, logits: Tensor, x: Tensor, with_losses: bool) -> tuple[Tensor, Tensor]:
+        """d(loss)/d(logits), (G, B, D), and the clamped losses, (G, B), renewed if asked for.
+
+        With p = sigmoid(logit), a pixel's loss is (1 - x) logit - log p. Its derivative is p - x,
+        or zero where the clamp stops it.
+        """
+        rule, limit = self.recipe.clamp_rule, logit_limit(self.recipe.p_min)
+        edge, p, scratch = self.pixel_buffers
+        if with_losses or rule != "none":
+            torch.sigmoid(torch.clamp(logits, -limit, limit, out=edge), out=p)
+        if with_losses:
+            torch.sub(edge, torch.log(p, out=scratch), out=scratch).addcmul_(edge, x, value=-1)
+            torch.sum(scratch, dim=-1, out=self.losses)
+        if rule == "none":
+            torch.clamp(logits, -SATURATED, SATURATED, out=p).sigmoid_()
+        error = p.sub_(x)
+        if rule == "hard":
+            error.mul_(edge.eq_(logits))
+        elif rule == "leaky":
+            error.mul_(edge.sub_(logits).mul_(error).le_(0))
+        return error, self.losses
+
+    def _code_gradient(
+        self, d_z: Tensor, z: Tensor, mean: Tensor, log_sd: Tensor, spread: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """A prior objective's gradient in (mean, log_sd), and the marginal KL if it has one."""
+        weight = self.state.beta[:, None, None] / self.feed.batch
+        marginal = None
+        if self.recipe.objective == "marginal-kl":
+            inputs = [tensor.detach().requires_grad_() for tensor in (z, mean, log_sd)]
+            with torch.enable_grad():
+                rates = marginal_rate(inputs[0], inputs[1], inputs[2], self.feed.count)
+                through_z, d_mean, d_log_sd = torch.autograd.grad(rates.sum(), inputs)
+            d_z, marginal = d_z + weight * through_z, rates.detach().mean(-1)
+        else:
+            d_mean, d_log_sd = mean, (2 * log_sd).exp() - 1
+        parts = [d_z.addcmul(weight, d_mean), (d_z * spread).addcmul_(weight, d_log_sd)]
+        return torch.cat(parts, dim=-1), marginal
+
+    def _add_weight_terms(self, d_kl: Tensor) -> None:
+        """Set the noise's gradient, then add the pull attenuation (mu - w0)/sigma^2 to mu's."""
+        self.noise.differentiate(d_kl * self.state.noise_attenuation)
+        pull = d_kl * self.stiffness
+        for part, gradient in enumerate(self.gradients):
+            gradient.addcmul_(self.positions[part], pull[:, part, None])
+
+
+def measure_step(
+    state: State,
+    losses: Tensor,
+    rates: Tensor,
+    terms: tuple[Tensor, Tensor] | None,
+    marginal: Tensor | None,
+    scale: float,
+) -> list[Tensor]:
+    """The MEASURES but the noise, each (G,). A bound has its KL's `terms`, as `State.kl` takes."""
+    loss, mean_rate = losses.mean(-1), rates.mean(-1)
+    if terms is None:
+        objective = loss + state.beta * (mean_rate if marginal is None else marginal)
+        whole_kl = torch.zeros_like(loss)
+    else:
+        name, kl = state.recipe.objective, state.attenuated_kl(*terms)
+        objective = scale * bound_objective(name, losses / scale, kl, state.n, state.delta)
+        whole_kl = state.kl(*terms).sum(-1)
+    return [objective, loss, mean_rate, whole_kl]
+
+
+def bound_slopes(
+    name: str, losses: Tensor, kl: Tensor, n: Tensor, delta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The derivatives of `bound_objective` in `losses` (G, B) and `kl` (G, 2), to be broadcast."""
+    batch, n, delta = losses.shape[-1], n[:, None], delta[:, None]
+    total = kl if name == "two-roots" else kl.sum(-1, keepdim=True)
+    if name == "product":
+        log_kept = torch.log1p(-losses.clamp(max=LARGEST_LOSS))
+        rest = (log_kept.mean(-1, keepdim=True) - (total - delta.log()) / n).exp()
+        return (losses <= LARGEST_LOSS) * rest / (batch * log_kept.exp()), rest / n
+    complexity = (total + (2 * n.sqrt() / delta).log()) / (2 * n)
+    root = complexity.sqrt()
+    if name != "quadratic":
+        return torch.full_like(n, 1 / batch), 1 / (4 * n * root)
+    outer = (losses.mean(-1, keepdim=True) + complexity).sqrt()
+    both = root + outer
+    return both / (batch * outer), both.square() / (2 * n * root * outer)
