@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import re
 import tomllib
@@ -14,13 +14,6 @@ from gibbsvi.runs.checks import InputError
 
 MAX_TOML_BYTES = 1_000_000
 _MAX_REPAIRS = 200
-_MARKS = (  # UTF-32 first: its little-endian mark begins with that of UTF-16
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 _TYPOGRAPHY = str.maketrans(
     {
         **dict.fromkeys("\u201c\u201d\u201e", '"'),
@@ -45,37 +38,14 @@ def decode_text(data: bytes, where: str) -> str:
 
     Line ends are left as they are. `where` names the file in errors.
     """
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    try:
-        try:
-            text = data.decode(encoding or _unmarked_encoding(data))
-        except UnicodeDecodeError:
-            if encoding is not None:
-                raise
-            text = data.decode("cp1252")
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{where} is not text, or is cut short: byte {error.start:,} cannot be read as "
-            f"{encoding or 'UTF-8'}. Save it as UTF-8."
-        ) from None
+    from bs4 import UnicodeDammit
+
+    # Without a mark, a wide encoding shows in the zero bytes at either end of the text.
+    unmarked = max(json.detect_encoding(data), json.detect_encoding(data[-4:]), key=len)
+    text = data and UnicodeDammit(data, user_encodings=[unmarked, "cp1252"]).unicode_markup or ""
     if "\0" in text:
-        raise InputError(f"{where} is not a text file: it holds zero bytes. Save it as UTF-8.")
+        raise InputError(f"{where} is not a text file, or is cut short. Save it as UTF-8.")
     return text.lstrip("\ufeff").removesuffix("\x1a")
-
-
-def _unmarked_encoding(data: bytes) -> str:
-    """Mostly Latin text in a wide encoding shows itself by where its zero bytes are."""
-    head = data[:4000]
-    if len(head) < 4 or b"\0" not in head:
-        return "utf-8"
-    zeros = tuple(part.count(0) > len(part) / 2 for part in (head[i::4] for i in range(4)))
-    wide = {
-        (False, True, False, True): "utf-16-le",
-        (True, False, True, False): "utf-16-be",
-        (False, True, True, True): "utf-32-le",
-        (True, True, True, False): "utf-32-be",
-    }
-    return wide.get(zeros, "utf-8")  # type: ignore[arg-type]
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -133,3 +133,9 @@ def test_any_damage_gives_settings_or_an_input_error(read, start, length, noise)
 
 def test_decoding_leaves_line_ends_alone():
     assert decode_text("a;é\r\n".encode("cp1252"), "table.csv") == "a;é\r\n"
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("text", ["λ,µ\n1,2\n", "x,y\n1,猫\n", "Ã,Â\n1,2\n", ""])
+def test_short_texts_in_any_script_are_not_guessed_at(text, encoding):
+    assert decode_text(text.encode(encoding), "table.csv") == text

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.io
+import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from gibbsvi.runs import InputError
 from vae_certificates.data import load_dataset
-from vae_certificates.data.readers.matfile import numeric_arrays
 
 BYTES = np.random.default_rng(0).integers(0, 256, (7, 4, 4), dtype=np.uint8)
 FLAT = BYTES.reshape(7, 16)
@@ -153,7 +153,7 @@ FAULTS = [
     ("short.idx", idx(BYTES)[:-16], "claims 112 bytes of data, but it holds 96"),
     ("long.idx", idx(BYTES) + b"\0", "more data than its header claims"),
     ("short.npz", FORMS["one.npz"][:-30], "truncated"),
-    ("short.mat", MAT[:-9], "claims more data than the file holds"),
+    ("short.mat", MAT[:-9], "truncated"),
     ("short.amat.gz", gzip.compress(TEXT)[:-5], "truncated"),
     ("short.amat", TEXT[:-60], "line 7: .* truncated"),
     ("lines.amat", b"#size: 8 16\n" + TEXT, "claims 8 lines"),
@@ -163,7 +163,7 @@ FAULTS = [
     ("huge.npy", npy_header((10**9, 784)), "past the limit"),
     ("huge.idx", struct.pack(">4I", 0x803, 2**31, 28, 28), "past the limit"),
     ("huge.mat", MAT[:160] + struct.pack("<2i", 2**30, 784) + MAT[168:], "past the limit"),
-    ("type.mat", MAT[:176] + b"\x63" + MAT[177:], "unknown type 99"),
+    ("type.mat", MAT[:176] + b"\x63" + MAT[177:], "damaged"),
     ("hdf.mat", b"MATLAB 7.3 MAT-file".ljust(600), "save -v7"),
     ("which.mat", written(scipy.io.savemat, {"x": np.zeros((9, 16))}), "first axis or the last"),
     ("which.npz", written(np.savez, BYTES, BYTES), "cannot tell which array"),
@@ -211,15 +211,16 @@ def test_a_header_cannot_claim_memory(load, pack):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("kind", ["double", "matrix", "3dmatrix", "minus"])
-@pytest.mark.parametrize("writer", ["6.1_SOL2", "6.5.1_GLNX86", "7.4_GLNX86"])
-def test_files_written_by_matlab_are_read_as_scipy_reads_them(kind, writer):
-    """SciPy ships these: big- and little-endian, compressed, and doubles stored as bytes."""
-    path = Path(scipy.io.matlab.__file__).parent / "tests" / "data" / f"test{kind}_{writer}.mat"
-    ((name, array),) = numeric_arrays(path.read_bytes(), path.name).items()
-    expected = scipy.io.loadmat(path)[name]
-    assert array.shape == expected.shape
-    np.testing.assert_array_equal(array, expected)
+def element(kind, content):
+    return struct.pack("<2I", kind, len(content)) + content + bytes(-len(content) % 8)
+
+
+def test_other_kinds_of_matlab_variable_are_passed_over(load):
+    others = {"c": FLAT * 1j, "s": scipy.sparse.csc_array(FLAT > 9), "t": "text", "d": {"x": FLAT}}
+    content = written(scipy.io.savemat, others | {"x": BYTES}, do_compression=True)
+    flags, names = struct.pack("<2I", 17, 0), (b"title", b"MCOS", b"string")  # an opaque object
+    string = element(6, flags) + b"".join(element(1, name) for name in names) + MAT[128:]
+    np.testing.assert_array_equal(load("mixed.mat", content + element(14, string)).train, PIXELS)
 
 
 WRITERS = {
@@ -260,12 +261,17 @@ def test_a_file_cut_anywhere_is_refused_or_whole(load, name, fraction, packed):
 
 
 @pytest.mark.filterwarnings("ignore")  # NumPy warns about some damaged headers before it fails
-@settings(max_examples=600)
-@given(st.sampled_from(sorted(FORMS)), st.integers(0, 220), st.binary(min_size=1, max_size=4))
-def test_altered_bytes_give_valid_images_or_an_input_error(load, name, position, junk):
-    content = FORMS[name]
-    try:
-        images = load(name, content[:position] + junk + content[position + len(junk) :]).train
-    except InputError:
-        return
-    assert 0 <= images.min() <= images.max() <= 1
+@pytest.mark.parametrize("name", FORMS)
+def test_altered_bytes_give_valid_images_or_an_input_error(load, name):
+    content, matlab = FORMS[name], name.endswith(".mat")  # each of which starts a process
+
+    @settings(max_examples=6 if matlab else 30)
+    @given(st.integers(124 if matlab else 0, 220), st.binary(min_size=1, max_size=4))
+    def check(position, junk):
+        try:
+            images = load(name, content[:position] + junk + content[position + len(junk) :]).train
+        except InputError:
+            return
+        assert 0 <= images.min() <= images.max() <= 1
+
+    check()

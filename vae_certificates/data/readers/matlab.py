@@ -1,21 +1,37 @@
-"""MATLAB files (versions 5 to 7), whose images may run along the first axis or the last."""
+"""MATLAB files (versions 5 to 7), whose images may run along the first axis or the last.
 
+SciPy reads them in a process of its own, because one damaged type code crashes its reader.
+"""
+
+import io
 import math
+import pickle
+import subprocess
+import sys
+from contextlib import suppress
 
 import numpy as np
 
 from gibbsvi.runs import InputError
-from vae_certificates.data.readers.matfile import numeric_arrays
+from vae_certificates.data.limits import check_size
 from vae_certificates.data.readers.names import Splits, choose_splits, is_labels
 
 _Shape = tuple[int, ...]
+_NUMERIC = ("double", "single", "logical", "int", "uint")  # how the names of classes begin
+_LOAD = """
+import io, pickle, sys, scipy.io
+file = io.BytesIO(sys.stdin.buffer.read())
+pickle.dump(scipy.io.loadmat(file, variable_names=sys.argv[1:]), sys.stdout.buffer)
+"""
 
 
 def read_mat(data: bytearray, where: str) -> Splits[np.ndarray]:
     """The file's images, moved to the first axis."""
+    if data.startswith(b"MATLAB 7.3"):
+        raise InputError(f"{where} is in MATLAB's HDF5 format. Save it again with save -v7.")
     arrays = {
         name: array
-        for name, array in numeric_arrays(data, where).items()
+        for name, array in _real_arrays(data, where).items()
         if not is_labels(name) and max(array.shape) < array.size  # not a vector
     }
     stored = choose_splits(arrays, where, "dense array")
@@ -27,6 +43,26 @@ def read_mat(data: bytearray, where: str) -> Splits[np.ndarray]:
         f"{len(train):,} images along its {'first' if axis == 0 else 'last'} axis."
     )
     return Splits(train, test[0] if test else None, (*stored.notices, notice))
+
+
+def _real_arrays(data: bytearray, where: str) -> dict[str, np.ndarray]:
+    """The real, dense variables by name. Each one's size is checked before it is read."""
+    from scipy.io import matlab
+
+    names = []
+    for name, variable in matlab.varmats_from_mat(io.BytesIO(data)):
+        shape, kind = (), "object"
+        with suppress(TypeError):  # strings, tables and dates have no shape
+            ((_, shape, kind),) = matlab.whosmat(variable)
+        if name and kind.startswith(_NUMERIC):
+            check_size(f"{where}, by its header", shape)
+            names.append(name)
+    child = subprocess.run([sys.executable, "-Pc", _LOAD, *names], input=data, capture_output=True)
+    if child.returncode:
+        cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise ValueError(cause if child.returncode == 1 else "SciPy's reader died on it")
+    found = pickle.loads(child.stdout).items()
+    return {k: v for k, v in found if isinstance(v, np.ndarray) and np.isrealobj(v)}
 
 
 def _size(shape: _Shape) -> str:
