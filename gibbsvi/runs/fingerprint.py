@@ -18,6 +18,7 @@ import dis
 import functools
 import hashlib
 import importlib.util
+import inspect
 import logging
 import os
 import re
@@ -33,6 +34,7 @@ from gibbsvi.runs.checks import InputError
 from gibbsvi.runs.files import file_checksum
 from gibbsvi.runs.imports import imported_by, source_digests
 from gibbsvi.runs.keys import digest
+from gibbsvi.runs.released_names import released
 from gibbsvi.runs.user_code import OUR_PACKAGES, is_user_file, is_user_module
 
 _CLASS_BOOKKEEPING = {
@@ -188,13 +190,15 @@ def _code_parts(code: types.CodeType) -> Iterator[object]:
 
 
 def _function_parts(function: types.FunctionType) -> Iterator[object]:
+    if str(function.__module__).partition(".")[0] in OUR_PACKAGES and _is_importable(function):
+        function = inspect.unwrap(function)  # so that we are free to decorate our own
     # functools.wraps copies __module__, so the globals say whose code this is.
     home = function.__globals__.get("__name__")
     if is_user_module(home):
         yield function.__code__
         yield from _reached_globals(function.__code__, function.__globals__)
     else:
-        yield from (home, function.__code__.co_qualname)
+        yield from (released(home), function.__code__.co_qualname)
         if not is_user_module(function.__module__) and _is_importable(function):
             return
     yield from (function.__defaults__, function.__kwdefaults__)
@@ -249,7 +253,7 @@ def _class_parts(kind: type) -> Iterator[object]:
             key: item for key, item in sorted(vars(kind).items()) if key not in _CLASS_BOOKKEEPING
         }
     else:
-        yield kind.__module__
+        yield released(kind.__module__)
 
 
 def _array_parts(value: Any) -> list[object]:
