@@ -1,7 +1,6 @@
-"""The examples and the schedules on the page about input formats do what it says."""
+"""The page about input formats lists schedules that are accepted, and some that are refused."""
 
 import re
-import runpy
 from pathlib import Path
 
 import pytest
@@ -15,16 +14,6 @@ PAGE = (Path(__file__).parents[2] / "docs" / "formats.md").read_text(encoding="u
 def quoted_in_row(title):
     (row,) = [line for line in PAGE.splitlines() if line.startswith(f"| {title} |")]
     return re.findall("`(.*?)`", row)
-
-
-def test_the_examples_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    assert examples
-    for example in examples:
-        assert "assert " in example
-        Path("example.py").write_text(example, encoding="utf-8")
-        runpy.run_path("example.py")
 
 
 @pytest.mark.parametrize("text", quoted_in_row("Examples"))

@@ -1,6 +1,7 @@
-"""The rate pages' examples run, the reference is complete, and no page has a broken link."""
+"""Examples print what the pages show, the reference is complete, and no link is broken."""
 
 import inspect
+import math
 import re
 from pathlib import Path
 
@@ -18,20 +19,100 @@ GUIDE = (ROOT / "docs" / "rate-studies.md").read_text("utf-8")
 REFERENCE = (ROOT / "docs" / "reference.md").read_text("utf-8")
 
 
-def examples(text, language):
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+# Python, then any prose, then the output. Prose that says "by up to 3%" allows that much.
+EXAMPLE = re.compile(r"```python\n(.*?)```\n(.*?)```(\w*)\n(.*?)```", re.DOTALL)
+NUMBER = re.compile(r"(-?\d+(?:\.\d+)?)")
 
 
-def test_the_ten_line_example_and_the_single_fit(tmp_path, monkeypatch):
+def agrees(printed, shown, share=0.0):
+    """The same words and numbers. A decimal may be off by one in its last digit."""
+    got, wanted = (NUMBER.split(" ".join(text.split())) for text in (printed, shown))
+    if got[::2] != wanted[::2]:
+        return False
+    for value, text in zip(got[1::2], wanted[1::2], strict=True):
+        digits = len(text.partition(".")[2])
+        rounding = 1.001 * 10.0**-digits if digits else 0
+        if abs(float(value) - float(text)) > rounding + share * abs(float(text)):
+            return False
+    return True
+
+
+@pytest.fixture
+def run_page(tmp_path, monkeypatch, capsys):
+    """Run a page's examples in order, hold each to its output, and return their variables."""
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
-    for code in examples(GUIDE, "python"):
-        exec(code, names)
-    rates = names["study"].rates
-    assert rates["exponent"].between(0.7, 0.85).all()
-    assert set(rates["bound_holds"]) == {"holds"}
-    assert (tmp_path / "out" / "mine" / "rates.pdf").exists()
-    assert 1 - 2**-0.5 < names["fit"].certificate().risk < 0.5
+
+    def run(page):
+        text, names = (ROOT / page).read_text("utf-8"), {"__name__": "__main__"}
+        examples = EXAMPLE.findall(text)
+        assert len(examples) == text.count("```python") > 0
+        for code, prose, language, shown in examples:
+            assert language == "text", f"this example shows no output:\n{code}"
+            exec(code, names)
+            printed, noise = capsys.readouterr().out, re.search(r"by\s+up\s+to\s+(\d+)%", prose)
+            assert agrees(printed, shown, int(noise[1]) / 100 if noise else 0), printed
+        return names
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("printed", "share", "expected"),
+    [
+        ("n  256\nmean 0.51 holds", 0, True),
+        ("n 256 mean 0.52 holds", 0, False),
+        ("n 256 mean 0.52 holds", 0.03, True),
+        ("n 257 mean 0.50 holds", 0, False),
+        ("n 256 mean -0.50 holds", 0, False),
+        ("n 256 mean nan holds", 0, False),
+        ("n 256 mean 0.50 violated", 0, False),
+        ("", 0, False),
+    ],
+)
+def test_a_wrong_output_would_be_noticed(printed, share, expected):
+    assert agrees(printed, "n 256 mean 0.50 holds", share) == expected
+
+
+@pytest.mark.filterwarnings("ignore:mcmc has not converged")
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "docs/conventions.md", "docs/formats.md", "docs/methods.md", "docs/reference.md"],
+)
+def test_the_examples_print_what_the_page_shows(page, run_page):
+    run_page(page)
+
+
+@pytest.mark.pymc
+def test_the_pymc_example_prints_what_the_page_shows(run_page):
+    import pytensor
+
+    with pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):  # compiling takes longer
+        run_page("docs/pymc.md")
+
+
+def test_the_guides_examples_and_worked_cases(run_page):
+    names = run_page("docs/rate-studies.md")
+    assert Path("out/mine/rates.pdf").exists()
+
+    floor = float(re.search(r"log Z ≥ −([\d.]*\d)", GUIDE)[1])
+    certificate = names["certificate"]
+    assert certificate.terms["log_normalizer_floor"] == pytest.approx(-floor, abs=0.1)
+    by_hand = (1 - math.exp((-floor + math.log(0.025)) / 500)) / (1 - math.exp(-0.3))
+    assert certificate.risk == pytest.approx(by_hand, abs=0.001)
+
+    cases = re.findall(r"^\| (0\.\d+) \|.*\| (\w+) \|$", GUIDE, re.MULTILINE)
+    assert [verdict for _, verdict in cases] == ["matches", "inconclusive", "differs"]
+    for conjecture, verdict in cases[1:]:  # the first is the example's own; the fits are stored
+        settings = {"replicates": 50, "conjecture": float(conjecture), "out": "out/mine"}
+        again = gibbsvi.rate_study(
+            names["problem"], [256, 1024, 4096], "n^-0.25", "mcmc", **settings
+        )
+        assert list(again.rates["exponent_verdict"]) == [verdict]
+
+
+def test_the_readmes_example_has_at_most_ten_lines():
+    ((code, *_),) = EXAMPLE.findall(PAGES[0].read_text("utf-8"))
+    assert len(code.splitlines()) <= 10
 
 
 def test_every_problem_and_metric_is_in_the_guide():
@@ -59,7 +140,14 @@ def test_every_command_and_flag_is_in_the_reference(command, capsys):
         assert f"`{flag}`" in REFERENCE
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"

@@ -21,11 +21,14 @@ PAGES = {
 APPS = {"gibbsvi": gibbsvi.cli.app, "vae-certificates": vae_certificates.cli.app}
 # The tests of their topics run these pages' Python. Any other page's is run here.
 RUN_ELSEWHERE = {
+    "README.md",
     "certificates.md",
+    "conventions.md",
     "formats.md",
     "methods.md",
     "pymc.md",
     "rate-studies.md",
+    "reference.md",
     "vae-training.md",
 }
 
@@ -41,7 +44,7 @@ def commands(*programs):
 
 
 @pytest.mark.xdist_group("dask")
-def test_the_commands_and_the_remaining_python_run(cluster, tmp_path, monkeypatch):
+def test_the_commands_and_the_remaining_python_run(cluster, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (study,) = blocks("rate-studies.md", "toml")
     Path("study.toml").write_text(study)
@@ -59,6 +62,8 @@ def test_the_commands_and_the_remaining_python_run(cluster, tmp_path, monkeypatc
             continue
         words = [cluster.address if word.startswith("tcp://") else word for word in words]
         assert run_cli(APPS[program], words) == 0, words
+    (status,) = blocks("long-runs.md", "text")
+    assert status.strip() in capsys.readouterr().out.splitlines()
     for page in PAGES.keys() - RUN_ELSEWHERE:
         for code in blocks(page, "python"):
             exec(code, {})
@@ -74,7 +79,8 @@ def test_quickstart_is_the_readmes_plain_commands():
         return subprocess.check_output(dry_run, cwd=ROOT, text=True).replace('"', "")
 
     recipes = {words[1]: recipe(words) for words in commands("make")}
-    plain = [line for line in blocks("README.md", "sh")[1].splitlines() if "quick" in line]
+    first = blocks("README.md", "sh")[0].splitlines()
+    plain = [line.partition("#")[0].strip() for line in first if "quick" in line]
     assert len(plain) == 2
     assert all(f".venv/bin/{line}\n" in recipes["quickstart"] for line in plain)
     assert "-m pytest" in recipes["test"]
