@@ -1,8 +1,9 @@
-"""The pages' examples run, and the reference is complete and true."""
+"""The pages' examples print what they show, and the reference is complete and true."""
 
 import inspect
 import json
 import re
+import shlex
 import tomllib
 from dataclasses import fields
 from pathlib import Path
@@ -24,37 +25,109 @@ from vae_certificates.experiment.settings import Settings, check_setting
 DOCS = Path(__file__).parents[2] / "docs"
 GUIDE = (DOCS / "certificates.md").read_text("utf-8")
 REFERENCE = (DOCS / "vae-reference.md").read_text("utf-8")
+TRAINING = (DOCS / "vae-training.md").read_text("utf-8")
+# Training in bfloat16, as some CPUs do, moves the examples' losses by up to 4%.
+TOLERANCE = 0.06
+DECIMAL = re.compile(r"(-?\d+\.\d+)")
 
 
-def example(language):
-    (code,) = re.findall(rf"```{language}\n(.*?)```", GUIDE, re.DOTALL)
-    return code
+def block(page, language):
+    (text,) = re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+    return text
 
 
-def test_the_own_vae_example(tmp_path, monkeypatch, no_figures):
+def same_line(printed, shown):
+    """The same words and whole numbers, and decimals that another CPU could have given."""
+    got, wanted = (
+        DECIMAL.split(" ".join(re.sub(r"[][]", " ", line).replace("+ ", "").split()))
+        for line in (re.sub(r"- (?=\d)", "-", printed), shown)
+    )
+    # This term and its r are near 0, and move by a nat or so with the slightest change in μ.
+    slack = 2 if "complexity" in shown else 0
+    return got[::2] == wanted[::2] and all(
+        float(value) == pytest.approx(float(text), rel=TOLERANCE, abs=slack)
+        for value, text in zip(got[1::2], wanted[1::2], strict=True)
+    )
+
+
+def agrees(printed, shown):
+    """Whether these lines are those shown, where a line "..." stands for any number of them."""
+    if not shown:
+        return not printed
+    if shown[0] == "...":
+        return any(agrees(printed[skip:], shown[1:]) for skip in range(len(printed) + 1))
+    return bool(printed) and same_line(printed[0], shown[0]) and agrees(printed[1:], shown[1:])
+
+
+@pytest.mark.parametrize(
+    ("printed", "expected"),
+    [
+        ("table\nloss 100.0 on 2000 images\n+ 0.76 complexity", True),
+        ("loss  103.0 on 2000 images\n- 0.20 complexity", True),
+        ("loss 110.0 on 2000 images\n+ 0.76 complexity", False),
+        ("loss nan on 2000 images\n+ 0.76 complexity", False),
+        ("loss 100.0 on 2001 images\n+ 0.76 complexity", False),
+        ("loss 100.0 on 2000 images\n+ 9.76 complexity", False),
+        ("loss 100.0 on 2000 images\n+ 0.76 complexity\nFailed", False),
+        ("", False),
+    ],
+)
+def test_a_wrong_output_would_be_noticed(printed, expected):
+    shown = ["...", "loss 100.0 on 2000 images", "+ 0.76 complexity"]
+    assert agrees(printed.splitlines(), shown) == expected
+
+
+@pytest.fixture
+def run_example(tmp_path, monkeypatch, capsys, no_figures):
+    """Run a page's Python, compare what it prints with the page, and return its variables."""
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
-    with own_random_state(torch.device("cpu"), 0):
-        exec(example("python"), names)
-    result = names["result"]
-    assert result["n"] == 2000
+
+    def run(page):
+        names = {"__name__": "__main__"}
+        with own_random_state(torch.device("cpu"), 0):
+            exec(block(page, "python"), names)
+        printed = capsys.readouterr().out
+        assert agrees(printed.splitlines(), block(page, "text").splitlines()), printed
+        return names
+
+    return run
+
+
+def test_the_first_example(tmp_path, monkeypatch, capsys, no_figures):
+    monkeypatch.chdir(tmp_path)
+    Path("first.toml").write_text(block(GUIDE, "toml"))
+    commands = block(GUIDE, "console").split("$ vae-certificates ")[1:]
+    assert len(commands) == 2
+    for command, *shown in map(str.splitlines, commands):
+        assert run_cli(app, shlex.split(command)) == 0
+        printed = capsys.readouterr().out
+        assert agrees(printed.splitlines(), shown), printed
+    assert Path("out/first/report.html").exists()
+
+
+def test_the_own_vae_example(run_example):
+    result = run_example(GUIDE)["result"]
     assert result["empirical_nats"] < result["certificate_nats"] < result["constant_decoder_nats"]
 
 
-def test_the_toml_example_certifies_two_models(data_dir, tmp_path, no_figures):
-    (tmp_path / "mine.toml").write_text(example("toml"))
-    table = vae_certificates.run(
-        tmp_path / "mine.toml", tmp_path / "out", data_dir=data_dir, budget=0.02
-    ).query("row == 'model'")
-    assert list(table["beta"]) == [0.1, 0.1, 1, 1]
-    assert (table["empirical_nats"] < table["certificate_nats"]).all()
+def test_the_references_example(run_example):
+    table = run_example(REFERENCE)["table"]
+    plain, noisy, best = table["certificate_nats"]
+    assert plain < min(noisy, best)
+    described = REFERENCE.partition("## bounds.csv")[2].partition("## Python")[0]
+    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", described, re.MULTILINE))
+    assert set(re.findall(r"`(\w+)`", first_cells)) <= set(table)
+
+
+def test_the_training_example(run_example):
+    run_example(TRAINING)
 
 
 def test_the_size_and_the_labels_of_the_papers_grid():
     small = {"dataset": "strokes", "size": 10, "hidden": 2, "latents": 2}
     preset = Path(vae_certificates.__file__).parent / "presets" / "paper-mnist.toml"
     cells = build_cells(read_grid(tomllib.loads(preset.read_text()) | small), None)
-    assert f"{len(cells)} models" in GUIDE
+    assert f"{len(cells)} models" in REFERENCE
     labels = label_models(make_plan("paper", cells)["models"]).values()
     assert len(set(labels)) == len(cells)
     assert not [label for label in labels if "start" in label]  # all start alike
@@ -85,7 +158,7 @@ def test_every_command_and_flag_is_in_the_reference(command, capsys):
 
 
 def test_every_field_of_a_certificate_is_in_the_reference(certified):
-    section = REFERENCE.partition("## certificate.json")[2].partition("`bounds.csv`")[0]
+    section = REFERENCE.partition("## certificate.json")[2].partition("## bounds.csv")[0]
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE))
     content = json.loads((certified / "certificate.json").read_text())
     assert set(re.findall(r"`(\w+)`", first_cells)) == set(content)
