@@ -1,24 +1,25 @@
-"""What the manual publishes is in the committed tables, and the scripts give those again."""
+"""What the manual publishes is in the committed tables, and the scripts give those again.
+
+published_numbers.py ties each number to its cell, and says how to add one.
+"""
 
 import importlib
-import re
 import shutil
+import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
-ROOT = Path(__file__).parents[2]
-RESULTS = ROOT / "studies" / "results"
-DATASETS = ("binarized-mnist", "omniglot-rebuilt")
+sys.path.insert(0, str(Path(__file__).parent))
+
+from published_numbers import DATASETS, PAGES, RESULTS, ROOT, record
+from published_ties import Page, Roughly, Up, check, phrase, row
 
 
-def decimals(text):
-    return set(re.findall(r"\d+\.\d+", text))
-
-
-def table_rows(page):
-    return [line for line in (ROOT / page).read_text("utf-8").splitlines() if line.startswith("|")]
+def read(page):
+    return (ROOT / page).read_text("utf-8")
 
 
 @pytest.mark.parametrize("dataset", DATASETS)
@@ -33,30 +34,84 @@ def test_the_findings_follow_from_the_bound_tables(dataset, tmp_path, monkeypatc
     assert {file.name for file in tmp_path.glob("*.png")} == {"figure1.png", "figure2.png"}
 
 
-def test_the_manual_gives_the_counts_of_the_random_cases():
-    counts = pd.read_csv(RESULTS / "differential" / "counts.csv", index_col=0).loc["all fits"]
-    page = (ROOT / "docs" / "methods.md").read_text("utf-8").partition("| Outcome | Fits |")[2]
-    order = ["right", "flagged", "refused", "no reference", "wrong and converged", "cases"]
-    assert re.findall(r"\| \**([\d,]+)\** \|", page) == [f"{counts[name]:,}" for name in order]
-
-
 def test_the_manual_gives_the_tables_verdicts():
     mnist, omniglot = (pd.read_csv(RESULTS / "vae_paper" / d / "findings.csv") for d in DATASETS)
     rows = zip(mnist["finding"], mnist["verdict"], omniglot["verdict"], strict=True)
-    assert {f"| {' | '.join(row)} |" for row in rows} <= set(table_rows("docs/results.md"))
+    assert {f"| {' | '.join(each)} |" for each in rows} <= set(read("docs/results.md").splitlines())
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_published_number_is_its_cell(page):
+    problems = check(read(page), PAGES[page]()).problems
+    assert not problems, "\n".join(problems)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_swapping_two_numbers_fails(page):
+    text, ties = read(page), PAGES[page]()
+    places = sorted(check(text, ties).tied)
+    assert len(places) > 5
+    for (a, b), (c, d) in pairwise(places):
+        if text[a:b] != text[c:d]:
+            swapped = text[:a] + text[c:d] + text[b:c] + text[a:b] + text[d:]
+            assert check(swapped, ties).problems, text[a:d]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
+def test_quoting_a_neighbouring_cell_fails(page):
+    mnist, omniglot = record("mnist"), record("omniglot")
+    for neighbour in (mnist.train_nats, omniglot.test_nats):
+        text = read(page).replace(f"| {mnist.test_nats:.2f} |", f"| {neighbour:.2f} |")
+        (problem,) = check(text, PAGES[page]()).problems
+        assert f"shows {neighbour:.2f}" in problem
+
+
+def test_swapping_two_headings_fails():
+    text = read("docs/results.md").replace("| Test loss | Training", "| Training loss | Test")
+    assert check(text, PAGES["docs/results.md"]()).problems
 
 
 @pytest.mark.parametrize(
-    ("page", "sources"),
+    ("page", "addition"),
     [
-        ("README.md", ["vae_record/*.md"]),
-        ("docs/results.md", ["vae_record/*.md", "vae_paper/*/long-runs.md"]),
-        ("docs/performance.md", ["benchmarks.md"]),
+        ("docs/results.md", "Twice the width saves 3 nats."),
+        ("docs/results.md", "The certificate is 35.67."),  # true, but not tied in this place
+        ("docs/performance.md", "A step takes 4.2 ms."),
+        ("README.md", "| Data | Certificate |\n|---|---|\n| Clothes | **88.10** |"),
     ],
 )
-def test_the_numbers_in_a_pages_tables_are_the_committed_ones(page, sources):
-    cells = [cell for row in table_rows(page) for cell in row.split("|")]
-    quoted = decimals(" ".join(cell for cell in cells if re.match(r" \**\d", cell)))
-    assert quoted
-    tables = [file.read_text("utf-8") for pattern in sources for file in RESULTS.glob(pattern)]
-    assert quoted <= decimals(" ".join(tables))
+def test_a_new_number_without_a_cell_is_noticed(page, addition):
+    (problem,) = check(f"{read(page)}\n{addition}\n", PAGES[page]()).problems
+    assert "has no cell" in problem
+
+
+@pytest.mark.parametrize(
+    ("shown", "value", "right"),
+    [
+        ("1,234.6", 1234.56, True),
+        ("1,235", 1234.56, True),
+        ("1,234.5", 1234.56, False),
+        ("−0.5", -0.5, True),
+        ("0.5", -0.5, False),
+        ("35.67", Up(35.661), True),
+        ("35.66", Up(35.661), False),
+        ("40", Roughly(41.5), True),
+        ("40", Roughly(46), False),
+        ("40", 41.5, False),
+        ("40", float("nan"), False),
+    ],
+)
+def test_a_number_must_be_right_to_the_digits_shown(shown, value, right):
+    assert (not check(f"It is {shown}.", Page([phrase("It is {}.", value)])).problems) == right
+
+
+@pytest.mark.parametrize(
+    "ties",
+    [
+        Page([phrase("It was {}.", 1)]),
+        Page([row("MNIST", {"Loss": 1})]),
+        Page([], given=["2 layers"]),
+    ],
+)
+def test_a_tie_whose_place_has_gone_is_noticed(ties):
+    assert len(check("Nothing is left.", ties).problems) == 1

@@ -1,0 +1,322 @@
+"""Each number that the manual publishes, and the cell in studies/results that it comes from.
+
+To publish a number, add one entry to its page's function:
+
+    row("MNIST", {"Test loss": mnist.test_nats})       a table's cell, by its row and column
+    phrase("gains {} nats", before.test_nats - after.test_nats)      a number in a sentence
+
+`find(file, column=value)` gives a CSV's row, and `bench(benchmark, figure)` a benchmark's numbers.
+Wrap a bound in `Up`. A number that is no result goes under `given`, and a measurement that no
+table holds under `no_cell`. Settings such as "β = 0.1" and anything in backticks need no entry.
+When only a table's figures change, nothing changes here: the test names what to correct.
+"""
+
+import re
+from functools import cache
+from pathlib import Path
+
+import pandas as pd
+from published_ties import Page, Roughly, Up, phrase, row
+
+ROOT = Path(__file__).parents[2]
+RESULTS = ROOT / "studies" / "results"
+DATASETS = ("binarized-mnist", "omniglot-rebuilt")
+
+
+@cache
+def table(file):
+    return pd.read_csv(RESULTS / file)
+
+
+def select(file, **values):
+    rows = table(file)
+    for column, value in values.items():
+        rows = rows[rows[column] == value]
+    return rows
+
+
+def find(file, **values):
+    """The one row of a CSV that has these values."""
+    rows = select(file, **values)
+    assert len(rows) == 1, f"{file} has {len(rows)} rows with {values}"
+    return rows.iloc[0]
+
+
+def bench(benchmark, figure):
+    """The numbers of a benchmark's figure: for a time or a ratio, the median and its range."""
+    value = find("benchmarks.csv", benchmark=benchmark, figure=figure)["value"]
+    return [float(number) for number in re.findall(r"\d+(?:\.\d+)?", value)]
+
+
+def record(name):
+    return find(f"vae_record/{name}.csv")
+
+
+def paper(dataset, part, model, bound="kl"):
+    """A model of the paper's experiment, with its `test` loss and `gap` without weight noise."""
+    found = find(f"vae_paper/{dataset}/{part}.csv", row="model", model=model, bound=bound)
+    test = found.unperturbed_test_nats
+    return pd.Series({**found, "test": test, "gap": test - found.unperturbed_train_nats})
+
+
+def certificate(model):
+    return "vacuous" if model.certificate_nats >= model.loss_range else Up(model.certificate_nats)
+
+
+def headline(model):
+    return {
+        "Certificate": certificate(model),
+        "Test loss": model.test_nats,
+        "Constant decoder": model.constant_decoder_nats,
+    }
+
+
+@cache
+def readme():
+    mnist, omniglot = record("mnist"), record("omniglot")
+    nuts, fits = "mcmc against PyMC NUTS", find("differential/counts.csv", method="all fits")
+    ties = [
+        row("MNIST", headline(mnist)),
+        row("Omniglot", headline(omniglot)),
+        phrase("{} and {} steps", mnist.steps, omniglot.steps),
+        phrase("{} ms", bench(nuts, "our time for a fit")[0]),
+        phrase("{} times faster", Roughly(bench(nuts, "speed-up (target 50x)")[0])),
+        phrase("{}% of the fits", 100 * fits.right / fits.cases),
+    ]
+    return Page(ties, tables_only=True)
+
+
+@cache
+def methods():
+    fits = find("differential/counts.csv", method="all fits")
+    columns = {
+        "Right": "right",
+        "Flagged": "flagged",
+        "Refused": "refused",
+        "reference": "no reference",
+        "Wrong": "wrong and converged",
+        "All": "cases",
+    }
+    ties = [row(label, {"Fits": fits[column]}) for label, column in columns.items()]
+    return Page(ties, tables_only=True, section="How often a fit is right")
+
+
+@cache
+def certificates():
+    def audit(bounds, value):
+        rows = table("vae_audit/audit.csv").query("bound in @bounds").groupby("delta")
+        return {f"δ = {delta}": value(each).max() for delta, each in rows}
+
+    def failures(*bounds):
+        return audit(bounds, lambda rows: rows.failures)
+
+    ties = [
+        phrase("Failures in {} repeats", table("vae_audit/audit.csv").repeats.min()),
+        row("Allowed", audit(["product"], lambda rows: rows.delta * rows.repeats)),
+        row("`product`", failures("product")),
+        row("`kl`, `renyi`, `averaged`, `betting`", failures("kl", "renyi", "averaged", "betting")),
+        row("Control", failures("control: bound-set loss")),
+        phrase("which is {} for 784 pixels", record("mnist").loss_range),
+    ]
+    near_copies = [  # studies/vae_near_copies.py only prints them
+        "| MNIST | 0 of 60 | 60 of 60 | 54 of 60 |",
+        "| `omniglot-rebuilt` | 0 of 60 | 60 of 60 | 58 of 60 |",
+        "| Fashion-MNIST | 0 of 60 | 56 of 60 | 26 of 60 |",
+        "| `strokes` | 0 of 12 | 12 of 12 | 12 of 12 |",
+    ]
+    return Page(ties, no_cell=near_copies, tables_only=True)
+
+
+def the_records():
+    mnist, omniglot, baseline = record("mnist"), record("omniglot"), record("baseline")
+    for label, model in zip(DATASETS, (mnist, omniglot), strict=True):
+        rest = {"Loss on the bound set": model.empirical_nats, "Rate": model.rate_nats}
+        yield row(label, headline(model) | rest | {"n": model.n, "Steps": model.steps})
+    shares = 100 * mnist.prior_fraction, 100 * omniglot.prior_fraction
+    yield phrase("{}% of MNIST and {}% of Omniglot", *shares)
+    yield phrase("Its test loss is {}.", baseline.test_nats)
+    yield phrase("The record's is {} nat higher", mnist.test_nats - baseline.test_nats)
+
+
+def the_ablation():
+    labels = {
+        "the paper's recipe": "The paper's recipe",
+        "bound: product": "**Bound:**",
+        "posterior: none": "No posterior",
+        "split: 50,000 for the prior": "**Split:** 50,000",
+        "prior: smaller sigma": "**Prior:**",
+        "prior: no dropout, the record's optimiser": "No dropout",
+        "prior: clamped-normal start": "clamped-normal",
+        "prior: shifts": "Shifts",
+        "prior: convolutional": "convolutional",
+    }
+    models = [find("vae_record/ablation.csv", model=name) for name in labels]
+    for label, model in zip(labels.values(), models, strict=True):
+        yield row(label, {"Certificate": certificate(model), "Test loss": model.test_nats})
+    yield phrase("Each prior gets {} steps", models[0].prior_steps)
+    yield phrase("{} posterior steps", models[0].posterior_steps)
+    first, product, _, split, *_, shifts, conv = (model.certificate_nats for model in models)
+    gains = first - product, split - shifts, shifts - record("mnist").certificate_nats
+    yield phrase("gains {} nats, the prior {}, and the record's longer training {} more", *gains)
+    yield phrase("network gains {} nats", shifts - conv)
+
+
+def the_grid():
+    files = [f"vae_paper/{dataset}/grid.csv" for dataset in DATASETS]
+    grid = select(files[0], row="model", bound="kl")
+    learnt = grid[grid.prior == "beta-vae"]
+    usual, free = learnt[learnt.sigma == 0.01], grid[grid.prior.isin(["zero", "random"])]
+    baselines, one = grid[grid.baseline], usual.iloc[0]
+    yield phrase("its {} models, for {} steps each", len(grid), grid.steps.max())
+    yield row("marginal-KL", {"Number": len(baselines), "Steps": baselines.steps.max()})
+    steps = one.prior_steps, one.posterior_steps
+    yield row("A β-VAE prior", {"Number": len(usual), "Steps": steps})
+    yield row("other pairs of σ", {"Number": len(learnt) - len(usual)})
+    yield row("Zero and random", {"Number": len(free), "Steps": free.posterior_steps.max()})
+    yield phrase("at β = {}, {}, {}, {} and {} |", *sorted(set(baselines.beta)))
+
+    def extra_gap(file):
+        rows = select(file, row="model", bound="kl", prior="beta-vae", attenuation=1e-4)
+        gaps = (rows.unperturbed_test_nats - rows.unperturbed_train_nats).groupby(rows.objective)
+        return abs(gaps.mean()["quadratic"] - gaps.mean()["two-roots"])
+
+    yield phrase("by under {} nat", Up(max(map(extra_gap, files))))
+
+
+def the_long_runs():
+    def both(part, model):
+        return pd.DataFrame([paper(dataset, part, model) for dataset in DATASETS])
+
+    parts = {"β-VAE": ("beta-vae", "β-VAE, β=0.1"), "PAC-Bayes": ("pac-bayes", "two-roots, β=0.1")}
+    for data, dataset in zip(("MNIST", "Omniglot"), DATASETS, strict=True):
+        for name, part in parts.items():
+            model, product = paper(dataset, *part), paper(dataset, *part, bound="product")
+            columns = {
+                "Test loss": model.test,
+                "Training loss": model.unperturbed_train_nats,
+                "Gap": model.gap,
+                "`kl` certificate": certificate(model),
+                "`product` certificate": certificate(product),
+            }
+            yield row({"Data": data, "Model": name}, columns)
+
+    # Each has MNIST's row, then Omniglot's.
+    vae, pac = both(*parts["β-VAE"]), both(*parts["PAC-Bayes"])
+    short_vae, short_pac = both("grid", "β-VAE, β=0.1"), both("grid", "two-roots, β=0.1, σ=0.01")
+    yield phrase("### At {} steps", pac.steps[0])
+    yield phrase("{} steps for a prior", pac.prior_steps[0])
+    yield phrase("Its gap is {} times", vae.gap[0] / short_vae.gap[0])
+    yield phrase("longer training gains {} nats", short_vae.test[1] - vae.test[1])
+    yield phrase("within a KL of {}", Up(pac.stochastic_kl.max()))
+    yield phrase("{} nats lower on MNIST and {} on Omniglot", *(pac.test - short_pac.test))
+    yield phrase("{}% and {}% above", *(100 * (short_pac.test / short_vae.test - 1)))
+    yield phrase("{} against the β-VAE's {} on MNIST", short_pac.gap[0], short_vae.gap[0])
+    yield phrase("{} against {} on Omniglot", short_pac.gap[1], short_vae.gap[1])
+    own_half = 2 * pac.train_nats - pac.empirical_nats
+    yield phrase("gap is {} on MNIST and {} on Omniglot", *(pac.test_nats - own_half))
+    yield phrase("draw has {} and {}", *(vae.test_nats - vae.train_nats))
+
+
+def the_theory():
+    runs = {file.parent.name: find(file) for file in RESULTS.glob("*/run.csv")}
+    for name in table("theory.csv").study.unique():
+        yield row(f"`{name}`", {"Seconds": runs[name].task_seconds})
+    others = sum(run.unconverged for name, run in runs.items() if name != "divergences")
+    unconverged = runs["divergences"].unconverged, others
+    yield phrase("{} unconverged fits; the other studies have {}", *unconverged)
+    sizes = table("gibbs-rates/summary.csv").query("lam == 'n^-0.75'")
+    short = sizes[sizes.part == "massart"]
+    yield phrase("λn is at most {}", Up((short.lam_value * short.n).max()))
+    yield phrase("n up to {} million", sizes.n.max() / 1e6)
+    exponent = find("theory.csv", case="tsybakov exact, λ = n^(-1/6)")
+    yield phrase("exponent is {}, against", exponent.measured)
+    d = find("theory.csv", case="classifier, p = 3")
+    error = (d.high - d.measured) / 1.96
+    yield phrase("d is {} standard errors", (d.measured - float(d.predicted)) / error)
+
+
+@cache
+def results():
+    return Page(
+        [*the_records(), *the_ablation(), *the_grid(), *the_long_runs(), *the_theory()],
+        given=[
+            *("Zen 3", "the paper's 500,000", "dropout 0.3", "within 1% of the largest"),
+            *("2 × (training loss)", "95% intervals", "correlated at 0.5", "α/((1 − α)n)"),
+            *("exponent is 1/4", "against 2/3", "1/(κλn), of exponent 5/6", "p − 1"),
+        ],
+        no_cell=[
+            *("30 and 15 minutes", "(6 minutes)", "(15 minutes)", "(16 minutes)"),
+            *("about 90 minutes", "38 minutes", "110 minutes"),
+        ],
+    )
+
+
+def the_sweeps():
+    peers = {
+        "PyMC NUTS": ("mcmc against PyMC NUTS", 50),
+        "nutpie": ("mcmc against nutpie", 5),
+        "PyMC's SMC": ("smc against PyMC SMC", 20),
+        "ADVI": ("vi-full against PyMC full-rank ADVI, 3000 steps", 100),
+    }
+    for peer, (name, target) in peers.items():
+        columns = {
+            "Time for a fit": bench(name, "our time for a fit")[0],
+            "Its time": bench(name, "the peer's")[0],
+            "Speed-up": bench(name, f"speed-up (target {target}x)"),
+            "Target": target,
+        }
+        yield row({"Peer": peer}, columns)
+    nuts, nutpie, smc, advi = (name for name, _ in peers.values())
+    tuned = (bench(name, "with the peer's tuning counted")[0] for name in (nuts, nutpie))
+    yield phrase("{}× over NUTS and {}× over nutpie", *tuned)
+    risks = [bench(name, "excess risk on 12 data sets") for name in (nuts, nutpie, smc)]
+    yield phrase("agree within {}%", Up(max(100 * abs(a / b - 1) for a, b in risks)))
+    yield phrase("{} for our `smc` and {} for", *bench(smc, "rms error of log Z, by a long run"))
+    yield phrase("within {} nats", Up(max(bench(advi, "the peer's objective, less ours"))))
+
+    time, memory = "time, over the usual (linear: 10x)", "peak memory (limit 2 GB)"
+    for label, case, figure in (
+        ("Ten times n", "10,000 with 256", time),
+        ("Ten times the data sets", "1,000 with 2,560", time),
+        ("memory at n = 10⁶", "1,000,000 with 4", memory),
+        ("memory at 10,000 data sets", "1,000 with 10,000", memory),
+    ):
+        yield row(label, {"Result": bench(f"mcmc at n = {case} replicates", figure)})
+
+
+def the_training_steps():
+    for step, objective in {"PAC-Bayes": "quadratic", "β-VAE": "beta-vae"}.items():
+        for threads in ("1 thread", "2 threads"):
+            name = f"{objective} step: compiled engine, float32, cpu ({threads})"
+            columns = {
+                "Ours": bench(name, "our step")[0],
+                "Plain": bench(name, "plain PyTorch step")[0],
+                "Products": bench(name, "bare float32 products")[0],
+                "Speed-up": bench(name, "speed-up over plain (target 2x)"),
+                "Ours over the products": bench(name, "our time over the products'")[0],
+                "Target": 2,
+            }
+            yield row({"Step": step, "Threads": threads[0]}, columns)
+    name = "quadratic step of the authors: fast engine, float32, cpu (2 threads)"
+    yield phrase("takes {} ms on two threads", bench(name, "our step, for each model")[0])
+    yield phrase("{}× faster than plain", bench(name, "speed-up over plain, one by one")[0])
+
+
+@cache
+def performance():
+    return Page(
+        [*the_sweeps(), *the_training_steps(), phrase("at {} GHz", *bench("machine", "cpu"))],
+        given=[
+            *("AVX-512", "Zen 3", "Python 3.11", "256 data sets", "0-1 problem", "(ESS) of 400"),
+            *("680 `draws` and `smc` 600", "first 12 data sets (3 for ADVI)", "of 50 steps"),
+        ],
+    )
+
+
+PAGES = {
+    "README.md": readme,
+    "docs/methods.md": methods,
+    "docs/certificates.md": certificates,
+    "docs/results.md": results,
+    "docs/performance.md": performance,
+}
