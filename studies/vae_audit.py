@@ -37,7 +37,7 @@ from vae_certificates.certification.certificate import Networks, measure, seeds_
 from vae_certificates.certification.claims import claim
 from vae_certificates.certification.weights import draw_weights, weights_of
 from vae_certificates.data import strokes
-from vae_certificates.experiment.candidate import Cell, build_cells
+from vae_certificates.experiment.candidate import Candidate, build_candidates
 from vae_certificates.experiment.grid import read_grid
 from vae_certificates.experiment.settings import BOUNDS
 from vae_certificates.training import train
@@ -63,25 +63,27 @@ CPU = torch.device("cpu")
 app = App(help=__doc__)
 
 
-def train_and_draw(cell: Cell) -> Networks:
-    images, vae = cell.images.for_training(), cell.network()
+def train_and_draw(candidate: Candidate) -> Networks:
+    images, vae = candidate.images.for_training(), candidate.network()
     centres = []
-    for stage, part in (("prior", images[cell.split.prior]), ("posterior", images)):
-        recipe = cell.recipe(stage)
+    for stage, part in (("prior", images[candidate.split.prior]), ("posterior", images)):
+        recipe = candidate.recipe(stage)
         assert recipe is not None
         trained = train(vae, part, recipe, device=CPU)
         vae.load_state_dict(trained.weights)
         centres.append(weights_of(vae))
-    drawn = draw_weights(vae, centres[1], cell.settings.sigmas, seeds_for(cell.identity)["weights"])
+    drawn = draw_weights(
+        vae, centres[1], candidate.settings.sigmas, seeds_for(candidate.identity)["weights"]
+    )
     return Networks(vae, centres[0], centres[1], drawn, trained.noise)
 
 
 def one_repeat(repeat: int, _: TaskContext) -> Output:
     images = strokes(IMAGES + FRESH_IMAGES, derive_seed("audit", repeat))
     data = {"dataset": images[:IMAGES], "test_images": images[IMAGES:], "seed": repeat}
-    (cell,) = build_cells(read_grid(SETTINGS | data), None)
-    networks = train_and_draw(cell)
-    measured = measure(cell.identity, networks, cell.images, cell.split, CPU)
+    (candidate,) = build_candidates(read_grid(SETTINGS | data), None)
+    networks = train_and_draw(candidate)
+    measured = measure(candidate.identity, networks, candidate.images, candidate.split, CPU)
     facts = measured.facts
     rows = []
     for delta in DELTAS:

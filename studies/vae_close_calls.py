@@ -77,15 +77,15 @@ EFFECTS: list[tuple[str, Callable[[pd.DataFrame], float]]] = [
 
 def models_for(number: int, config: Config, reading: str) -> Config:
     """The models of the grid that a finding, numbered from 1, looks at, under each seed."""
-    cells = read_grid(config).cells
+    candidates = read_grid(config).settings
     planned = pd.DataFrame(
-        cell.in_effect()
-        | {"baseline": cell.is_baseline}
-        | {"sigma": cell.sigmas[0] if len(set(cell.sigmas)) == 1 else math.nan}
-        for cell in cells
+        candidate.in_effect()
+        | {"baseline": candidate.is_baseline}
+        | {"sigma": candidate.sigmas[0] if len(set(candidate.sigmas)) == 1 else math.nan}
+        for candidate in candidates
     )
     wanted = in_the_papers_words(planned, reading).query(FINDINGS[number - 1].models)
-    chosen = [cells[index] for index in wanted.index]
+    chosen = [candidates[index] for index in wanted.index]
     return {"grid": [asdict(c) | {"seed": seed, "order": seed} for seed in SEEDS for c in chosen]}
 
 

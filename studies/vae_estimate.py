@@ -11,7 +11,7 @@ from vae_readings import Config
 
 from vae_certificates.certification.scoring import score, score_stochastic
 from vae_certificates.data import strokes
-from vae_certificates.experiment.candidate import Cell, build_cells
+from vae_certificates.experiment.candidate import Candidate, build_candidates
 from vae_certificates.experiment.grid import read_grid
 from vae_certificates.experiment.plan import training_spec
 from vae_certificates.experiment.tasks import stacks
@@ -45,26 +45,26 @@ class Stopwatch:
             self.known[key] = measure()
         return self.known[key]
 
-    def training(self, cells: list[Cell], recipes: list[Recipe]) -> float:
+    def training(self, candidates: list[Candidate], recipes: list[Recipe]) -> float:
         def step() -> float:
             images = torch.from_numpy(self.images).to(self.device)
-            stack = Stack([cells[0].network()] * len(cells), recipes, images, (28, 28))
+            stack = Stack([candidates[0].network()] * len(candidates), recipes, images, (28, 28))
             blocks = range(TIMED_BLOCKS if recipes[0].steps >= TIMED_BLOCKS * BLOCK else 1)
             stack.run_block(0).tolist()
             seconds = _seconds(lambda: [stack.run_block(b).tolist() for b in blocks], self.device)
             return seconds / min(len(blocks) * BLOCK, recipes[0].steps)
 
         dropping = any(recipe.dropout for recipe in recipes)
-        key = stack_key(recipes[0]), cells[0].settings.activation, len(cells), dropping
+        key = stack_key(recipes[0]), candidates[0].settings.activation, len(candidates), dropping
         return recipes[0].steps * self._once(key, step)
 
-    def certificate(self, cell: Cell) -> float:
+    def certificate(self, candidate: Candidate) -> float:
         """Two and a half passes over the images, and one of the sampled weights' test loss."""
-        vae, rest = cell.network(), (self.images, 0.005, 0, self.device)
+        vae, rest = candidate.network(), (self.images, 0.005, 0, self.device)
         passes: list[tuple[float, Callable[[], object]]] = [
             (2.5, functools.partial(score, vae, *rest)),
             (
-                1 if "averaged" in cell.settings.bound else 1 / 7,
+                1 if "averaged" in candidate.settings.bound else 1 / 7,
                 functools.partial(score_stochastic, vae, (0.01, 0.01), *rest),
             ),
         ]
@@ -77,16 +77,22 @@ class Stopwatch:
     def parts(self, config: Config) -> pd.Series:
         """Seconds for each `order` of a grid. A prior counts where it is first needed."""
         grid = read_grid(config | {"dataset": "strokes", "size": 100})
-        cells, trained, seconds = build_cells(grid, None), [], {}  # type: ignore[var-annotated]
-        for order in sorted({cell.settings.order for cell in cells}):
-            chosen = [cell for cell in cells if cell.settings.order == order]
+        candidates, trained, seconds = build_candidates(grid, None), [], {}  # type: ignore[var-annotated]
+        for order in sorted({candidate.settings.order for candidate in candidates}):
+            chosen = [candidate for candidate in candidates if candidate.settings.order == order]
             seconds[order] = sum(map(self.certificate, chosen))
             for stage in ("prior", "posterior"):
-                fresh = [cell for cell in chosen if training_spec(cell, stage) not in trained]
-                trained += [training_spec(cell, stage) for cell in fresh]
+                fresh = [
+                    candidate
+                    for candidate in chosen
+                    if training_spec(candidate, stage) not in trained
+                ]
+                trained += [training_spec(candidate, stage) for candidate in fresh]
                 for group in stacks(fresh, stage, self.stack):
                     members = list(group.values())
-                    recipes = [recipe for cell in members if (recipe := cell.recipe(stage))]
+                    recipes = [
+                        recipe for candidate in members if (recipe := candidate.recipe(stage))
+                    ]
                     seconds[order] += self.training(members, recipes)
         return pd.Series(seconds)
 

@@ -14,8 +14,8 @@ from safetensors.numpy import load_file
 from gibbsvi.runs import Execution
 from vae_certificates import reporting
 from vae_certificates.data import strokes
-from vae_certificates.experiment import run as experiment
 from vae_certificates.experiment.grid import read_grid
+from vae_certificates.experiment.run import compute, run
 
 # Property tests are seeded, keep no files, and do not depend on how busy the machine is.
 settings.register_profile(
@@ -112,7 +112,7 @@ def run_tiny(tmp_path, no_figures):
 
     def run(out="out", stack=None, execution=SERIAL, **changes):
         grid = read_grid(TINY | changes)
-        return experiment.compute(grid, tmp_path / out, None, stack, execution)
+        return compute(grid, tmp_path / out, None, stack, execution)
 
     return run
 
@@ -130,7 +130,7 @@ def certified(tmp_path_factory):
         "attenuation": 0.01,
         "bound": ["kl", "renyi", "averaged", "product", "betting"],
     }
-    table = experiment.run(config, home / "out", execution=SERIAL)
+    table = run(config, home / "out", execution=SERIAL)
     return home / "out" / table["folder"][0]
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from gibbsvi.runs import Execution
 from vae_certificates.data.split import fingerprints
-from vae_certificates.experiment.candidate import build_cells
+from vae_certificates.experiment.candidate import build_candidates
 from vae_certificates.experiment.grid import read_grid
 
 ROOT = Path(__file__).parents[2]
@@ -36,8 +36,8 @@ def test_the_trials_use_only_the_priors_images(script, data_dir, tmp_path):
     del script["TRIALS"][1:]
     script["trials"](script["Study"](data_dir, tmp_path, tmp_path, 1e-4, Execution()))
 
-    (cell,) = build_cells(read_grid("record-mnist"), data_dir)
-    prior = cell.images.dataset.train[cell.split.prior]
+    (candidate,) = build_candidates(read_grid("record-mnist"), data_dir)
+    prior = candidate.images.dataset.train[candidate.split.prior]
     assert (len(used["train"]), len(used["score"])) == (45_000, 5_000)
     both = np.concatenate([used["train"], used["score"]])
     assert sorted(fingerprints(both)) == sorted(fingerprints(prior))

@@ -42,22 +42,22 @@ def test_the_audit_tells_a_bound_that_fails_too_often(study, failures, verdict):
 def imagined(study, budget, as_the_paper_says, part="grid"):
     """The grid's table with invented results, which follow every finding or reverse each one."""
     sign, rows = 1 if as_the_paper_says else -1, []
-    for cell in read_grid(study("vae_paper").settings_of(part, "strokes", budget)).cells:
-        s = cell.in_effect()
+    for candidate in read_grid(study("vae_paper").settings_of(part, "strokes", budget)).settings:
+        s = candidate.in_effect()
         beta, attenuated = s.get("beta", 0.1), s.get("attenuation", 1) < 1
         quadratic = attenuated and s["objective"] == "quadratic"
         free = s.get("prior") in ("zero", "random")
         test = 100 + sign * (5 * beta - 4 * attenuated - quadratic)
-        test += sign * (40 * cell.is_baseline - s.get("dropout", 0) / beta - 30 * free)
-        gap = 20 + sign * (9 * cell.is_baseline + quadratic - beta)
-        vacuous = (cell.is_baseline or attenuated) == as_the_paper_says
-        detuned = sum(sigma != 0.01 for sigma in cell.sigmas)
+        test += sign * (40 * candidate.is_baseline - s.get("dropout", 0) / beta - 30 * free)
+        gap = 20 + sign * (9 * candidate.is_baseline + quadratic - beta)
+        vacuous = (candidate.is_baseline or attenuated) == as_the_paper_says
+        detuned = sum(sigma != 0.01 for sigma in candidate.sigmas)
         rows.append(
             s
-            | {"row": "model", "bound": "kl", "status": "done", "baseline": cell.is_baseline}
-            | {"steps": cell.first_steps + cell.second_steps, "loss_range": 4000}
+            | {"row": "model", "bound": "kl", "status": "done", "baseline": candidate.is_baseline}
+            | {"steps": candidate.first_steps + candidate.second_steps, "loss_range": 4000}
             | {"constant_decoder_nats": 200}
-            | {"sigma": cell.sigmas[0] if len(set(cell.sigmas)) == 1 else None}
+            | {"sigma": candidate.sigmas[0] if len(set(candidate.sigmas)) == 1 else None}
             | {"unperturbed_test_nats": test, "unperturbed_train_nats": test - gap}
             | {"certificate_nats": (3990 if vacuous else 150) + sign * detuned}
         )
@@ -97,7 +97,7 @@ def test_the_quadratic_objective_must_win_at_every_beta(study):
 
 def test_the_long_runs_control_differs_only_in_dropout(study):
     judged, control = (
-        read_grid(study("vae_paper").settings_of(part, "strokes", 1)).cells[0].in_effect()
+        read_grid(study("vae_paper").settings_of(part, "strokes", 1)).settings[0].in_effect()
         for part in ("pac-bayes", "no-dropout")
     )
     assert judged["dropout"] > 0

@@ -25,7 +25,7 @@ def draw_key(identity: Mapping[str, Any]) -> str:
     return digest({**{name: identity[name] for name in IDENTITY}, "settings": settings})
 
 
-def candidates(identity: Mapping[str, Any]) -> list[str]:
+def pair_names(identity: Mapping[str, Any]) -> list[str]:
     """A name for each of a model's bounds, from its identity, its spec or its certificate."""
     return [f"{draw_key(identity)[:24]}-{bound}" for bound in identity["settings"]["bound"]]
 
@@ -33,11 +33,11 @@ def candidates(identity: Mapping[str, Any]) -> list[str]:
 def count_tried(store: Store) -> int:
     """The pairs of model and bound ever asked for in this folder, whatever became of them."""
     specs = [*_recorded_specs(store), *(model["certificate"] for model in store.plan["models"])]
-    shown = {name for spec in specs if spec["stage"] == "certificate" for name in candidates(spec)}
+    shown = {name for spec in specs if spec["stage"] == "certificate" for name in pair_names(spec)}
     certified = set()
     for path in store.folder.glob("models/*/certificate.json"):
         with suppress(*_UNREADABLE):
-            certified.update(candidates(json.loads(path.read_bytes())))
+            certified.update(pair_names(json.loads(path.read_bytes())))
     listed = {path.stem for path in (store.folder / TRIED).glob("[!.]*.json")}
     return max(len(listed | shown | certified), len(shown) + _count_uncertified(specs))
 

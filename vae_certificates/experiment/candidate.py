@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
-class Cell:
+class Candidate:
     """All that is needed to train and certify one model."""
 
     settings: Settings
@@ -112,22 +112,24 @@ class Cell:
         )
 
 
-def build_cells(grid: Grid, data_dir: Location | None, device: torch.device = CPU) -> list[Cell]:
-    """The grid's distinct cells. Whatever can be refused before training is refused here.
+def build_candidates(
+    grid: Grid, data_dir: Location | None, device: torch.device = CPU
+) -> list[Candidate]:
+    """The grid's distinct candidates. Whatever can be refused before training is refused here.
 
     The user's own modules are tried on `device`.
     """
     builder = _Builder(grid, data_dir, device)
-    distinct: dict[str, Cell] = {}
-    for cell in map(builder.cell, grid.cells):
-        key = digest(cell.identity)
-        if key not in distinct or cell.settings.order <= distinct[key].settings.order:
-            distinct[key] = cell
+    distinct: dict[str, Candidate] = {}
+    for candidate in map(builder.candidate, grid.settings):
+        key = digest(candidate.identity)
+        if key not in distinct or candidate.settings.order <= distinct[key].settings.order:
+            distinct[key] = candidate
     return list(distinct.values())
 
 
 class _Builder:
-    """Reads each data set, model and split once, however many cells share it."""
+    """Reads each data set, model and split once, however many candidates share it."""
 
     def __init__(self, grid: Grid, data_dir: Location | None, device: torch.device) -> None:
         self.base, self.data_dir, self.device = grid.base, data_dir, device
@@ -140,7 +142,7 @@ class _Builder:
             self.made[key] = make()
         return self.made[key]
 
-    def cell(self, s: Settings) -> Cell:
+    def candidate(self, s: Settings) -> Candidate:
         images = self.once(
             lambda: self.images(s), "images", s.dataset, s.test_images, s.size, s.binarisation
         )
@@ -148,7 +150,7 @@ class _Builder:
         if s.model is not None:
             key = "own", s.model, s.seen, s.spread, s.seed, s.copies, images
             own = self.once(lambda: prepare(s, images, self.base, self.data_dir, self.device), *key)
-            # A cell travels to workers, and the user's own objects need not.
+            # A candidate travels to workers, and the user's own objects need not.
             s = replace(
                 s, model=s.model if isinstance(s.model, str) else "own model", seen=own.seen
             )
@@ -159,41 +161,41 @@ class _Builder:
             lambda: make_split(prints, seen, fraction, s.split_seed, s.copies),
             *("split", images.digest, seen, fraction, s.split_seed, s.copies),
         )
-        cell = Cell(s, images, split, own)
-        _check_network(cell)
-        cell.training_indices("posterior")  # which refuses a fraction that leaves no images
-        for recipe in filter(None, map(cell.recipe, ("prior", "posterior"))):
+        candidate = Candidate(s, images, split, own)
+        _check_network(candidate)
+        candidate.training_indices("posterior")  # which refuses a fraction that leaves no images
+        for recipe in filter(None, map(candidate.recipe, ("prior", "posterior"))):
             demands = recipe.dropout > 0, recipe.shift, recipe.engine, recipe.precision
-            rehearse = partial(_rehearse, cell, recipe, self.device if own else CPU)
+            rehearse = partial(_rehearse, candidate, recipe, self.device if own else CPU)
             layers = s.architecture, s.activation, recipe.per_weight
             self.once(rehearse, own, images, *layers, *demands)
-        return cell
+        return candidate
 
     def images(self, s: Settings) -> Images:
         source, test = resolve(s.dataset, self.base), resolve(s.test_images, self.base)
         return Images(source, test, s.size, s.binarisation, self.data_dir)
 
 
-def _rehearse(cell: Cell, recipe: Recipe, device: torch.device) -> None:
+def _rehearse(candidate: Candidate, recipe: Recipe, device: torch.device) -> None:
     """Take no steps, so that the trainer refuses now what it would refuse in mid-run."""
-    images, nothing = cell.images.dataset.train[:2], replace(recipe, steps=0)
-    train(cell.network(), images, nothing, shape=cell.images.shape, device=device)
+    images, nothing = candidate.images.dataset.train[:2], replace(recipe, steps=0)
+    train(candidate.network(), images, nothing, shape=candidate.images.shape, device=device)
 
 
-def _check_network(cell: Cell) -> None:
-    s, shape = cell.settings, cell.images.shape
-    convolves = cell.own is None and s.architecture == "conv"
-    if len(shape) == 1 and (convolves or cell.identity["settings"].get("shift")):
+def _check_network(candidate: Candidate) -> None:
+    s, images = candidate.settings, candidate.images
+    convolves = candidate.own is None and s.architecture == "conv"
+    if len(images.shape) == 1 and (convolves or candidate.identity["settings"].get("shift")):
         raise InputError(
-            f"Shifts and convolutions need pictures, but the images of {cell.images.name} are flat "
+            f"Shifts and convolutions need pictures, but the images of {images.name} are flat "
             "and not square. Save them with shape (images, height, width)."
         )
     per_pixel = 4 if convolves else 2
-    weights = s.hidden * (per_pixel * math.prod(shape) + 2 * s.hidden + 3 * s.latents)
-    if cell.own is None and weights > MAX_WEIGHTS:
+    weights = s.hidden * (per_pixel * math.prod(images.shape) + 2 * s.hidden + 3 * s.latents)
+    if candidate.own is None and weights > MAX_WEIGHTS:
         raise InputError(
             f"The network would have about {weights:,} weights; the limit is {MAX_WEIGHTS:,}. "
             "Use smaller images or fewer hidden units."
         )
-    if cell.own:
-        check_use(cell.own, s)
+    if candidate.own:
+        check_use(candidate.own, s)

@@ -1,4 +1,4 @@
-"""From a preset, a TOML file or a dict to the cells of a grid.
+"""From a preset, a TOML file or a dict to the settings of each candidate.
 
 A list makes an axis of the grid. Each [[grid]] table is a grid of its own, which takes the
 top-level settings as its defaults; the experiment is their union.
@@ -17,7 +17,7 @@ from typing import Any
 from gibbsvi.runs import InputError, check_choice, check_keys, check_number, read_toml
 from vae_certificates.experiment.settings import KEYS, Settings
 
-MAX_CELLS = 10_000
+MAX_CANDIDATES = 10_000
 PRESET_FOLDER = Path(__file__).parents[1] / "presets"
 _NOT_AXES = ("bound", "seen")  # a list here belongs to one model
 
@@ -26,10 +26,10 @@ Config = str | os.PathLike[str] | Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Grid:
-    """The cells of an experiment. Relative paths in them start at `base`."""
+    """The settings of each candidate. Relative paths in them start at `base`."""
 
     title: str
-    cells: list[Settings]
+    settings: list[Settings]
     base: Path
 
 
@@ -57,9 +57,9 @@ def read_grid(config: Config, budget: float | None = None) -> Grid:
         for number, part in enumerate(parts, start=1)
     ]
     count = sum(math.prod(map(len, _axes(table).values())) for table in tables)
-    if count > MAX_CELLS:
-        raise InputError(f"{where} asks for {count:,} models; the limit is {MAX_CELLS:,}.")
-    return Grid(title, [_scaled(cell, scale) for table in tables for cell in _cells(table)], base)
+    if count > MAX_CANDIDATES:
+        raise InputError(f"{where} asks for {count:,} models; the limit is {MAX_CANDIDATES:,}.")
+    return Grid(title, [_scaled(s, scale) for table in tables for s in _expand(table)], base)
 
 
 def _locate(config: str | os.PathLike[str]) -> Path:
@@ -86,22 +86,20 @@ def _axes(table: Mapping[str, Any]) -> dict[str, list[Any]]:
     return axes
 
 
-def _cells(table: Mapping[str, Any]) -> Iterator[Settings]:
+def _expand(table: Mapping[str, Any]) -> Iterator[Settings]:
     axes = _axes(table)
     for values in itertools.product(*axes.values()):
-        cell = Settings(**{**table, **dict(zip(axes, values, strict=True))})
-        if cell.model is not None and "prior_steps" not in table:
+        s = Settings(**{**table, **dict(zip(axes, values, strict=True))})
+        if s.model is not None and "prior_steps" not in table:
             raise InputError(
                 "With your own model, say how far to train it as a prior: set prior_steps, to 0 "
                 "if it is trained already."
             )
-        yield cell
+        yield s
 
 
-def _scaled(cell: Settings, budget: float) -> Settings:
+def _scaled(s: Settings, budget: float) -> Settings:
     def scale(steps: int) -> int:
         return max(1, round(min(steps * budget, 1e18))) if steps else 0
 
-    return replace(
-        cell, prior_steps=scale(cell.prior_steps), posterior_steps=scale(cell.posterior_steps)
-    )
+    return replace(s, prior_steps=scale(s.prior_steps), posterior_steps=scale(s.posterior_steps))

@@ -12,101 +12,110 @@ from typing import Any
 
 from gibbsvi.runs import atomic_write, digest
 from vae_certificates.certification.certificate import format_of
-from vae_certificates.certification.tried import candidates
-from vae_certificates.experiment.candidate import Cell
+from vae_certificates.certification.tried import pair_names
+from vae_certificates.experiment.candidate import Candidate
 from vae_certificates.experiment.folder import PLAN_FORMAT, TRIED
 
 Spec = dict[str, Any]
 
 
-def training_spec(cell: Cell, stage: str) -> Spec | None:
-    """The spec of the cell's "prior" or "posterior" training, or None if it has none."""
-    recipe = cell.recipe(stage)
+def training_spec(candidate: Candidate, stage: str) -> Spec | None:
+    """The spec of the candidate's "prior" or "posterior" training, or None if it has none."""
+    recipe = candidate.recipe(stage)
     if recipe is None:
         return None
-    settings = cell.settings
+    settings = candidate.settings
     prior = "beta-vae" if settings.is_baseline else settings.prior
-    start = {**cell.network_identity, "prior": prior, "seed": settings.seed}
+    start = {**candidate.network_identity, "prior": prior, "seed": settings.seed}
     if settings.starts_clamped:
         start["weights"] = settings.start
-    spec = {"stage": stage, "data": cell.images.identity(), "recipe": recipe.identity()}
-    if (indices := cell.training_indices(stage)) is not None:
+    spec = {"stage": stage, "data": candidate.images.identity(), "recipe": recipe.identity()}
+    if (indices := candidate.training_indices(stage)) is not None:
         spec["images"] = digest(indices)
     if stage == "prior":
         return spec | {"start": start}
-    return spec | {"start": training_spec(cell, "prior") or start}
+    return spec | {"start": training_spec(candidate, "prior") or start}
 
 
-def certificate_spec(cell: Cell) -> Spec:
-    trainings = [training_spec(cell, stage) for stage in ("prior", "posterior")]
-    version = format_of(cell.identity["settings"])
-    return {"stage": "certificate", "format": version, **cell.identity, "after": digest(trainings)}
+def certificate_spec(candidate: Candidate) -> Spec:
+    trainings = [training_spec(candidate, stage) for stage in ("prior", "posterior")]
+    version = format_of(candidate.identity["settings"])
+    return {
+        "stage": "certificate",
+        "format": version,
+        **candidate.identity,
+        "after": digest(trainings),
+    }
 
 
-def model_folder(cell: Cell) -> str:
-    """Where the certificate goes. The name depends on the cell alone, not on the grid around it."""
-    settings = cell.identity["settings"]
+def model_folder(candidate: Candidate) -> str:
+    """Where the certificate goes. The name does not depend on the grid around the candidate."""
+    settings = candidate.identity["settings"]
     beta = f"-beta{settings['beta']:g}" if "beta" in settings else ""
-    name = f"{settings.get('objective', 'prior')}{beta}-{digest(certificate_spec(cell))[:10]}"
+    name = f"{settings.get('objective', 'prior')}{beta}-{digest(certificate_spec(candidate))[:10]}"
     return f"models/{name}"
 
 
-def make_plan(title: str, cells: list[Cell]) -> dict[str, Any]:
+def make_plan(title: str, candidates: list[Candidate]) -> dict[str, Any]:
     """All that `status` and `report` need, so that they load neither images nor code."""
     models = [
         {
-            "folder": model_folder(cell),
-            "dataset": cell.images.name,
-            "own_model": cell.settings.model,
-            "prior": training_spec(cell, "prior"),
-            "posterior": training_spec(cell, "posterior"),
-            "certificate": certificate_spec(cell),
-            "candidates": candidates(cell.identity),
+            "folder": model_folder(candidate),
+            "dataset": candidate.images.name,
+            "own_model": candidate.settings.model,
+            "prior": training_spec(candidate, "prior"),
+            "posterior": training_spec(candidate, "posterior"),
+            "certificate": certificate_spec(candidate),
+            "candidates": pair_names(candidate.identity),
         }
-        for cell in cells
+        for candidate in candidates
     ]
-    notices = dict.fromkeys(notice for cell in cells for notice in notices_of(cell))
-    told = [*notices, *doubts_about(cells)]
+    notices = dict.fromkeys(notice for candidate in candidates for notice in notices_of(candidate))
+    told = [*notices, *doubts_about(candidates)]
     return {"format": PLAN_FORMAT, "title": title, "models": models, "notices": told}
 
 
-def doubts_about(cells: list[Cell]) -> list[str]:
+def doubts_about(candidates: list[Candidate]) -> list[str]:
     """What the user must be warned of before the work starts."""
-    own = (doubt for cell in cells if cell.own for doubt in cell.own.doubts)
-    data = (doubt for cell in cells for doubt in cell.images.doubts[cell.settings.copies])
+    own = (doubt for candidate in candidates if candidate.own for doubt in candidate.own.doubts)
+    data = (
+        doubt
+        for candidate in candidates
+        for doubt in candidate.images.doubts[candidate.settings.copies]
+    )
     return list(dict.fromkeys([*own, *data]))
 
 
-def notices_of(cell: Cell) -> list[str]:
-    """What a reader of this cell's certificate must be told."""
-    notices, name = list(cell.images.notices), cell.images.name
-    if cell.split.copies:
+def notices_of(candidate: Candidate) -> list[str]:
+    """What a reader of this candidate's certificate must be told."""
+    notices, name = list(candidate.images.notices), candidate.images.name
+    if copies := candidate.split.copies:
         notices.append(
-            f"{name}: {cell.split.copies:,} images are copies of the prior's images or of each "
+            f"{name}: {copies:,} images are copies of the prior's images or of each "
             "other, and are left out of the bound. It is about images new to the prior, each "
             "distinct image counted once."
         )
-    if cell.settings.copies == "keep":
+    if candidate.settings.copies == "keep":
         notices.append(
             f"{name}: repeated images all count in the bound. The certificate rests on your "
             "statement that they are independent draws, and not copies of one another."
         )
-    if cell.own:
+    if own := candidate.own:
         notices.append(
-            f"The certificate rests on your statement that the model saw {len(cell.own.seen):,} of "
+            f"The certificate rests on your statement that the model saw {len(own.seen):,} of "
             f"the images of {name}, and no altered version of the others. The bound leaves out "
             "those that it saw."
         )
     return notices
 
 
-def note_tried(folder: Path, cells: list[Cell]) -> None:
+def note_tried(folder: Path, candidates: list[Candidate]) -> None:
     """Enter each model and bound in the folder's account of delta, before any result is seen.
 
     One small file each, never removed: later runs, even simultaneous ones, can only add to it.
     """
-    for cell in cells:
-        entry = json.dumps({"format": PLAN_FORMAT, "folder": model_folder(cell)}) + "\n"
-        for name in candidates(cell.identity):
+    for candidate in candidates:
+        entry = json.dumps({"format": PLAN_FORMAT, "folder": model_folder(candidate)}) + "\n"
+        for name in pair_names(candidate.identity):
             if not (path := folder / TRIED / f"{name}.json").exists():
                 atomic_write(path, entry.encode(), sync=False)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
     from torch import nn
 
-    from vae_certificates.experiment.candidate import Cell
+    from vae_certificates.experiment.candidate import Candidate
     from vae_certificates.reporting import Results
 
 Location = str | os.PathLike[str]
@@ -66,19 +66,19 @@ def compute(
     if stack is not None:
         stack = check_number("stack", stack, low=1, high=1024, integer=True)
     # These import PyTorch, which a mistake in the settings should not have to wait for.
-    from vae_certificates.experiment.candidate import build_cells
+    from vae_certificates.experiment.candidate import build_candidates
     from vae_certificates.experiment.plan import doubts_about, make_plan, note_tried
     from vae_certificates.reporting import read_results, write_report
 
     execution, device = _settle_device(execution or Execution())
     on_gpu = device.type == "cuda" or execution.device.startswith("cuda") or bool(execution.gpus)
-    cells = build_cells(grid, data_dir, device)
-    for doubt in doubts_about(cells):
+    candidates = build_candidates(grid, data_dir, device)
+    for doubt in doubts_about(candidates):
         warnings.warn(doubt, stacklevel=3)
-    store = create_run(out, make_plan(grid.title, cells))
-    note_tried(store.folder, cells)
+    store = create_run(out, make_plan(grid.title, candidates))
+    note_tried(store.folder, candidates)
     try:
-        _work_through(cells, store, stack or (GPU_STACK if on_gpu else 1), execution, device)
+        _work_through(candidates, store, stack or (GPU_STACK if on_gpu else 1), execution, device)
     except OutOfTime:
         write_report(read_results(store))
         say(f"The results so far are in {store.folder / 'report.html'}")
@@ -91,24 +91,28 @@ def compute(
 
 
 def _work_through(
-    cells: list[Cell], store: Store, stack: int, execution: Execution, device: torch.device
+    candidates: list[Candidate],
+    store: Store,
+    stack: int,
+    execution: Execution,
+    device: torch.device,
 ) -> None:
-    """Train and certify the cells, all those of one `order` before any of the next."""
+    """Train and certify the candidates, all those of one `order` before any of the next."""
     from vae_certificates.certification.precision import no_autocast
-    from vae_certificates.experiment import tasks as stages
+    from vae_certificates.experiment import tasks
     from vae_certificates.experiment.labels import label_models
 
     labels = label_models(store.plan["models"])
-    orders = sorted({cell.settings.order for cell in cells})
+    orders = sorted({candidate.settings.order for candidate in candidates})
     for number, order in enumerate(orders, start=1):
-        chosen = [cell for cell in cells if cell.settings.order == order]
+        chosen = [candidate for candidate in candidates if candidate.settings.order == order]
         part = f", part {number} of {len(orders)}" if len(orders) > 1 else ""
         for stage, title in (("prior", "Priors"), ("posterior", "Posteriors")):
-            if tasks := list(stages.training_tasks(chosen, stage, store, stack, labels)):
+            if trainings := list(tasks.training_tasks(chosen, stage, store, stack, labels)):
                 with no_autocast(device):
-                    run_tasks(tasks, store, execution, title=title + part)
-                stages.remove_checkpoints(chosen, stage, store)
-        certificates = stages.certificate_tasks(chosen, store, labels)
+                    run_tasks(trainings, store, execution, title=title + part)
+                tasks.remove_checkpoints(chosen, stage, store)
+        certificates = tasks.certificate_tasks(chosen, store, labels)
         run_tasks(certificates, store, execution, title=f"Certificates{part}")
 
 

@@ -58,7 +58,7 @@ _ANY_TRAINING = ("batch_size", "decay", "engine", "precision")
 
 @dataclass(frozen=True, eq=False)
 class Settings:
-    """One cell of a grid. docs/vae-reference.md explains each setting."""
+    """Those of one candidate. docs/vae-reference.md explains each setting."""
 
     dataset: Any = "binarized-mnist"
     test_images: Any = None
@@ -180,7 +180,7 @@ class Settings:
         return self.posterior_steps + (self.prior_steps if self.is_baseline else 0)
 
     def in_effect(self) -> dict[str, Any]:
-        """The settings that bear on this model, as JSON. Cells that agree on them are one cell."""
+        """The settings that bear on this model, as JSON. Candidates that agree on them are one."""
         names = {"p_min", "bound", "delta", "seed", "prior_steps", "posterior_steps"}
         if self.copies == "keep":
             names.add("copies")

@@ -27,7 +27,7 @@ from vae_certificates.certification.weights import (
 from vae_certificates.data.dataset import Pixels
 from vae_certificates.data.split import split_indices
 from vae_certificates.devices import choose_device, describe_device
-from vae_certificates.experiment.candidate import Cell
+from vae_certificates.experiment.candidate import Candidate
 from vae_certificates.experiment.plan import (
     certificate_spec,
     model_folder,
@@ -42,25 +42,27 @@ MONITORED = 500  # test images whose loss is drawn on the training curves
 PICTURES = 10
 
 
-def stacks(cells: list[Cell], stage: str, size: int) -> Iterator[dict[str, Cell]]:
+def stacks(candidates: list[Candidate], stage: str, size: int) -> Iterator[dict[str, Candidate]]:
     """One stage's distinct trainings, by key, in groups of up to `size` that can be batched."""
-    alike: dict[str, dict[str, Cell]] = {}
-    for cell in cells:
-        if (recipe := cell.recipe(stage)) is not None:
-            images = [cell.images.identity(), cell.training_indices(stage)]
-            shape = digest([images, cell.network_identity, stack_key(recipe)])
-            alike.setdefault(shape, {}).setdefault(digest(training_spec(cell, stage)), cell)
+    alike: dict[str, dict[str, Candidate]] = {}
+    for candidate in candidates:
+        if (recipe := candidate.recipe(stage)) is not None:
+            images = [candidate.images.identity(), candidate.training_indices(stage)]
+            shape = digest([images, candidate.network_identity, stack_key(recipe)])
+            alike.setdefault(shape, {}).setdefault(
+                digest(training_spec(candidate, stage)), candidate
+            )
     for members in alike.values():
         pairs = list(members.items())
         yield from (dict(pairs[first : first + size]) for first in range(0, len(pairs), size))
 
 
 def training_tasks(
-    cells: list[Cell], stage: str, store: Store, stack: int, labels: dict[str, str]
+    candidates: list[Candidate], stage: str, store: Store, stack: int, labels: dict[str, str]
 ) -> Iterator[TaskGroup]:
     """A task for each of a stage's `stacks`."""
-    for group in stacks(cells, stage, stack):
-        specs = [training_spec(cell, stage) or {} for cell in group.values()]
+    for group in stacks(candidates, stage, stack):
+        specs = [training_spec(candidate, stage) or {} for candidate in group.values()]
         label = f"{stage} of {labels[model_folder(next(iter(group.values())))]}"
         yield TaskGroup(
             specs,
@@ -71,27 +73,27 @@ def training_tasks(
 
 
 def _train(
-    group: dict[str, Cell], stage: str, store: Store, contexts: list[TaskContext]
+    group: dict[str, Candidate], stage: str, store: Store, contexts: list[TaskContext]
 ) -> list[Output]:
     outputs: dict[int, Output] = {}
     jobs: dict[int, Job] = {}
     for place, context in enumerate(contexts):
-        cell = group[digest(context.spec)]
-        recipe = cell.recipe(stage)
+        candidate = group[digest(context.spec)]
+        recipe = candidate.recipe(stage)
         assert recipe is not None
         try:
-            start = cell.network() if stage == "prior" else _prior_network(cell, store)
+            start = candidate.network() if stage == "prior" else _prior_network(candidate, store)
         except InputError as error:
             outputs[place] = Output(error=str(error))
         else:
             jobs[place] = Job(start, recipe, context.folder)
     if jobs:
-        images, test = cell.images.for_training(), cell.images.for_scoring("test", 0)
-        indices = cell.training_indices(stage)
+        images, test = candidate.images.for_training(), candidate.images.for_scoring("test", 0)
+        indices = candidate.training_indices(stage)
         outcomes = train_stack(
             list(jobs.values()),
             images if indices is None else images[indices],
-            shape=cell.images.shape,
+            shape=candidate.images.shape,
             device=contexts[0].device,
             progress=contexts[0].progress,
             monitor=None if test is None else _monitored(test),
@@ -118,9 +120,9 @@ def _training_output(outcome: Trained | Diverged, context: TaskContext) -> Outpu
     return Output(values, outcome.curves, list(files))
 
 
-def _load_trained(vae: VAE, cell: Cell, stage: str, store: Store) -> Record | None:
-    """Give `vae` the weights that this stage learnt, if the cell has such a stage."""
-    spec = training_spec(cell, stage)
+def _load_trained(vae: VAE, candidate: Candidate, stage: str, store: Store) -> Record | None:
+    """Give `vae` the weights that this stage learnt, if the candidate has such a stage."""
+    spec = training_spec(candidate, stage)
     if spec is None:
         return None
     record = store.get(spec)
@@ -131,56 +133,66 @@ def _load_trained(vae: VAE, cell: Cell, stage: str, store: Store) -> Record | No
     return record
 
 
-def _prior_network(cell: Cell, store: Store) -> VAE:
-    vae = cell.network()
-    _load_trained(vae, cell, "prior", store)
+def _prior_network(candidate: Candidate, store: Store) -> VAE:
+    vae = candidate.network()
+    _load_trained(vae, candidate, "prior", store)
     return vae
 
 
-def remove_checkpoints(cells: list[Cell], stage: str, store: Store) -> None:
+def remove_checkpoints(candidates: list[Candidate], stage: str, store: Store) -> None:
     """Free the space of finished trainings. One that failed keeps its last good checkpoint."""
-    for spec in filter(None, (training_spec(cell, stage) for cell in cells)):
+    for spec in filter(None, (training_spec(candidate, stage) for candidate in candidates)):
         leftovers = list(store.task_folder(spec).glob("checkpoint*.bin"))
         if leftovers and (record := store.get(spec)) and record.status == "done":
             for path in leftovers:
                 path.unlink(missing_ok=True)
 
 
-def certificate_tasks(cells: list[Cell], store: Store, labels: dict[str, str]) -> list[Task]:
+def certificate_tasks(
+    candidates: list[Candidate], store: Store, labels: dict[str, str]
+) -> list[Task]:
     return [
-        Task(certificate_spec(cell), labels[model_folder(cell)], partial(_certify, cell, store))
-        for cell in cells
+        Task(
+            certificate_spec(candidate),
+            labels[model_folder(candidate)],
+            partial(_certify, candidate, store),
+        )
+        for candidate in candidates
     ]
 
 
-def _certify(cell: Cell, store: Store, context: TaskContext) -> Output:
+def _certify(candidate: Candidate, store: Store, context: TaskContext) -> Output:
     context.folder  # noqa: B018  (takes the lock, so that two runs never write one model's files)
     context.progress(0)
-    vae, sigmas = _prior_network(cell, store), cell.settings.sigmas
+    vae, sigmas = _prior_network(candidate, store), candidate.settings.sigmas
     prior = weights_of(vae)
-    record = _load_trained(vae, cell, "posterior", store)
+    record = _load_trained(vae, candidate, "posterior", store)
     posterior = weights_of(vae)
-    learnt = tuple(record.values["noise"]) if record and not cell.settings.is_baseline else sigmas
-    seeds = seeds_for(cell.identity)
+    learnt = (
+        tuple(record.values["noise"]) if record and not candidate.settings.is_baseline else sigmas
+    )
+    seeds = seeds_for(candidate.identity)
     certified = draw_weights(vae, posterior, sigmas, seeds["weights"])
-    device, folder = choose_device(context.device), store.folder / model_folder(cell)
+    device, folder = choose_device(context.device), store.folder / model_folder(candidate)
     each = None
-    if record and NOISE in evidence_files(cell.identity["settings"]):
+    if record and NOISE in evidence_files(candidate.identity["settings"]):
         each = load_weights(store.task_folder(record.spec) / NOISE)
     networks = Networks(vae, prior, posterior, certified, learnt, each)
-    remarks = {"notices": notices_of(cell), "device": describe_device(device)}
+    remarks = {"notices": notices_of(candidate), "device": describe_device(device)}
     content = write_certificate(
-        folder, cell.identity, networks, cell.images, cell.split, device, remarks
+        folder, candidate.identity, networks, candidate.images, candidate.split, device, remarks
     )
     vae.load_state_dict(certified)
     files = [folder / name for name in (CERTIFICATE, *content["files"])]
-    return Output(content, _pictures(vae, cell, seeds, device), files)
+    return Output(content, _pictures(vae, candidate, seeds, device), files)
 
 
-def _pictures(vae: VAE, cell: Cell, seeds: dict[str, int], device: torch.device) -> dict[str, Any]:
-    part = "train" if cell.images.dataset.test is None else "test"
-    images = cell.images.for_scoring(part, seeds["pixels"])
+def _pictures(
+    vae: VAE, candidate: Candidate, seeds: dict[str, int], device: torch.device
+) -> dict[str, Any]:
+    part = "train" if candidate.images.dataset.test is None else "test"
+    images = candidate.images.for_scoring(part, seeds["pixels"])
     assert images is not None
-    pool = cell.split.bound if part == "train" else range(len(images))
+    pool = candidate.split.bound if part == "train" else range(len(images))
     chosen = list(pool[:: max(1, len(pool) // PICTURES)][:PICTURES])
     return pictures(vae, images[chosen], seeds["test"], device)

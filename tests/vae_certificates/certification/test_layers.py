@@ -14,7 +14,7 @@ from torch.nn.utils import parametrizations, prune
 from gibbsvi.runs import Execution, InputError
 from vae_certificates import certify, verify
 from vae_certificates.devices import own_random_state
-from vae_certificates.experiment.candidate import build_cells
+from vae_certificates.experiment.candidate import build_candidates
 from vae_certificates.experiment.grid import read_grid
 
 IMAGES = (np.random.default_rng(5).random((40, 30)) < 0.4).astype(np.float32)
@@ -39,10 +39,10 @@ class Encoder(nn.Module):
 class Recurrent(nn.Module):
     def __init__(self, inputs, outputs):
         super().__init__()
-        self.cell = nn.utils.weight_norm(nn.GRU(inputs, outputs), "weight_ih_l0")
+        self.candidate = nn.utils.weight_norm(nn.GRU(inputs, outputs), "weight_ih_l0")
 
     def forward(self, x):
-        return self.cell(x[None])[0][0]
+        return self.candidate(x[None])[0][0]
 
 
 class Transposed(nn.Module):
@@ -129,8 +129,8 @@ def test_the_saved_weights_give_the_certified_losses_in_the_users_own_modules(ma
 def test_the_modules_can_travel_to_a_worker(name):
     vae = used(LAYERS[name])
     settings = {"dataset": IMAGES, "model": vae, "seen": "none", "spread": "sd", "prior_steps": 0}
-    (cell,) = build_cells(read_grid(settings), None)
-    arrived = pickle.loads(cloudpickle.dumps(cell)).network()
+    (candidate,) = build_candidates(read_grid(settings), None)
+    arrived = pickle.loads(cloudpickle.dumps(candidate)).network()
     other = used(LAYERS[name], seed=1)
     arrived.load_state_dict(other.state_dict())
     np.testing.assert_allclose(losses_of(arrived), losses_of(other), rtol=1e-6)
@@ -187,5 +187,5 @@ def test_a_method_that_does_more_than_its_part_raises_a_doubt(shift):
 
     whole = Whole(used(LAYERS["batch norm"]))
     settings = {"dataset": IMAGES, "model": whole, "seen": "none", "spread": "sd", "prior_steps": 0}
-    (cell,) = build_cells(read_grid(settings), None)
-    assert ["`encode` gives other" in each for each in cell.own.doubts] == [True] * bool(shift)
+    (candidate,) = build_candidates(read_grid(settings), None)
+    assert ["`encode` gives other" in each for each in candidate.own.doubts] == [True] * bool(shift)

@@ -16,7 +16,7 @@ from vae_certificates import verify
 from vae_certificates.certification import certificate
 from vae_certificates.certification.weights import draw_weights, weights_of
 from vae_certificates.cli import app
-from vae_certificates.experiment.candidate import build_cells
+from vae_certificates.experiment.candidate import build_candidates
 from vae_certificates.experiment.grid import read_grid
 
 
@@ -91,14 +91,20 @@ def test_altered_weights_fail(copy, name):
 
 def test_a_posterior_set_against_the_noise_fails(tiny, tmp_path):
     """With mu = w0 - noise, r is minus half the number of weights, and the claim is 0 nats."""
-    (cell,) = build_cells(read_grid(tiny | {"bound": "product"}), None)
-    vae, sigmas = cell.network(), cell.settings.sigmas
-    prior, seed = weights_of(vae), certificate.seeds_for(cell.identity)["weights"]
+    (candidate,) = build_candidates(read_grid(tiny | {"bound": "product"}), None)
+    vae, sigmas = candidate.network(), candidate.settings.sigmas
+    prior, seed = weights_of(vae), certificate.seeds_for(candidate.identity)["weights"]
     centre = {k: 2 * prior[k] - w for k, w in draw_weights(vae, prior, sigmas, seed).items()}
     drawn = draw_weights(vae, centre, sigmas, seed)
     networks = certificate.Networks(vae, prior, centre, drawn, sigmas)
     content = certificate.write_certificate(
-        tmp_path, cell.identity, networks, cell.images, cell.split, torch.device("cpu"), {}
+        tmp_path,
+        candidate.identity,
+        networks,
+        candidate.images,
+        candidate.split,
+        torch.device("cpu"),
+        {},
     )
     assert content["certificate_nats"] == 0
     assert "depends on the certificate's noise" in problems(tmp_path)

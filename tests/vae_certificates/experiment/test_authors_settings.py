@@ -17,7 +17,7 @@ from gibbsvi.runs import Execution, InputError, deadline, file_checksum, run_cli
 from vae_certificates.certification import scoring
 from vae_certificates.cli import app
 from vae_certificates.data.split import split_indices
-from vae_certificates.experiment.candidate import build_cells
+from vae_certificates.experiment.candidate import build_candidates
 from vae_certificates.experiment.grid import read_grid
 from vae_certificates.experiment.labels import label_models
 from vae_certificates.experiment.plan import make_plan
@@ -154,9 +154,11 @@ def test_the_table_gives_both_test_losses_and_both_verdicts(run_tiny):
 
 def test_a_setting_counts_only_where_it_bears_on_the_model(tiny):
     def count(**changes):
-        cells = build_cells(read_grid(tiny | changes), None)
-        assert len(set(label_models(make_plan("", cells)["models"]).values())) == len(cells)
-        return len(cells)
+        candidates = build_candidates(read_grid(tiny | changes), None)
+        assert len(set(label_models(make_plan("", candidates)["models"]).values())) == len(
+            candidates
+        )
+        return len(candidates)
 
     assert count(attenuate=["distance", "kl"], attenuation=[1, 0.5]) == 3
     assert count(zero_start=["random", "zero"], prior=["zero", "random"]) == 3
@@ -176,13 +178,17 @@ def test_a_setting_counts_only_where_it_bears_on_the_model(tiny):
 )
 def test_what_cannot_be_done_is_refused_before_any_training(tiny, changes, message):
     with pytest.raises(InputError, match=message):
-        build_cells(read_grid(tiny | changes), None)
+        build_candidates(read_grid(tiny | changes), None)
 
 
 def test_the_presets_hold_the_authors_numbers_of_images():
     for preset, images, baseline in (("mnist", 60_000, 50_000), ("omniglot", 24_345, 23_000)):
-        cell = next(cell for cell in read_grid(f"authors-{preset}").cells if cell.is_baseline)
-        assert len(split_indices(images, cell.baseline_fraction)[0]) == baseline
+        candidate = next(
+            candidate
+            for candidate in read_grid(f"authors-{preset}").settings
+            if candidate.is_baseline
+        )
+        assert len(split_indices(images, candidate.baseline_fraction)[0]) == baseline
 
 
 PIECES = """

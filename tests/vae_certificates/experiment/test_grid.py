@@ -11,20 +11,20 @@ from gibbsvi.runs import InputError, run_cli
 from vae_certificates import status, verify
 from vae_certificates.cli import app
 from vae_certificates.data import load_dataset, strokes
-from vae_certificates.experiment import tasks as stages
+from vae_certificates.experiment import tasks
 from vae_certificates.experiment.grid import PRESET_FOLDER, presets, read_grid
 
 
 @pytest.fixture
 def trainings(monkeypatch):
     """The calls that reach the trainer, as (jobs, images)."""
-    calls, real = [], stages.train_stack
+    calls, real = [], tasks.train_stack
 
     def spy(jobs, images, **options):
         calls.append((jobs, images))
         return real(jobs, images, **options)
 
-    monkeypatch.setattr(stages, "train_stack", spy)
+    monkeypatch.setattr(tasks, "train_stack", spy)
     return calls
 
 
@@ -68,8 +68,15 @@ def test_bad_settings_exit_2_before_any_work(tmp_path, capsys, text, message):
 
 
 def test_the_papers_objectives_keep_the_papers_step_size():
-    cells = read_grid({"objective": ["two-roots", "mcallester", "quadratic", "product"]}).cells
-    assert [cell.posterior_learning_rate for cell in cells] == [1e-3, 1e-3, 1e-3, 1e-4]
+    candidates = read_grid(
+        {"objective": ["two-roots", "mcallester", "quadratic", "product"]}
+    ).settings
+    assert [candidate.posterior_learning_rate for candidate in candidates] == [
+        1e-3,
+        1e-3,
+        1e-3,
+        1e-4,
+    ]
 
 
 def test_a_misspelt_preset_gets_a_suggestion():
@@ -82,21 +89,21 @@ def test_a_file_as_windows_saves_it(tmp_path):
         'Beta = [1, 2]\r\nObjective = "McAllester"\r\nbinarization = "static"\r\nprior-steps = 5e3'
     )
     (tmp_path / "a.toml").write_bytes(text.encode("utf-8-sig"))
-    cells = read_grid(tmp_path / "a.toml").cells
-    assert [(c.beta, c.objective, c.binarisation, c.prior_steps) for c in cells] == [
+    candidates = read_grid(tmp_path / "a.toml").settings
+    assert [(c.beta, c.objective, c.binarisation, c.prior_steps) for c in candidates] == [
         (beta, "mcallester", "static", 5000) for beta in (1, 2)
     ]
 
 
 @pytest.mark.parametrize("name", presets())
 def test_presets_are_valid(name):
-    assert read_grid(name).cells
+    assert read_grid(name).settings
 
 
 @pytest.mark.parametrize("name", ["paper-mnist", "paper-omniglot"])
 @pytest.mark.parametrize(("budget", "steps"), [(None, 500_000), (0.04, 20_000)])
 def test_every_model_of_the_paper_has_the_same_budget(name, budget, steps):
-    assert {c.first_steps + c.second_steps for c in read_grid(name, budget).cells} == {steps}
+    assert {c.first_steps + c.second_steps for c in read_grid(name, budget).settings} == {steps}
 
 
 def test_every_kind_of_cell_in_the_papers_grid_runs(run_tiny, tmp_path):

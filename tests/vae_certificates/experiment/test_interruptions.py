@@ -15,9 +15,10 @@ from vae_certificates import status
 # The command, with a checkpoint at every chance and without its figures.
 COMMAND = """
 import functools, sys
-from vae_certificates import cli, stages
+from vae_certificates import cli
+from vae_certificates.experiment import tasks
 from vae_certificates.reporting import page
-stages.train_stack = functools.partial(stages.train_stack, checkpoint_seconds=0)
+tasks.train_stack = functools.partial(tasks.train_stack, checkpoint_seconds=0)
 page._add_figures = lambda *_: None
 sys.exit(cli.main())
 """

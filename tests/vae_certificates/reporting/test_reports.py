@@ -12,7 +12,7 @@ import pytest
 from gibbsvi.runs import InputError, run_cli
 from vae_certificates import report, run, status
 from vae_certificates.cli import app
-from vae_certificates.experiment import tasks as stages
+from vae_certificates.experiment import tasks
 from vae_certificates.reporting import figures, gallery, print_results
 from vae_certificates.reporting.tables import bound_table
 
@@ -79,7 +79,7 @@ def test_a_run_in_progress_is_reported_as_unfinished(run_tiny, tmp_path, monkeyp
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(stages, "certificate_tasks", interrupt)
+    monkeypatch.setattr(tasks, "certificate_tasks", interrupt)
     with pytest.raises(KeyboardInterrupt):
         run_tiny(beta=[0.1, 1])
     monkeypatch.undo()

@@ -14,7 +14,7 @@ from torch.distributions import Bernoulli, Normal, kl_divergence
 from gibbsvi.runs import InputError
 from vae_certificates.model import build_vae, zero_weights
 from vae_certificates.training import Job, Recipe, train, train_stack
-from vae_certificates.training.engines import choice as engines
+from vae_certificates.training.engines import choice
 from vae_certificates.training.feed import DROPOUT, LATENTS, WEIGHTS
 from vae_certificates.training.stack import Stack
 
@@ -147,7 +147,7 @@ def test_a_stack_joins_only_what_it_can(bars):
 
 @pytest.mark.parametrize(("activation", "recipe"), [("tanh", BASE), ("relu", AUTHORS)])
 def test_the_compiled_engine_leaves_them_to_the_fast_one(bars, activation, recipe, monkeypatch):
-    monkeypatch.setattr(engines, "_repays_compiling", lambda *_: True)
+    monkeypatch.setattr(choice, "_repays_compiling", lambda *_: True)
     assert train(network("relu"), bars, replace(BASE, steps=0), device="cpu").method[0] == "c"
     assert train(network(activation), bars, recipe, device="cpu").method.startswith("fast")
     with pytest.raises(InputError, match="ReLUs, per-network noise"):
