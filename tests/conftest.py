@@ -13,9 +13,9 @@ from safetensors.numpy import load_file
 
 from gibbsvi.runs import Execution
 from vae_certificates import reporting
+from vae_certificates.api import compute, run
 from vae_certificates.data import strokes
 from vae_certificates.experiment.grid import read_grid
-from vae_certificates.experiment.run import compute, run
 
 # Property tests are seeded, keep no files, and do not depend on how busy the machine is.
 settings.register_profile(

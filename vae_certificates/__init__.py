@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vae_certificates.certification.verification import Verification, verify
+    from vae_certificates.api import certify, run, verify
+    from vae_certificates.certification.verification import Verification
     from vae_certificates.experiment.folder import status
-    from vae_certificates.experiment.run import certify, run
     from vae_certificates.reporting import report
 
 __all__ = ["Verification", "certify", "report", "run", "status", "verify"]
@@ -14,11 +14,11 @@ __all__ = ["Verification", "certify", "report", "run", "status", "verify"]
 # Imported on first use, so that the command's --help need not wait for PyTorch.
 _HOMES = {
     "Verification": "certification.verification",
-    "certify": "experiment.run",
+    "certify": "api",
     "report": "reporting",
-    "run": "experiment.run",
+    "run": "api",
     "status": "experiment.folder",
-    "verify": "certification.verification",
+    "verify": "api",
 }
 
 

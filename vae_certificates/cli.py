@@ -42,8 +42,8 @@ def run(
     stack
         Models to train as one batched network. Default: 16 on a GPU, 1 on a CPU.
     """
+    from vae_certificates.api import compute
     from vae_certificates.experiment.grid import read_grid
-    from vae_certificates.experiment.run import compute
 
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
@@ -83,10 +83,10 @@ def verify(
         auto, cpu, cuda, cuda:N or mps.
     """
     from gibbsvi.bounds import format_up
-    from vae_certificates.certification import verification
+    from vae_certificates.api import verify_each
 
     failed, folder = False, folder.expanduser()
-    outcomes = verification.verify_each(folder, data_dir, images, test_images, model, device)
+    outcomes = verify_each(folder, data_dir, images, test_images, model, device)
     for each, outcome in outcomes:
         claims = ", ".join(f"{name} ≤ {format_up(nats)}" for name, nats in outcome.claims.items())
         verdict = f"Verified {each}: {claims} nats per image."

@@ -11,6 +11,7 @@ import torch
 
 from gibbsvi.runs import InputError, check_choice, say
 
+CPU = torch.device("cpu")
 HUGE_PAGE = 2**21  # bytes
 
 
@@ -49,7 +50,7 @@ def _first_usable() -> torch.device:
             if not (fault := _lacks_kernels(index)):
                 return torch.device("cuda", index)
             say(f"{fault} It is passed over.")
-    return torch.device("cpu")
+    return CPU
 
 
 def _lacks_kernels(index: int) -> str | None:

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gibbsvi.runs import InputError, check_choice, check_number, derive_seed
-from vae_certificates.devices import own_random_state
+from vae_certificates.devices import CPU, own_random_state
 
 P_MIN = 0.005
 ARCHITECTURES = ("mlp", "conv")
@@ -205,7 +205,7 @@ def build_vae(
         check_number("An image's side", side, low=1, integer=True)
         for side in (shape if isinstance(shape, Sequence) else [shape])
     ]
-    with own_random_state(torch.device("cpu"), derive_seed("initial weights", seed)):
+    with own_random_state(CPU, derive_seed("initial weights", seed)):
         if architecture == "mlp":
             pixels = math.prod(sides)
             encoder = GaussianEncoder(Perceptron(pixels, hidden, 2 * latents, activation))

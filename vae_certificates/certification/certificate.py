@@ -23,11 +23,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gibbsvi.runs import InputError, atomic_write, derive_seed, file_checksum
+from gibbsvi.runs import InputError, atomic_write, file_checksum
 from vae_certificates.certification.claims import Losses, claim, losses_key
+from vae_certificates.certification.identity import format_of, seeds_for, spread_of
 from vae_certificates.certification.own.probes import check_independence
 from vae_certificates.certification.scoring import Scores, score, score_stochastic
-from vae_certificates.certification.tried import draw_key
 from vae_certificates.certification.weights import (
     PARTS,
     Pair,
@@ -41,8 +41,6 @@ from vae_certificates.data.images import Images, constant_decoder_loss
 from vae_certificates.data.split import Indices, Split, split_indices
 from vae_certificates.model import VAE, loss_range
 
-FORMAT = 3
-_FORMAT_OF_SETTING = {"spread": 2, "activation": 3, "posterior_noise": 3, "baseline_fraction": 3}
 CERTIFICATE = "certificate.json"
 EVIDENCE = "evidence.npz"
 NOISE = "noise.safetensors"
@@ -73,17 +71,6 @@ class Measurement:
     losses: dict[str, Losses]
 
 
-def format_of(settings: Mapping[str, Any]) -> int:
-    """The earliest format that holds these settings. A release that would overlook one of them,
-    and so check another network, refuses the certificate."""
-    return max(_FORMAT_OF_SETTING.get(name, 1) for name in settings)
-
-
-def spread_of(identity: Mapping[str, Any]) -> str:
-    """What the encoder's second output is."""
-    return identity["settings"].get("spread", "log-sd")
-
-
 def baseline_indices(settings: Mapping[str, Any], count: int) -> Indices | None:
     """The images that a baseline with these settings in effect trains on; None for all of them."""
     if "baseline_fraction" not in settings:
@@ -95,12 +82,6 @@ def baseline_indices(settings: Mapping[str, Any], count: int) -> Indices | None:
             "fewer than two to train on."
         )
     return chosen
-
-
-def seeds_for(identity: Mapping[str, Any]) -> dict[str, int]:
-    """The certificate's seeds. They differ between models, and no training uses any of them."""
-    uses = ("weights", "pixels", "bound", "other", "test")
-    return {use: derive_seed("certificate", use, draw_key(identity)) for use in uses}
 
 
 def measure(

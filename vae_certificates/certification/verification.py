@@ -23,17 +23,31 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 
-from gibbsvi.runs import InputError, digest, enough_memory, file_checksum
-from gibbsvi.runs.store import MANIFEST
-from vae_certificates.certification import certificate as stored
+from gibbsvi.runs import InputError, digest, file_checksum
+from vae_certificates.certification.certificate import (
+    CERTIFICATE,
+    EVIDENCE,
+    NETWORKS,
+    NOISE,
+    Networks,
+    evidence_files,
+    measure,
+    statement,
+)
+from vae_certificates.certification.identity import (
+    FORMAT,
+    SPREADS,
+    format_of,
+    identity_of,
+    layers_of,
+    seeds_for,
+    spread_of,
+)
 from vae_certificates.certification.own.modules import load_model
-from vae_certificates.certification.tried import IDENTITY
 from vae_certificates.certification.weights import Weights, draw_weights, load_weights
 from vae_certificates.data import DATASETS
 from vae_certificates.data.images import Images, Location, resolve
 from vae_certificates.data.split import NO_INDICES, Split, fingerprints, make_split
-from vae_certificates.devices import choose_device
-from vae_certificates.experiment.settings import SPREADS, layers_of
 from vae_certificates.model import VAE, build_vae
 
 IMAGE_TOLERANCE = 1e-3  # relative, on one image's loss
@@ -41,7 +55,7 @@ MEAN_TOLERANCE = 1e-4  # relative, on means that no bound uses, such as the test
 EXACT = 1e-9  # relative, on what is computed in float64 from the stored files
 NOISE_DEVIATIONS = 6  # an honest draw's log-ratio lies further below its mean once in 10^9 times
 _MEANS = ("train_nats", "test_nats", "test_se_nats", "rate_nats", "sampled_test_nats")
-_MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError)
+MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError)
 
 
 @dataclass(frozen=True)
@@ -59,64 +73,7 @@ class _Mismatch(Exception):
     """Something is so far from the certificate that checking cannot go on."""
 
 
-@enough_memory("Verify on a machine with more memory.")
-def verify(
-    folder: Location,
-    *,
-    data_dir: Location | None = None,
-    images: Any = None,
-    test_images: Any = None,
-    model: Any = None,
-    device: str = "cpu",
-) -> Verification:
-    """Compute the certificate in `folder` again, and list whatever does not agree.
-
-    In a run's folder, that is every model's certificate, and then bounds.csv with its best rows.
-    `images` and `test_images` are needed if the data were arrays or have moved, and `model` if
-    the networks are your own. InputError means that the check could not be made.
-    """
-    folder = Path(folder).expanduser()
-    outcomes = dict(verify_each(folder, data_dir, images, test_images, model, device))
-    if folder in outcomes:
-        return outcomes[folder]
-    named = {path.relative_to(folder).as_posix(): each for path, each in outcomes.items()}
-    problems = tuple(f"{name}: {text}" for name, each in named.items() for text in each.problems)
-    claims = {
-        f"{name}/{b}": nats for name, each in named.items() for b, nats in each.claims.items()
-    }
-    return Verification(problems, {} if problems else claims)
-
-
-def verify_each(
-    folder: Path, data_dir: Location | None, images: Any, test_images: Any, model: Any, device: str
-) -> Iterator[tuple[Path, Verification]]:
-    """The outcome for a model's folder, or for each model of a run and then for its table."""
-    chosen, table = choose_device(device), folder / "bounds.csv"
-    within = sorted(path.parent for path in folder.glob("models/*/certificate.json"))
-    is_run = (folder / MANIFEST).exists() or (table.exists() and bool(within))
-    for each in within or ([] if is_run and table.exists() else [folder]):
-        yield each, _verify_model(each, data_dir, images, test_images, model, chosen)
-    if is_run:
-        yield table, _verify_table(folder, bool(within))
-
-
-def _verify_table(folder: Path, has_models: bool) -> Verification:
-    from vae_certificates.reporting.audit import table_problems  # pandas, for runs only
-
-    try:
-        problems = table_problems(folder)
-    except InputError:
-        raise
-    except (*_MALFORMED, OSError, EOFError, RecursionError, zipfile.BadZipFile) as error:
-        return Verification((f"The table cannot be rebuilt from these files: {error!r}.",), {})
-    if problems:
-        problems.append("`vae-certificates report` writes the table again from the records.")
-    elif not has_models:
-        raise InputError(f"The run in {folder} has no certificate to check.")
-    return Verification(tuple(problems), {})
-
-
-def _verify_model(
+def verify_model(
     folder: Path,
     data_dir: Location | None,
     images: Any,
@@ -124,6 +81,7 @@ def _verify_model(
     model: Any,
     device: torch.device,
 ) -> Verification:
+    """Check the certificate in one model's folder."""
     try:
         content = _read_certificate(folder)
         _check_files(folder, content)
@@ -136,14 +94,14 @@ def _verify_model(
         problems = (str(mismatch),)
     except InputError:
         raise
-    except _MALFORMED as error:
+    except MALFORMED as error:
         problems = (f"The files are not laid out as a certificate's are: {error!r}.",)
     claims = [] if problems else [content, *content["other_bounds"]]
     return Verification(problems, {each["bound"]: each["certificate_nats"] for each in claims})
 
 
 def _read_certificate(folder: Path) -> dict[str, Any]:
-    path = folder / stored.CERTIFICATE
+    path = folder / CERTIFICATE
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
     except OSError as error:
@@ -151,29 +109,25 @@ def _read_certificate(folder: Path) -> dict[str, Any]:
             f"Cannot read {path}: {error.strerror}. Give a model's folder, such as OUT/models/NAME."
         ) from error
     except (ValueError, RecursionError) as error:
-        raise _Mismatch(f"{stored.CERTIFICATE} is not valid JSON: {error}.") from error
+        raise _Mismatch(f"{CERTIFICATE} is not valid JSON: {error}.") from error
     version = content["format"]
-    if version > stored.FORMAT or version > stored.format_of(content["settings"]):
+    if version > FORMAT or version > format_of(content["settings"]):
         raise InputError(
             f"{path} has format {version}, with content that this version of gibbsvi does not "
             "know. Upgrade gibbsvi."
         )
-    seeds = {use: str(seed) for use, seed in stored.seeds_for(_identity(content)).items()}
+    seeds = {use: str(seed) for use, seed in seeds_for(content).items()}
     if content["seeds"] != seeds:
         raise _Mismatch("The seeds are not those that the stated settings, data and split give.")
-    if version < stored.format_of(content["settings"]):
+    if version < format_of(content["settings"]):
         raise _Mismatch(f"Format {version} cannot hold these settings.")
-    if content.get("spread", "log-sd") != stored.spread_of(content):
+    if content.get("spread", "log-sd") != spread_of(content):
         raise _Mismatch("The spread is not the one that the settings give.")
     return content
 
 
-def _identity(content: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: content[name] for name in IDENTITY}
-
-
 def _check_files(folder: Path, content: Mapping[str, Any]) -> None:
-    for name in stored.evidence_files(content["settings"]):
+    for name in evidence_files(content["settings"]):
         if not (folder / name).is_file():
             raise _Mismatch(f"{name} is missing.")
         if file_checksum(folder / name) != content["files"][name]:
@@ -203,10 +157,10 @@ def _find_images(
 
 def _read_evidence(folder: Path) -> dict[str, np.ndarray]:
     try:
-        with np.load(folder / stored.EVIDENCE, allow_pickle=False) as archive:
+        with np.load(folder / EVIDENCE, allow_pickle=False) as archive:
             return dict(archive)
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
-        raise _Mismatch(f"{stored.EVIDENCE} cannot be read as plain arrays: {error}") from error
+        raise _Mismatch(f"{EVIDENCE} cannot be read as plain arrays: {error}") from error
 
 
 def _check_split(
@@ -236,20 +190,19 @@ def _network(content: Mapping[str, Any], images: Images, model: Any) -> VAE:
             "This certificate is for its author's own modules, and verify never runs code that a "
             "folder holds or names. Read their source, then pass it: --model FILE.py:NAME."
         )
-    if (spread := stored.spread_of(content)) not in SPREADS:
+    if (spread := spread_of(content)) not in SPREADS:
         raise _Mismatch(f"The spread {spread!r} is none of {', '.join(SPREADS)}.")
     return load_model(model, Path.cwd(), spread, math.prod(images.shape))
 
 
-def _read_networks(folder: Path, content: Mapping[str, Any], vae: VAE) -> stored.Networks:
+def _read_networks(folder: Path, content: Mapping[str, Any], vae: VAE) -> Networks:
     found = {
-        name: _read_weights(folder / f"{name}.safetensors", vae.state_dict())
-        for name in stored.NETWORKS
+        name: _read_weights(folder / f"{name}.safetensors", vae.state_dict()) for name in NETWORKS
     }
-    if stored.NOISE in stored.evidence_files(content["settings"]):
-        found["noise_of_each"] = _read_weights(folder / stored.NOISE, dict(vae.named_parameters()))
+    if NOISE in evidence_files(content["settings"]):
+        found["noise_of_each"] = _read_weights(folder / NOISE, dict(vae.named_parameters()))
     encoder_noise, decoder_noise = content["learnt_noise"]
-    return stored.Networks(vae, learnt_noise=(encoder_noise, decoder_noise), **found)
+    return Networks(vae, learnt_noise=(encoder_noise, decoder_noise), **found)
 
 
 def _read_weights(path: Path, like: Mapping[str, torch.Tensor]) -> Weights:
@@ -266,20 +219,20 @@ def _read_weights(path: Path, like: Mapping[str, torch.Tensor]) -> Weights:
 def _compare(
     content: Mapping[str, Any],
     evidence: Mapping[str, np.ndarray],
-    networks: stored.Networks,
+    networks: Networks,
     images: Images,
     split: Split,
     device: torch.device,
 ) -> Iterator[str]:
-    identity, settings = _identity(content), content["settings"]
+    identity, settings = identity_of(content), content["settings"]
     sigmas = settings["sigma_encoder"], settings["sigma_decoder"]
-    seed = stored.seeds_for(identity)["weights"]
+    seed = seeds_for(identity)["weights"]
     for name, drawn in draw_weights(networks.vae, networks.posterior, sigmas, seed).items():
         # One float32 rounding: libraries' logarithms differ in the last bit of the noise.
         if not torch.allclose(networks.certified[name], drawn, rtol=2.0**-22, atol=1e-15):
             raise _Mismatch(f"The certified {name} is not the posterior's plus the seed's noise.")
     try:
-        measured = stored.measure(identity, networks, images, split, device)
+        measured = measure(identity, networks, images, split, device)
     except InputError as error:
         raise _Mismatch(str(error)) from error
     if "sampled_test_nats" not in content:  # the first certificates have none
@@ -288,9 +241,9 @@ def _compare(
     for name, losses in measured.losses.items():
         kept = evidence[name]
         if kept.shape != losses.shape or not np.allclose(kept, losses, IMAGE_TOLERANCE, 1e-9):
-            raise _Mismatch(f"The {name} in {stored.EVIDENCE} are not those of these weights.")
-    yield from _differences(content, stored.statement(identity, measured.facts, evidence), "")
-    fresh = stored.statement(identity, measured.facts, measured.losses)
+            raise _Mismatch(f"The {name} in {EVIDENCE} are not those of these weights.")
+    yield from _differences(content, statement(identity, measured.facts, evidence), "")
+    fresh = statement(identity, measured.facts, measured.losses)
     for claimed, ours in zip(
         [content, *content["other_bounds"]], [fresh, *fresh["other_bounds"]], strict=True
     ):
@@ -326,4 +279,4 @@ def _differences(found: Any, expected: Any, name: str) -> Iterator[str]:
         numbers = isinstance(expected, float) and isinstance(found, int | float)
         floor = 0 if name.endswith("delta") else tolerance
         if not (numbers and math.isclose(found, expected, rel_tol=tolerance, abs_tol=floor)):
-            yield f"{name} is {found!r} in {stored.CERTIFICATE}, but comes out as {expected!r}."
+            yield f"{name} is {found!r} in {CERTIFICATE}, but comes out as {expected!r}."

@@ -14,10 +14,10 @@ import numpy as np
 from gibbsvi.runs import InputError, derive_seed
 from vae_certificates.data import DATASETS, Dataset, binarise, load_dataset
 from vae_certificates.data.dataset import Pixels
+from vae_certificates.data.loading import Location
 from vae_certificates.data.near_copies import versions_of_each
 from vae_certificates.data.split import distinct, fingerprints
 
-Location = str | os.PathLike[str]
 _MANY = 20  # distinct images, whose counts share a factor by chance about once in a million
 
 BINARISATIONS = {

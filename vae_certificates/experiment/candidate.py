@@ -14,7 +14,7 @@ import torch
 
 from gibbsvi.runs import InputError, derive_seed, digest
 from vae_certificates.certification.certificate import baseline_indices
-from vae_certificates.certification.own.modules import CPU, OwnModel, check_use, prepare
+from vae_certificates.certification.identity import layers_of
 from vae_certificates.data.images import Images, Location, resolve
 from vae_certificates.data.split import (
     NO_INDICES,
@@ -23,8 +23,10 @@ from vae_certificates.data.split import (
     fingerprints,
     make_split,
 )
+from vae_certificates.devices import CPU
 from vae_certificates.experiment.grid import Grid
-from vae_certificates.experiment.settings import Settings, layers_of
+from vae_certificates.experiment.own_model import OwnModel, check_use, prepare
+from vae_certificates.experiment.settings import Settings
 from vae_certificates.model import VAE, build_vae, clamped_normal_weights, zero_weights
 from vae_certificates.training import Recipe, train
 from vae_certificates.training.recipe import LATER_FIELDS

@@ -9,7 +9,6 @@ from gibbsvi.runs import InputError, Status, Store
 
 KIND = "vae-certificates"
 PLAN_FORMAT = 1
-TRIED = "tried"
 STAGES = ("prior", "posterior", "certificate")
 
 

@@ -1,4 +1,4 @@
-"""What a run is to compute, as data: the specs of each model's tasks, and the account of delta.
+"""What a run is to compute, as data: the specs of each model's tasks.
 
 A spec holds all that decides its task and nothing else. So models that share a prior share its
 record, and changed settings, images or code can never pick up an old result.
@@ -6,15 +6,13 @@ record, and changed settings, images or code can never pick up an old result.
 
 from __future__ import annotations
 
-import json
-from pathlib import Path
 from typing import Any
 
-from gibbsvi.runs import atomic_write, digest
-from vae_certificates.certification.certificate import format_of
-from vae_certificates.certification.tried import pair_names
+from gibbsvi.runs import digest
+from vae_certificates.certification.identity import format_of
 from vae_certificates.experiment.candidate import Candidate
-from vae_certificates.experiment.folder import PLAN_FORMAT, TRIED
+from vae_certificates.experiment.folder import PLAN_FORMAT
+from vae_certificates.experiment.tried import pair_names
 
 Spec = dict[str, Any]
 
@@ -107,15 +105,3 @@ def notices_of(candidate: Candidate) -> list[str]:
             "those that it saw."
         )
     return notices
-
-
-def note_tried(folder: Path, candidates: list[Candidate]) -> None:
-    """Enter each model and bound in the folder's account of delta, before any result is seen.
-
-    One small file each, never removed: later runs, even simultaneous ones, can only add to it.
-    """
-    for candidate in candidates:
-        entry = json.dumps({"format": PLAN_FORMAT, "folder": model_folder(candidate)}) + "\n"
-        for name in pair_names(candidate.identity):
-            if not (path := folder / TRIED / f"{name}.json").exists():
-                atomic_write(path, entry.encode(), sync=False)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from gibbsvi.runs import InputError, check_choice, check_number
+from vae_certificates.certification.identity import SPREADS
 from vae_certificates.training import recipe
 
 BOUNDS = ("kl", "renyi", "averaged", "product", "betting")
-SPREADS = ("log-sd", "log-variance", "sd", "variance")
 SMALLEST_SIGMA = 1e-6  # below it, float32 weights would round much of the noise away
 
 
@@ -228,12 +228,6 @@ def later_settings_for(settings: Mapping[str, Any]) -> list[str]:
         "baseline_fraction": settings.get("objective") in recipe.PRIOR_OBJECTIVES,
     }
     return [name for name in LATER_SETTINGS if bears[name]]
-
-
-def layers_of(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `build_vae` that decide its layers, from the settings in effect."""
-    names = ("architecture", "hidden", "latents", *(settings.keys() & {"activation"}))
-    return {name: settings[name] for name in names}
 
 
 def check_setting(name: str, value: Any) -> Any:

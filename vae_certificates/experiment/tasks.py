@@ -14,9 +14,9 @@ from vae_certificates.certification.certificate import (
     NOISE,
     Networks,
     evidence_files,
-    seeds_for,
     write_certificate,
 )
+from vae_certificates.certification.identity import seeds_for
 from vae_certificates.certification.scoring import pictures
 from vae_certificates.certification.weights import (
     draw_weights,

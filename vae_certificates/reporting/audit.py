@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import json
 import math
+import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,8 @@ from typing import Any
 
 from gibbsvi.report.cells import for_csv, rows_of
 from gibbsvi.runs import InputError, Record, Store, digest
-from vae_certificates.certification.tried import IDENTITY
+from vae_certificates.certification.identity import identity_of
+from vae_certificates.certification.verification import MALFORMED, Verification
 from vae_certificates.experiment.folder import open_run
 from vae_certificates.reporting.results import Model, make_results, read_models
 
@@ -25,8 +27,22 @@ _MOST_FIELDS = 4
 Row = dict[str, str]
 
 
-def table_problems(folder: Path) -> list[str]:
+def verify_table(folder: Path, has_models: bool) -> Verification:
     """Where the table departs from the one that the certificates give. They are taken as true."""
+    try:
+        problems = _table_problems(folder)
+    except InputError:
+        raise
+    except (*MALFORMED, OSError, EOFError, RecursionError, zipfile.BadZipFile) as error:
+        return Verification((f"The table cannot be rebuilt from these files: {error!r}.",), {})
+    if problems:
+        problems.append("`vae-certificates report` writes the table again from the records.")
+    elif not has_models:
+        raise InputError(f"The run in {folder} has no certificate to check.")
+    return Verification(tuple(problems), {})
+
+
+def _table_problems(folder: Path) -> list[str]:
     try:
         store = open_run(folder)
     except InputError as error:
@@ -59,7 +75,7 @@ def _as_certified(model: Model, store: Store) -> Model:
 
 def _is_planned(model: Model) -> bool:
     specs: list[Any] = [model.certificate, model.entry["certificate"]]
-    return len({digest([spec[name] for name in IDENTITY]) for spec in specs}) == 1
+    return len({digest(identity_of(spec)) for spec in specs}) == 1
 
 
 def _differences(found: list[Row], expected: list[Row]) -> Iterator[str]:

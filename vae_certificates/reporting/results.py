@@ -17,10 +17,10 @@ import pandas as pd
 from gibbsvi.bounds import format_up
 from gibbsvi.runs import Record, Store, digest
 from vae_certificates.certification.claims import claim
-from vae_certificates.certification.tried import count_tried
 from vae_certificates.experiment.folder import STAGES
 from vae_certificates.experiment.labels import BASELINES, label_models
 from vae_certificates.experiment.settings import LATER_SETTINGS, later_settings_for
+from vae_certificates.experiment.tried import count_tried
 
 _SUMMARY = ("train_nats", "test_nats", "test_se_nats", "rate_nats")
 _FACTS = ("loss_range", "log_ratio", "distance", "stochastic_kl", "constant_decoder_nats")

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 from gibbsvi.runs import InputError, file_checksum, run_cli
 from vae_certificates import verify
 from vae_certificates.certification import certificate
+from vae_certificates.certification.identity import seeds_for
 from vae_certificates.certification.weights import draw_weights, weights_of
 from vae_certificates.cli import app
 from vae_certificates.experiment.candidate import build_candidates
@@ -93,7 +94,7 @@ def test_a_posterior_set_against_the_noise_fails(tiny, tmp_path):
     """With mu = w0 - noise, r is minus half the number of weights, and the claim is 0 nats."""
     (candidate,) = build_candidates(read_grid(tiny | {"bound": "product"}), None)
     vae, sigmas = candidate.network(), candidate.settings.sigmas
-    prior, seed = weights_of(vae), certificate.seeds_for(candidate.identity)["weights"]
+    prior, seed = weights_of(vae), seeds_for(candidate.identity)["weights"]
     centre = {k: 2 * prior[k] - w for k, w in draw_weights(vae, prior, sigmas, seed).items()}
     drawn = draw_weights(vae, centre, sigmas, seed)
     networks = certificate.Networks(vae, prior, centre, drawn, sigmas)

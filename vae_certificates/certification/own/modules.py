@@ -1,85 +1,27 @@
-"""The user's own encoder and decoder: loading them, and checking that they can be certified."""
+"""Finding the user's own encoder and decoder, and joining them into a VAE."""
 
 from __future__ import annotations
 
-import math
-import pickle
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
-from gibbsvi.runs import InputError, code_digest, derive_seed, digest, load_object
-from vae_certificates.certification.own import probes
-from vae_certificates.certification.own.copying import pickled, private_copy
-from vae_certificates.certification.own.seen import read_seen
+from gibbsvi.runs import InputError, derive_seed, load_object
+from vae_certificates.certification.own.copying import private_copy
 from vae_certificates.certification.own.spread import join
-from vae_certificates.data.images import Images, Location
-from vae_certificates.data.split import Indices
-from vae_certificates.devices import own_random_state
-from vae_certificates.experiment.settings import Settings
+from vae_certificates.devices import CPU, own_random_state
 from vae_certificates.model import VAE, latent_size
 
-CPU = torch.device("cpu")
-_UNSTATED_SPREAD = (
-    "`spread` is not set, so the encoder's second output is read as a log standard deviation. "
-    'Most encoders return a log-variance: if yours does, set spread = "log-variance", or the '
-    'certificate is about another network than yours. The others are "log-sd", "sd" and "variance".'
-)
 
-
-@dataclass(frozen=True, eq=False)
-class OwnModel:
-    """The user's modules, a digest of their code and weights, and the images that they saw.
-
-    `doubts` are what the user must be warned of. `outside` names the weights that `vae` still
-    reads from the user's own objects.
-    """
-
-    vae: VAE
-    digest: str
-    seen: Indices
-    doubts: tuple[str, ...]
-    outside: tuple[str, ...]
-
-    def __getstate__(self) -> bytes:
-        return pickled(vars(self))
-
-    def __setstate__(self, state: bytes) -> None:
-        vars(self).update(pickle.loads(state))
-
-
-def prepare(
-    s: Settings, images: Images, base: Path, data_dir: Location | None, device: torch.device
-) -> OwnModel:
-    """Load the model that the settings name, and try it on `device`."""
-    spread, train = s.spread or "log-sd", images.dataset.train
-    found = _find_model(s.model, base, s.seed)
-    original = _as_vae(found, spread)
-    vae = private_copy(original)
-    latent_size(vae, math.prod(images.shape))
-    probes.check_independence(vae, train, device)
-    probes.check_outputs(vae, spread, train, device)
-    probes.check_caches(original, train, device)
-    outside = probes.weights_used_from_outside(vae, train, device)
-    weights = {name: tensor.numpy() for name, tensor in vae.state_dict().items()}
-    code = code_digest((vae.encoder, vae.decoder))
-    seen = read_seen(s.seen, images, base, data_dir, s.copies)
-    doubts = seen.doubts if s.spread else (_UNSTATED_SPREAD, *seen.doubts)
-    doubts += tuple(probes.bypassed_methods(found, train))
-    return OwnModel(vae, digest([code, weights]), seen.indices, doubts, tuple(outside))
-
-
-def load_model(model: Any, base: Path, spread: str, pixels: int, device: torch.device = CPU) -> VAE:
+def load_model(model: Any, base: Path, spread: str, pixels: int) -> VAE:
     """A private copy, on the CPU and in evaluation mode, of the modules that `model` names."""
-    vae = private_copy(_as_vae(_find_model(model, base, 0), spread))
+    vae = private_copy(as_vae(find_model(model, base, 0), spread))
     latent_size(vae, pixels)
     return vae
 
 
-def _find_model(model: Any, base: Path, seed: int) -> Any:
+def find_model(model: Any, base: Path, seed: int) -> Any:
     """The user's own objects. Fresh weights are drawn from `seed`.
 
     `model` is a pair (encoder, decoder), a module with those two attributes, a function or class
@@ -95,7 +37,8 @@ def _find_model(model: Any, base: Path, seed: int) -> Any:
     return found
 
 
-def _as_vae(found: Any, spread: str) -> VAE:
+def as_vae(found: Any, spread: str) -> VAE:
+    """What `find_model` found, as one VAE. It holds the user's modules, not copies."""
     if hasattr(found, "encoder") and hasattr(found, "decoder"):
         found = (found.encoder, found.decoder)
     if not isinstance(found, tuple | list) or len(found) != 2:
@@ -107,19 +50,3 @@ def _as_vae(found: Any, spread: str) -> VAE:
     if any(map(nn.parameter.is_lazy, (*vae.parameters(), *vae.buffers()))):
         raise InputError("The model has lazy layers with no weights yet. Call it once on zeros.")
     return vae
-
-
-def check_use(own: OwnModel, s: Settings) -> None:
-    """Refuse settings under which these modules would get no true certificate."""
-    layers = own.vae.modules() if s.is_baseline else ()
-    if any(getattr(layer, "track_running_stats", False) for layer in layers):
-        raise InputError(
-            f"The {s.objective!r} baseline would fit batch-normalisation statistics to the bound's "
-            "images, and no bound pays for those. Use a PAC-Bayes objective, which freezes them."
-        )
-    if own.outside and (any(s.sigmas) or s.first_steps or s.prior != "beta-vae"):
-        raise InputError(
-            f"The model reaches {own.outside[0]} through a lambda, a closure or a global name, "
-            "so a trained or perturbed copy would still use your original. Reach it through "
-            "`self` in a method."
-        )

@@ -15,11 +15,10 @@ from gibbsvi.runs import InputError
 from gibbsvi.runs.memory import out_of_memory
 from vae_certificates.certification.own.copying import copy_without_caches, private_copy
 from vae_certificates.certification.precision import full_precision
-from vae_certificates.devices import own_random_state
+from vae_certificates.devices import CPU, own_random_state
 from vae_certificates.model import VAE
 
 _PROBES = 8
-_CPU = torch.device("cpu")
 
 
 @contextmanager
@@ -146,7 +145,7 @@ def bypassed_methods(whole: object, images: np.ndarray) -> list[str]:
     if not isinstance(whole, nn.Module):
         return []
     differing = []
-    with suppress(InputError), own_random_state(_CPU, 0), full_precision(_CPU), torch.no_grad():
+    with suppress(InputError), own_random_state(CPU, 0), full_precision(CPU), torch.no_grad():
         probe: Any = private_copy(whole)
         x = torch.tensor(images[np.arange(_PROBES) % len(images)])
         mean = probe.encoder(x.clone())[0]

@@ -11,23 +11,29 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from gibbsvi.runs import Store, digest
+from gibbsvi.runs import Store, atomic_write, digest
 from gibbsvi.runs.records import Damaged, unseal
-from vae_certificates.experiment.folder import TRIED
+from vae_certificates.certification.identity import draw_key
 
-IDENTITY = ("settings", "data", "split", "own_model")
+TRIED = "tried"
 _UNREADABLE = (Damaged, OSError, KeyError, TypeError, ValueError, AttributeError, RecursionError)
-
-
-def draw_key(identity: Mapping[str, Any]) -> str:
-    """Names a model's draw. Asking for other bounds on the same model does not draw again."""
-    settings = {name: value for name, value in identity["settings"].items() if name != "bound"}
-    return digest({**{name: identity[name] for name in IDENTITY}, "settings": settings})
 
 
 def pair_names(identity: Mapping[str, Any]) -> list[str]:
     """A name for each of a model's bounds, from its identity, its spec or its certificate."""
     return [f"{draw_key(identity)[:24]}-{bound}" for bound in identity["settings"]["bound"]]
+
+
+def note_tried(store: Store) -> None:
+    """Enter each model and bound of the plan in the account, before any result is seen.
+
+    One small file each, never removed: later runs, even simultaneous ones, can only add to it.
+    """
+    for model in store.plan["models"]:
+        entry = json.dumps({"format": 1, "folder": model["folder"]}) + "\n"
+        for name in model["candidates"]:
+            if not (path := store.folder / TRIED / f"{name}.json").exists():
+                atomic_write(path, entry.encode(), sync=False)
 
 
 def count_tried(store: Store) -> int:

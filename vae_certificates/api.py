@@ -1,0 +1,168 @@
+"""`run`, `certify` and `verify`: the public functions that pass through all the rooms.
+
+PyTorch and pandas are imported only once needed, so a mistake in the settings is told at once.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gibbsvi.runs import (
+    Execution,
+    InputError,
+    OutOfTime,
+    check_keys,
+    check_number,
+    enough_memory,
+    say,
+    time_limit,
+)
+from gibbsvi.runs.store import MANIFEST
+from vae_certificates.experiment.grid import Config, Grid, read_grid
+from vae_certificates.experiment.settings import KEYS
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+    from torch import nn
+
+    from vae_certificates.certification.verification import Verification
+    from vae_certificates.data.loading import Location
+    from vae_certificates.reporting import Results
+
+_SMALLER = "Use fewer or smaller images, a smaller network, or a machine with more memory."
+
+
+def run(
+    config: Config,
+    out: Location,
+    *,
+    data_dir: Location | None = None,
+    budget: float | None = None,
+    stack: int | None = None,
+    execution: Execution | None = None,
+) -> DataFrame:
+    """Train and certify every model of a preset, TOML file or dict, and write the report in `out`.
+
+    Calling it again resumes or extends the run. It returns the table of bounds.csv, in which a
+    model that failed has its `status` and `error` and no certificate. If `execution.stop_after`
+    comes first, it reports what there is and raises `gibbsvi.runs.OutOfTime`.
+    """
+    with time_limit(execution), enough_memory(_SMALLER):
+        return compute(read_grid(config, budget), out, data_dir, stack, execution).table
+
+
+def compute(
+    grid: Grid,
+    out: Location,
+    data_dir: Location | None,
+    stack: int | None,
+    execution: Execution | None,
+) -> Results:
+    """Bring the records and the report in `out` up to date with `grid`."""
+    if stack is not None:
+        stack = check_number("stack", stack, low=1, high=1024, integer=True)
+    from vae_certificates.experiment.run import Run
+    from vae_certificates.reporting import read_results, write_report
+
+    planned = Run(grid, out, data_dir, execution or Execution())
+    try:
+        planned.carry_out(stack)
+    except OutOfTime:
+        write_report(read_results(planned.store))
+        say(f"The results so far are in {planned.store.folder / 'report.html'}")
+        raise
+    results = read_results(planned.store)  # by this plan, even if another run shares the folder
+    write_report(results)
+    if results.weakness:
+        warnings.warn(results.weakness, stacklevel=3)
+    return results
+
+
+def certify(
+    encoder: nn.Module,
+    decoder: nn.Module,
+    images: Any,
+    *,
+    seen: Any,
+    out: Location,
+    data_dir: Location | None = None,
+    execution: Execution | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Certify your own VAE, and return its certificate.json with the model's `folder` added.
+
+    `seen` says which of `images` the modules have met: "none", their indices, or the images that
+    they were trained on. The bound uses the others. Say with `spread` what the encoder's second
+    output is: "log-variance", "log-sd", "sd" or "variance". `settings` are those of a TOML file,
+    but nothing is trained unless you give `prior_steps` or `posterior_steps`, and without a
+    posterior `sigma` is 0: the certificate is then for the modules exactly as they are.
+    """
+    given = check_keys("certify", settings, set(KEYS) - {"dataset", "model", "seen"})
+    lists = [name for name, value in given.items() if isinstance(value, list) and name != "bound"]
+    if lists or isinstance(images, list):
+        raise InputError(
+            f"certify takes one model and one array or path of images, but "
+            f"{(lists or ['images'])[0]} is a list. Use `run` for a grid."
+        )
+    defaults = {"prior_steps": 0, "posterior_steps": 0}
+    if not given.get("posterior_steps"):
+        defaults["sigma"] = 0
+    config = defaults | given | {"dataset": images, "model": (encoder, decoder), "seen": seen}
+    with time_limit(execution), enough_memory(_SMALLER):
+        results = compute(read_grid(config), out, data_dir, None, execution)
+    (model,) = results.models
+    if model.certificate is None:
+        raise RuntimeError(f"There is no certificate. {model.error}")
+    folder = results.store.folder / model.entry["folder"]
+    return {"spread": "log-sd", **model.certificate, "folder": folder}
+
+
+@enough_memory("Verify on a machine with more memory.")
+def verify(
+    folder: Location,
+    *,
+    data_dir: Location | None = None,
+    images: Any = None,
+    test_images: Any = None,
+    model: Any = None,
+    device: str = "cpu",
+) -> Verification:
+    """Compute the certificate in `folder` again, and list whatever does not agree.
+
+    In a run's folder, that is every model's certificate, and then bounds.csv with its best rows.
+    `images` and `test_images` are needed if the data were arrays or have moved, and `model` if
+    the networks are your own. InputError means that the check could not be made.
+    """
+    from vae_certificates.certification.verification import Verification
+
+    folder = Path(folder).expanduser()
+    outcomes = dict(verify_each(folder, data_dir, images, test_images, model, device))
+    if folder in outcomes:
+        return outcomes[folder]
+    named = {path.relative_to(folder).as_posix(): each for path, each in outcomes.items()}
+    problems = tuple(f"{name}: {text}" for name, each in named.items() for text in each.problems)
+    claims = {
+        f"{name}/{b}": nats for name, each in named.items() for b, nats in each.claims.items()
+    }
+    return Verification(problems, {} if problems else claims)
+
+
+def verify_each(
+    folder: Path, data_dir: Location | None, images: Any, test_images: Any, model: Any, device: str
+) -> Iterator[tuple[Path, Verification]]:
+    """The outcome for a model's folder, or for each model of a run and then for its table."""
+    from vae_certificates.certification.verification import verify_model
+    from vae_certificates.devices import choose_device
+
+    chosen, table = choose_device(device), folder / "bounds.csv"
+    within = sorted(path.parent for path in folder.glob("models/*/certificate.json"))
+    is_run = (folder / MANIFEST).exists() or (table.exists() and bool(within))
+    for each in within or ([] if is_run and table.exists() else [folder]):
+        yield each, verify_model(each, data_dir, images, test_images, model, chosen)
+    if is_run:
+        from vae_certificates.reporting.audit import verify_table
+
+        yield table, verify_table(folder, bool(within))

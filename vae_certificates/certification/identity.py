@@ -1,0 +1,53 @@
+"""What decides a certificate, and all that follows from that alone. No PyTorch is needed.
+
+A model's identity is its settings in effect, its images, their split and the digest of any own
+modules. certificate.json stores it, and the seeds of every draw are derived from it, so whoever
+certifies cannot pick them and whoever verifies can replay them. A setting that a later release
+added is stored only where it departs from its default, and then raises the format.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from gibbsvi.runs import derive_seed, digest
+
+IDENTITY = ("settings", "data", "split", "own_model")
+SPREADS = ("log-sd", "log-variance", "sd", "variance")
+FORMAT = 3
+_FORMAT_OF_SETTING = {"spread": 2, "activation": 3, "posterior_noise": 3, "baseline_fraction": 3}
+
+
+def identity_of(content: Mapping[str, Any]) -> dict[str, Any]:
+    """The identity within a certificate or a task's spec."""
+    return {name: content[name] for name in IDENTITY}
+
+
+def format_of(settings: Mapping[str, Any]) -> int:
+    """The earliest format that holds these settings. A release that would overlook one of them,
+    and so check another network, refuses the certificate."""
+    return max(_FORMAT_OF_SETTING.get(name, 1) for name in settings)
+
+
+def spread_of(identity: Mapping[str, Any]) -> str:
+    """What the encoder's second output is."""
+    return identity["settings"].get("spread", "log-sd")
+
+
+def layers_of(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `build_vae` that decide its layers, from the settings in effect."""
+    names = ("architecture", "hidden", "latents", *(settings.keys() & {"activation"}))
+    return {name: settings[name] for name in names}
+
+
+def draw_key(identity: Mapping[str, Any]) -> str:
+    """Names a model's draw. Asking for other bounds on the same model does not draw again."""
+    settings = {name: value for name, value in identity["settings"].items() if name != "bound"}
+    return digest(identity_of(identity) | {"settings": settings})
+
+
+def seeds_for(identity: Mapping[str, Any]) -> dict[str, int]:
+    """The certificate's seeds. They differ between models, and no training uses any of them."""
+    uses = ("weights", "pixels", "bound", "other", "test")
+    return {use: derive_seed("certificate", use, draw_key(identity)) for use in uses}

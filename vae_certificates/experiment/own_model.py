@@ -1,0 +1,84 @@
+"""The user's own modules as a candidate's network: what identifies them, and what they may do."""
+
+from __future__ import annotations
+
+import math
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from gibbsvi.runs import InputError, code_digest, digest
+from vae_certificates.certification.own import probes
+from vae_certificates.certification.own.copying import pickled, private_copy
+from vae_certificates.certification.own.modules import as_vae, find_model
+from vae_certificates.certification.own.seen import read_seen
+from vae_certificates.data.images import Images, Location
+from vae_certificates.data.split import Indices
+from vae_certificates.experiment.settings import Settings
+from vae_certificates.model import VAE, latent_size
+
+_UNSTATED_SPREAD = (
+    "`spread` is not set, so the encoder's second output is read as a log standard deviation. "
+    'Most encoders return a log-variance: if yours does, set spread = "log-variance", or the '
+    'certificate is about another network than yours. The others are "log-sd", "sd" and "variance".'
+)
+
+
+@dataclass(frozen=True, eq=False)
+class OwnModel:
+    """The user's modules, a digest of their code and weights, and the images that they saw.
+
+    `doubts` are what the user must be warned of. `outside` names the weights that `vae` still
+    reads from the user's own objects.
+    """
+
+    vae: VAE
+    digest: str
+    seen: Indices
+    doubts: tuple[str, ...]
+    outside: tuple[str, ...]
+
+    def __getstate__(self) -> bytes:
+        return pickled(vars(self))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(pickle.loads(state))
+
+
+def prepare(
+    s: Settings, images: Images, base: Path, data_dir: Location | None, device: torch.device
+) -> OwnModel:
+    """Load the model that the settings name, and try it on `device`."""
+    spread, train = s.spread or "log-sd", images.dataset.train
+    found = find_model(s.model, base, s.seed)
+    original = as_vae(found, spread)
+    vae = private_copy(original)
+    latent_size(vae, math.prod(images.shape))
+    probes.check_independence(vae, train, device)
+    probes.check_outputs(vae, spread, train, device)
+    probes.check_caches(original, train, device)
+    outside = probes.weights_used_from_outside(vae, train, device)
+    weights = {name: tensor.numpy() for name, tensor in vae.state_dict().items()}
+    code = code_digest((vae.encoder, vae.decoder))
+    seen = read_seen(s.seen, images, base, data_dir, s.copies)
+    doubts = seen.doubts if s.spread else (_UNSTATED_SPREAD, *seen.doubts)
+    doubts += tuple(probes.bypassed_methods(found, train))
+    return OwnModel(vae, digest([code, weights]), seen.indices, doubts, tuple(outside))
+
+
+def check_use(own: OwnModel, s: Settings) -> None:
+    """Refuse settings under which these modules would get no true certificate."""
+    layers = own.vae.modules() if s.is_baseline else ()
+    if any(getattr(layer, "track_running_stats", False) for layer in layers):
+        raise InputError(
+            f"The {s.objective!r} baseline would fit batch-normalisation statistics to the bound's "
+            "images, and no bound pays for those. Use a PAC-Bayes objective, which freezes them."
+        )
+    if own.outside and (any(s.sigmas) or s.first_steps or s.prior != "beta-vae"):
+        raise InputError(
+            f"The model reaches {own.outside[0]} through a lambda, a closure or a global name, "
+            "so a trained or perturbed copy would still use your original. Reach it through "
+            "`self` in a method."
+        )
