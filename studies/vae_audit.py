@@ -34,13 +34,12 @@ from gibbsvi.runs import (
     run_tasks,
 )
 from vae_certificates.certification.certificate import Networks, measure
-from vae_certificates.certification.claims import claim
+from vae_certificates.certification.claims import BOUNDS, claim
 from vae_certificates.certification.identity import seeds_for
 from vae_certificates.certification.weights import draw_weights, weights_of
 from vae_certificates.data import strokes
 from vae_certificates.experiment.candidate import Candidate, build_candidates
 from vae_certificates.experiment.grid import read_grid
-from vae_certificates.experiment.settings import BOUNDS
 from vae_certificates.training import train
 
 SETTINGS = {

@@ -24,7 +24,7 @@ import numpy as np
 import torch
 
 from gibbsvi.runs import InputError, atomic_write, file_checksum
-from vae_certificates.certification.claims import Losses, claim, losses_key
+from vae_certificates.certification.claims import BOUNDS, Losses, claim
 from vae_certificates.certification.identity import format_of, seeds_for, spread_of
 from vae_certificates.certification.own.probes import check_independence
 from vae_certificates.certification.scoring import Scores, score, score_stochastic
@@ -131,7 +131,7 @@ def measure(
         "unperturbed": summary(centre),
     }
     vae.load_state_dict(networks.posterior)
-    if "averaged" in settings["bound"]:
+    if any(BOUNDS[bound].stochastic for bound in settings["bound"]):
         stochastic = {
             name: score_stochastic(vae, levels, x, p_min, seeds[name], device)
             for name, x in sets.items()
@@ -174,7 +174,7 @@ def _check_copies(
         )
         if with_copies > without * (1 + COPIES_TOLERANCE):
             raise InputError(
-                f"Leaving out {len(left_out[losses_key(bound)]):,} repeated images lowers the "
+                f"Leaving out {len(left_out['losses']):,} repeated images lowers the "
                 f"{bound} bound from {with_copies:.2f} to {without:.2f} nats, which is too low if "
                 'they repeat by chance. If they do, set copies = "keep". If they were copied, '
                 "remove them from the data."

@@ -1,10 +1,16 @@
-"""From losses and divergences to itemised claims, in nats per image. No network is needed."""
+"""From losses and divergences to itemised claims, in nats per image. No network is needed.
+
+Every bound here takes the bound set's losses, divided by their range C, and a charge for how far
+the weights have moved from the prior. It gives a number that the expected loss of a new image
+exceeds with probability at most delta. The bounds differ in their formula and in that charge.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,37 +19,43 @@ from gibbsvi import bounds
 
 Losses = NDArray[np.float64]
 
-_OF_EACH_LOSS = {"product": bounds.product, "betting": bounds.betting}
-_OF_THE_MEAN: dict[str, Callable[[float, float, int, float], float]] = {
-    "kl": bounds.kl_single_draw,
-    "renyi": bounds.renyi,
-    "averaged": bounds.averaged,
+
+class Bound(NamedTuple):
+    """A formula(losses in [0, 1], complexity, delta), and what it charges for by default: r."""
+
+    formula: Callable[[Losses, float, float], float]
+    complexity_name: str = "log-ratio r"
+    complexity: Callable[[Mapping[str, Any]], float] = itemgetter("log_ratio")
+    holdout: str | None = None  # the bound for the unperturbed prior, if not this one
+    stochastic: bool = False  # whether it is about N(mu, s^2 I), and not the one draw
+
+    @property
+    def losses_key(self) -> str:
+        """The array of evidence.npz on which it rests."""
+        return "averaged_losses" if self.stochastic else "losses"
+
+    def in_nats(self, losses: Losses, complexity: float, delta: float, loss_range: float) -> float:
+        """The bound on the expected loss of a new image, rounded upward."""
+        value = self.formula(losses / loss_range, complexity, delta)
+        # The factor covers the rounding in the change of units and in the mean.
+        return min(value * loss_range * (1 + 2.0**-45), loss_range)
+
+
+def _of_the_mean(formula: Callable[..., float]) -> Callable[[Losses, float, float], float]:
+    return lambda losses, charge, delta: formula(float(losses.mean()), charge, len(losses), delta)
+
+
+BOUNDS = {
+    "kl": Bound(_of_the_mean(bounds.kl_single_draw)),
+    "renyi": Bound(
+        _of_the_mean(bounds.renyi), "Rényi divergence 2K", lambda f: 2 * f["distance"], "kl"
+    ),
+    "averaged": Bound(
+        _of_the_mean(bounds.averaged), "KL divergence", itemgetter("stochastic_kl"), "kl", True
+    ),
+    "product": Bound(bounds.product),
+    "betting": Bound(bounds.betting),
 }
-COMPLEXITY_NAMES = {
-    "kl": "log-ratio r",
-    "product": "log-ratio r",
-    "betting": "log-ratio r",
-    "renyi": "Rényi divergence 2K",
-    "averaged": "KL divergence",
-}
-
-
-def bound_in_nats(
-    bound: str, losses: Losses, complexity: float, delta: float, loss_range: float
-) -> float:
-    """One bound on the expected loss of a new image, rounded upward."""
-    unit = losses / loss_range
-    if bound in _OF_EACH_LOSS:
-        value = _OF_EACH_LOSS[bound](unit, complexity, delta)
-    else:
-        value = _OF_THE_MEAN[bound](float(unit.mean()), complexity, len(unit), delta)
-    # The factor covers the rounding in the change of units and in the mean.
-    return min(value * loss_range * (1 + 2.0**-45), loss_range)
-
-
-def losses_key(bound: str) -> str:
-    """The array of evidence.npz on which a bound rests."""
-    return "averaged_losses" if bound == "averaged" else "losses"
 
 
 def claim(
@@ -55,14 +67,12 @@ def claim(
     network chosen without these images; and the complexity term, which is the rest. The hold-out
     bound is the same bound for the unperturbed prior network, at the same delta.
     """
-    losses, loss_range = evidence[losses_key(bound)], facts["loss_range"]
-    of_draw = bound not in ("renyi", "averaged")
-    others = {"renyi": 2 * facts["distance"], "averaged": facts["stochastic_kl"]}
-    complexity = facts["log_ratio"] if of_draw else others[bound]
-    certificate = bound_in_nats(bound, losses, complexity, delta, loss_range)
-    unmoved = bound_in_nats(bound, losses, 0.0, delta, loss_range)
+    chosen, loss_range = BOUNDS[bound], facts["loss_range"]
+    losses, complexity = evidence[chosen.losses_key], chosen.complexity(facts)
+    certificate = chosen.in_nats(losses, complexity, delta, loss_range)
+    unmoved = chosen.in_nats(losses, 0.0, delta, loss_range)
     empirical = math.fsum(losses) / len(losses)
-    holdout_bound = bound if of_draw else "kl"
+    holdout = BOUNDS[chosen.holdout or bound]
     return {
         "bound": bound,
         "certificate_nats": certificate,
@@ -71,8 +81,6 @@ def claim(
         "complexity_nats": certificate - unmoved,
         "complexity": complexity,
         "delta": delta,
-        "prior_holdout_nats": bound_in_nats(
-            holdout_bound, evidence["prior_losses"], 0.0, delta, loss_range
-        ),
-        "certifies": "stochastic network" if bound == "averaged" else "drawn network",
+        "prior_holdout_nats": holdout.in_nats(evidence["prior_losses"], 0.0, delta, loss_range),
+        "certifies": "stochastic network" if chosen.stochastic else "drawn network",
     }

@@ -26,7 +26,7 @@ from vae_certificates.data.split import (
 from vae_certificates.devices import CPU
 from vae_certificates.experiment.grid import Grid
 from vae_certificates.experiment.own_model import OwnModel, check_use, prepare
-from vae_certificates.experiment.settings import Settings
+from vae_certificates.experiment.settings import ANY_TRAINING, BETA_VAE, Settings
 from vae_certificates.model import VAE, build_vae, clamped_normal_weights, zero_weights
 from vae_certificates.training import Recipe, train
 from vae_certificates.training.recipe import LATER_FIELDS
@@ -89,15 +89,13 @@ class Candidate:
         steps = s.first_steps if stage == "prior" else s.second_steps
         if not steps:
             return None
-        names = ["batch_size", "decay", "p_min", "engine", "precision"]
+        in_effect, names = self.identity["settings"], [*ANY_TRAINING, "p_min"]
         values: dict[str, Any]
         if stage == "prior" or s.is_baseline:
-            names += ["beta", "dropout", "learning_rate", "shift", "weight_noise", "clamp"]
-            names += ["shift_probability"] if s.shift else []
+            names += [*BETA_VAE, "shift_probability"]
             values = {"objective": s.objective if s.is_baseline else "beta-vae"}
         else:
-            names += ["objective", "delta", "attenuation"]
-            names += [name for name in LATER_FIELDS if name in self.identity["settings"]]
+            names += ["objective", "delta", "attenuation", *LATER_FIELDS]
             others = len(self.split.prior) + self.split.copies if s.objective_n == "all" else 0
             values = {
                 "learning_rate": s.posterior_learning_rate,
@@ -110,7 +108,7 @@ class Candidate:
             seed=derive_seed("training", stage, s.seed),
             binarise=self.images.binarisation == "dynamic",
             **values,
-            **{name: getattr(s, name) for name in names},
+            **{name: in_effect[name] for name in names if name in in_effect},
         )
 
 

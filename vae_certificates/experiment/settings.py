@@ -1,120 +1,113 @@
-"""The settings of one certified model, and which of them bear on it."""
+"""The settings of one candidate, and which of them bear on it.
+
+A grid gives every candidate all the settings, but a zero prior has no use for `beta`, nor an
+untrained posterior for `objective`. Only those *in effect* are stored and hashed. So candidates
+that differ in nothing else are one model, which is trained once and pays for delta once.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, field
+from functools import partial
 from typing import Any
 
-from gibbsvi.runs import InputError, check_choice, check_number
+from gibbsvi.runs import InputError, check_choice
+from vae_certificates.certification.claims import BOUNDS
 from vae_certificates.certification.identity import SPREADS
-from vae_certificates.training import recipe
+from vae_certificates.training.fields import (
+    check_fields,
+    checked,
+    choice,
+    later_defaults,
+    number,
+    setting,
+)
+from vae_certificates.training.recipe import PRIOR_OBJECTIVES, Recipe
 
-BOUNDS = ("kl", "renyi", "averaged", "product", "betting")
 SMALLEST_SIGMA = 1e-6  # below it, float32 weights would round much of the noise away
-
-
-_CHOICES = recipe.CHOICES | {
-    "binarisation": ("dynamic", "static", "none"),
-    "copies": ("drop", "keep"),
-    "architecture": ("mlp", "conv"),
-    "activation": ("relu", "tanh"),
-    "objective_n": ("bound", "all"),
-    "start": ("uniform", "clamped-normal"),
-    "prior": ("beta-vae", "zero", "random"),
-}
-_SEED = {"low": 0, "high": 2**63 - 1, "integer": True}
-_WIDTH = {"low": 1, "high": 16_384, "integer": True}
-_SIGMA = {"low": 0, "high": 100}
-_RANGES: dict[str, dict[str, Any]] = recipe.RANGES | {
-    "size": {"low": 2, "integer": True},
-    "hidden": _WIDTH,
-    "latents": _WIDTH,
-    "seed": _SEED,
-    "split_seed": _SEED,
-    "prior_fraction": {"low": 0, "high": 1, "low_open": True, "high_open": True},
-    "baseline_fraction": {"low": 0, "high": 1, "low_open": True},
-    "order": {"low": 0, "high": 1000, "integer": True},
-    "prior_steps": recipe.RANGES["steps"],
-    "posterior_steps": recipe.RANGES["steps"],
-    "posterior_learning_rate": recipe.RANGES["learning_rate"],
-    "posterior_dropout": recipe.RANGES["dropout"],
-    "weight_noise": _SIGMA,
-    "sigma": _SIGMA,
-    "sigma_encoder": _SIGMA,
-    "sigma_decoder": _SIGMA,
-}
-_OPTIONAL = ("size", "posterior_learning_rate", "sigma_encoder", "sigma_decoder")
-_BETA_VAE = ("beta", "dropout", "learning_rate", "shift", "weight_noise", "clamp")
+BETA_VAE = ("beta", "dropout", "learning_rate", "shift", "weight_noise", "clamp")
 _POSTERIOR = ("posterior_learning_rate", "posterior_dropout", "attenuation")
-# Settings that the first stored runs lack. At these defaults they stay out of a model's identity.
-LATER_SETTINGS = recipe.LATER_FIELDS | {
-    "activation": "relu",
-    "objective_n": "bound",
-    "baseline_fraction": 1,
-}
-_ANY_TRAINING = ("batch_size", "decay", "engine", "precision")
+ANY_TRAINING = ("batch_size", "decay", "engine", "precision")
+
+
+def _as_in_recipe(name: str, default: Any = MISSING) -> Any:
+    """A setting with the check of this field of `Recipe` and, unless given one, its default."""
+    declared = Recipe.__dataclass_fields__[name]
+    default = declared.default if default is MISSING else default
+    return field(default=default, metadata=declared.metadata)
+
+
+def _bounds(name: str, value: Any) -> tuple[str, ...]:
+    names = value if isinstance(value, list | tuple) else [value]
+    if not names:
+        raise InputError(f"{name} is an empty list. Choose from: {', '.join(BOUNDS)}.")
+    return tuple(dict.fromkeys(check_choice(name, each, BOUNDS) for each in names))
+
+
+_width = partial(number, low=1, high=16_384, integer=True)
+_sigma = partial(number, low=0, high=100)
+_seed = partial(number, low=0, high=2**63 - 1, integer=True)
 
 
 @dataclass(frozen=True, eq=False)
 class Settings:
-    """Those of one candidate. docs/vae-reference.md explains each setting."""
+    """Those of one candidate. docs/vae-reference.md explains each."""
 
     dataset: Any = "binarized-mnist"
     test_images: Any = None
-    size: int | None = None
-    binarisation: str = "dynamic"
-    copies: str = "drop"
+    size: int | None = number(None, low=2, integer=True)
+    binarisation: str = choice("dynamic", "static", "none")
+    copies: str = choice("drop", "keep")
     # The network
-    architecture: str = "mlp"
-    activation: str = "relu"
-    hidden: int = 400
-    latents: int = 50
-    start: str = "uniform"
+    architecture: str = choice("mlp", "conv")
+    activation: str = choice("relu", "tanh", later=True)
+    hidden: int = _width(400)
+    latents: int = _width(50)
+    start: str = choice("uniform", "clamped-normal")
     model: Any = None
     seen: Any = None
-    spread: str | None = None
-    p_min: float = 0.005
+    spread: str | None = setting(None, partial(check_choice, choices=SPREADS))
+    p_min: float = _as_in_recipe("p_min")
     # Step 1: the prior
-    prior: str = "beta-vae"
-    prior_fraction: float = 0.5
-    prior_steps: int = 250_000
-    beta: float = 0.1
-    dropout: float = 0.0
-    learning_rate: float = 1e-3
-    shift: int = 0
-    shift_probability: float = 1.0
-    weight_noise: float = 0.0
-    clamp: str = "auto"
+    prior: str = choice("beta-vae", "zero", "random")
+    prior_fraction: float = number(0.5, low=0, high=1, low_open=True, high_open=True)
+    prior_steps: int = _as_in_recipe("steps", 250_000)
+    beta: float = _as_in_recipe("beta", 0.1)
+    dropout: float = _as_in_recipe("dropout")
+    learning_rate: float = _as_in_recipe("learning_rate")
+    shift: int = _as_in_recipe("shift")
+    shift_probability: float = _as_in_recipe("shift_probability")
+    weight_noise: float = _sigma(0.0)
+    clamp: str = _as_in_recipe("clamp")
     # Step 2: the posterior
-    objective: str = "two-roots"
-    posterior_steps: int = 250_000
-    posterior_learning_rate: float | None = None
-    posterior_dropout: float = 0.0
-    attenuation: float = 1.0
-    attenuate: str = "distance"
-    posterior_noise: str = "per-network"
-    objective_n: str = "bound"
-    zero_start: str = "random"
-    baseline_fraction: float = 1.0
+    objective: str = _as_in_recipe("objective", "two-roots")
+    posterior_steps: int = _as_in_recipe("steps", 250_000)
+    posterior_learning_rate: float | None = _as_in_recipe("learning_rate", None)
+    posterior_dropout: float = _as_in_recipe("dropout")
+    attenuation: float = _as_in_recipe("attenuation")
+    attenuate: str = _as_in_recipe("attenuate")
+    posterior_noise: str = _as_in_recipe("posterior_noise")
+    objective_n: str = choice("bound", "all", later=True)
+    zero_start: str = _as_in_recipe("zero_start")
+    baseline_fraction: float = number(1, low=0, high=1, low_open=True, later=True)
     # Step 3: the certificate
-    bound: tuple[str, ...] = ("kl",)
-    delta: float = 0.05
-    sigma: float = 0.01
-    sigma_encoder: float | None = None
-    sigma_decoder: float | None = None
+    bound: tuple[str, ...] = setting(("kl",), _bounds)
+    delta: float = _as_in_recipe("delta")
+    sigma: float = _sigma(0.01)
+    sigma_encoder: float | None = _sigma(None)
+    sigma_decoder: float | None = _sigma(None)
     # Both trainings
-    batch_size: int = 100
-    decay: str = "constant"
-    engine: str = "auto"
-    precision: str = "auto"
-    seed: int = 0
-    split_seed: int = 0
-    order: int = 0
+    batch_size: int = _as_in_recipe("batch_size")
+    decay: str = _as_in_recipe("decay")
+    engine: str = _as_in_recipe("engine")
+    precision: str = _as_in_recipe("precision")
+    seed: int = _seed(0)
+    split_seed: int = _seed(0)
+    order: int = number(0, low=0, high=1000, integer=True)
 
     def __post_init__(self) -> None:
-        for name in KEYS:
-            object.__setattr__(self, name, check_setting(name, getattr(self, name)))
+        check_fields(self)
         if self.posterior_learning_rate is None:
             # The paper's objectives keep its step size. The product bound pulls towards the prior
             # less than they do, and at that step size Adam's jitter alone would cost several nats.
@@ -157,7 +150,7 @@ class Settings:
     @property
     def is_baseline(self) -> bool:
         """Whether this is a plain beta-VAE, whose prior is its starting point."""
-        return self.objective in recipe.PRIOR_OBJECTIVES
+        return self.objective in PRIOR_OBJECTIVES
 
     @property
     def starts_clamped(self) -> bool:
@@ -195,11 +188,11 @@ class Settings:
         if self.learns_prior:
             names |= {"prior_fraction", "split_seed"}
         if self.learns_prior or self.is_baseline:
-            names |= {*_BETA_VAE, *_ANY_TRAINING, *(["shift_probability"] if self.shift else [])}
+            names |= {*BETA_VAE, *ANY_TRAINING, *(["shift_probability"] if self.shift else [])}
         if self.is_baseline:
             names.add("objective")
         elif self.posterior_steps:
-            names |= {"objective", *_POSTERIOR, *_ANY_TRAINING}
+            names |= {"objective", *_POSTERIOR, *ANY_TRAINING}
         later = later_settings_for({name: getattr(self, name) for name in names})
         names |= {name for name in later if getattr(self, name) != LATER_SETTINGS[name]}
         if "baseline_fraction" in names:
@@ -213,34 +206,24 @@ class Settings:
         }
 
 
-KEYS = tuple(field.name for field in fields(Settings))
+KEYS = tuple(Settings.__dataclass_fields__)
+LATER_SETTINGS = later_defaults(Settings)
 
 
 def later_settings_for(settings: Mapping[str, Any]) -> list[str]:
     """Which of the LATER_SETTINGS bear on a model that has these others in effect."""
     posterior = "attenuation" in settings
     bears = {
-        "activation": "architecture" in settings,
         "posterior_noise": posterior,
-        "objective_n": posterior,
         "attenuate": posterior and settings["attenuation"] < 1,
         "zero_start": posterior and settings["prior"] == "zero",
-        "baseline_fraction": settings.get("objective") in recipe.PRIOR_OBJECTIVES,
+        "activation": "architecture" in settings,
+        "objective_n": posterior,
+        "baseline_fraction": settings.get("objective") in PRIOR_OBJECTIVES,
     }
-    return [name for name in LATER_SETTINGS if bears[name]]
+    return [name for name in bears if bears[name]]
 
 
 def check_setting(name: str, value: Any) -> Any:
     """One setting's value in its canonical spelling, or InputError."""
-    if name == "bound":
-        names = value if isinstance(value, list | tuple) else [value]
-        if not names:
-            raise InputError(f"bound is an empty list. Choose from: {', '.join(BOUNDS)}.")
-        return tuple(dict.fromkeys(check_choice("bound", each, BOUNDS) for each in names))
-    if name == "spread" and value is not None:
-        return check_choice(name, value, SPREADS)
-    if name in _CHOICES:
-        return check_choice(name, value, _CHOICES[name])
-    if name in _RANGES and not (value is None and name in _OPTIONAL):
-        return check_number(name, value, **_RANGES[name])
-    return value
+    return checked(Settings.__dataclass_fields__[name], value)

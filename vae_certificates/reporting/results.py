@@ -16,7 +16,7 @@ import pandas as pd
 
 from gibbsvi.bounds import format_up
 from gibbsvi.runs import Record, Store, digest
-from vae_certificates.certification.claims import claim
+from vae_certificates.certification.claims import BOUNDS, claim
 from vae_certificates.experiment.folder import STAGES
 from vae_certificates.experiment.labels import BASELINES, label_models
 from vae_certificates.experiment.settings import LATER_SETTINGS, later_settings_for
@@ -150,7 +150,7 @@ def _row(model: Model, claimed: dict[str, Any]) -> dict[str, Any]:
     content = model.certificate
     assert content is not None
     sampled = content.get("stochastic", {})
-    network = sampled if claimed["bound"] == "averaged" else content
+    network = sampled if BOUNDS[claimed["bound"]].stochastic else content
     return {
         **_description(model),
         **{name: claimed[name] for name in COLUMNS if name in claimed and name != "dataset"},

@@ -10,7 +10,7 @@ import pandas as pd
 from gibbsvi.bounds import format_up
 from gibbsvi.report import print_table, write_table
 from gibbsvi.runs.console import printable
-from vae_certificates.certification.claims import COMPLEXITY_NAMES
+from vae_certificates.certification.claims import BOUNDS
 from vae_certificates.reporting.results import Results
 
 Row = dict[Any, Any]
@@ -42,6 +42,10 @@ def _data(row: Row) -> str:
     kind = {"as given": "binary", "none": "grey"}.get(row["binarisation"], row["binarisation"])
     distinct = ", distinct images" if row["copies_left_out"] else ""
     return f"{row['dataset']} ({kind}{distinct})"
+
+
+def _complexity(row: Row) -> str:
+    return f"{BOUNDS[row['bound']].complexity_name} = {_loss(row['complexity'])}"
 
 
 def _bound_row(row: Row) -> dict[str, str]:
@@ -96,7 +100,7 @@ def terms_table(table: pd.DataFrame) -> pd.DataFrame:
             "+ sampling": _loss(row["sampling_nats"]),
             "+ complexity": _loss(row["complexity_nats"]),
             "≤ certificate": format_up(row["certificate_nats"]),
-            "complexity from": f"{COMPLEXITY_NAMES[row['bound']]} = {_loss(row['complexity'])}",
+            "complexity from": _complexity(row),
             "certifies": row["certifies"],
         }
         for row in table[table["status"] == "done"].to_dict("records")
@@ -131,11 +135,10 @@ def headline(row: Row) -> str:
 
 
 def _itemised(row: Row) -> str:
-    complexity = f"{COMPLEXITY_NAMES[row['bound']]} = {_loss(row['complexity'])}"
     items = [
         (_loss(row["empirical_nats"]), f"loss on the bound set, n = {row['n']:,}"),
         (f"+ {_loss(row['sampling_nats'])}", f"sampling, at δ = {_delta(row['delta'])}"),
-        (f"+ {_loss(row['complexity_nats'])}", f"complexity, from the {complexity}"),
+        (f"+ {_loss(row['complexity_nats'])}", f"complexity, from the {_complexity(row)}"),
         (f"≤ {format_up(row['certificate_nats'])}", f"certificate, valid for {_scope(row)}"),
     ]
     lines = [f"{value.replace('+ -', '- '):>12}  {meaning}" for value, meaning in items]

@@ -4,37 +4,22 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
-from gibbsvi.runs import InputError, check_choice, check_flag, check_number
+from gibbsvi.runs import InputError, check_flag, check_number
+from vae_certificates.training.fields import check_fields, choice, later_defaults, number, setting
 
 PRIOR_OBJECTIVES = ("beta-vae", "marginal-kl")
 BOUND_OBJECTIVES = ("two-roots", "mcallester", "quadratic", "product")
-CHOICES = {
-    "objective": PRIOR_OBJECTIVES + BOUND_OBJECTIVES,
-    "decay": ("constant", "cosine", "linear"),
-    "clamp": ("auto", "none", "hard", "leaky"),
-    "engine": ("auto", "compiled", "fast", "autograd"),
-    "precision": ("auto", "float32", "bfloat16"),
-    "posterior_noise": ("per-network", "per-weight"),
-    "attenuate": ("distance", "kl"),
-    "zero_start": ("random", "zero"),
-}
-# Fields that the first stored formats lack. At these defaults they stay out of keys and files.
-LATER_FIELDS = {"posterior_noise": "per-network", "attenuate": "distance", "zero_start": "random"}
-RANGES: dict[str, dict[str, Any]] = {
-    "steps": {"low": 0, "high": 10**9, "integer": True},
-    "seed": {"low": 0, "integer": True},
-    "batch_size": {"low": 1, "high": 100_000, "integer": True},
-    "learning_rate": {"low": 0, "low_open": True, "high": 1000},
-    "dropout": {"low": 0, "high": 1, "high_open": True},
-    "shift": {"low": 0, "high": 64, "integer": True},
-    "shift_probability": {"low": 0, "high": 1},
-    "p_min": {"low": 1e-12, "high": 0.5, "high_open": True},
-    "beta": {"low": 0, "high": 1e6},
-    "delta": {"low": 1e-30, "high": 1, "high_open": True},
-    "attenuation": {"low": 0, "high": 1},
-}
+
+
+def _pair(name: str, value: object, low: float) -> tuple[float, float]:
+    values = value if isinstance(value, tuple | list) else (value, value)
+    if len(values) != 2:
+        raise InputError(f"{name} is one number or two (encoder, decoder), not {len(values)}.")
+    encoder, decoder = (check_number(name, part, low=low, high=1000) for part in values)
+    return encoder, decoder
 
 
 @dataclass(frozen=True)
@@ -44,51 +29,36 @@ class Recipe:
     `weight_noise` and `sigma` are pairs (encoder, decoder); one number stands for both.
     """
 
-    objective: str = "beta-vae"
-    steps: int = 0
-    seed: int = 0
-    batch_size: int = 100
-    learning_rate: float = 1e-3
-    decay: str = "constant"
-    dropout: float = 0.0
-    shift: int = 0
-    shift_probability: float = 1.0
-    binarise: bool = False
-    p_min: float = 0.005
-    clamp: str = "auto"
+    objective: str = choice(*PRIOR_OBJECTIVES, *BOUND_OBJECTIVES)
+    steps: int = number(0, low=0, high=10**9, integer=True)
+    seed: int = number(0, low=0, integer=True)
+    batch_size: int = number(100, low=1, high=100_000, integer=True)
+    learning_rate: float = number(1e-3, low=0, low_open=True, high=1000)
+    decay: str = choice("constant", "cosine", "linear")
+    dropout: float = number(0.0, low=0, high=1, high_open=True)
+    shift: int = number(0, low=0, high=64, integer=True)
+    shift_probability: float = number(1.0, low=0, high=1)
+    binarise: bool = setting(False, check_flag)
+    p_min: float = number(0.005, low=1e-12, high=0.5, high_open=True)
+    clamp: str = choice("auto", "none", "hard", "leaky")
     # Read by the prior objectives.
-    beta: float = 1.0
-    weight_noise: float | tuple[float, float] = (0.0, 0.0)
+    beta: float = number(1.0, low=0, high=1e6)
+    weight_noise: float | tuple[float, float] = setting((0.0, 0.0), partial(_pair, low=0))
     # Read by the bound objectives.
-    sigma: float | tuple[float, float] = (0.01, 0.01)
-    n_bound: int | None = None
-    delta: float = 0.05
-    attenuation: float = 1.0
+    sigma: float | tuple[float, float] = setting((0.01, 0.01), partial(_pair, low=1e-12))
+    n_bound: int | None = number(None, low=1, integer=True)
+    delta: float = number(0.05, low=1e-30, high=1, high_open=True)
+    attenuation: float = number(1.0, low=0, high=1)
     # How the step is computed.
-    engine: str = "auto"
-    precision: str = "auto"
+    engine: str = choice("auto", "compiled", "fast", "autograd")
+    precision: str = choice("auto", "float32", "bfloat16")
     # Read by the bound objectives too.
-    posterior_noise: str = "per-network"
-    attenuate: str = "distance"
-    zero_start: str = "random"
+    posterior_noise: str = choice("per-network", "per-weight", later=True)
+    attenuate: str = choice("distance", "kl", later=True)
+    zero_start: str = choice("random", "zero", later=True)
 
     def __post_init__(self) -> None:
-        checked: dict[str, Any] = {
-            "binarise": check_flag("binarise", self.binarise),
-            "weight_noise": _pair("weight_noise", self.weight_noise, low=0),
-            "sigma": _pair("sigma", self.sigma, low=1e-12),
-        }
-        for name, choices in CHOICES.items():
-            checked[name] = check_choice(name, getattr(self, name), choices)
-        for name, limits in RANGES.items():
-            checked[name] = check_number(name, getattr(self, name), **limits)
-        if self.n_bound is not None:
-            checked["n_bound"] = check_number("n_bound", self.n_bound, low=1, integer=True)
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
-        self._check_combination()
-
-    def _check_combination(self) -> None:
+        check_fields(self)
         if self.objective == "marginal-kl" and self.batch_size < 2:
             raise InputError("The marginal KL compares a batch's images: set batch_size >= 2.")
         if not self.trains_bound:
@@ -135,12 +105,7 @@ class Recipe:
         return self.learning_rate * factor[self.decay]
 
 
-def _pair(name: str, value: object, low: float) -> tuple[float, float]:
-    values = value if isinstance(value, tuple | list) else (value, value)
-    if len(values) != 2:
-        raise InputError(f"{name} is one number or two (encoder, decoder), not {len(values)}.")
-    encoder, decoder = (check_number(name, part, low=low, high=1000) for part in values)
-    return encoder, decoder
+LATER_FIELDS = later_defaults(Recipe)
 
 
 def stack_key(recipe: Recipe) -> tuple[object, ...]:
