@@ -1,9 +1,9 @@
-"""The variational autoencoder, its reconstruction loss and its rate.
+"""The variational autoencoder: its networks, their initial weights, and its rate.
 
 An encoder gives the mean and log standard deviation of q(z|x) = N(mean, diag(sd^2)). A decoder
-gives one logit for each pixel of the Bernoulli likelihood p(x|z). The latent prior p(z) is
-N(0, I). Source: Chérief-Abdellatif, Shi, Doucet and Guedj, "On PAC-Bayesian reconstruction
-guarantees for VAEs", sections 2.1 and 4.1.
+gives the parameters of the likelihood p(x|z), which by default are a logit for each pixel. The
+latent prior p(z) is N(0, I). Source: Chérief-Abdellatif, Shi, Doucet and Guedj, "On PAC-Bayesian
+reconstruction guarantees for VAEs", sections 2.1 and 4.1.
 
 Shapes: B images, D pixels, L latents.
 """
@@ -21,8 +21,10 @@ from torch import Tensor, nn
 
 from gibbsvi.runs import InputError, check_choice, check_number, derive_seed
 from vae_certificates.devices import CPU, own_random_state
+from vae_certificates.likelihoods import LIKELIHOODS, Bernoulli, Likelihood
 
-P_MIN = 0.005
+__all__ = ["VAE", "build_vae", "clamped_normal_weights", "rate", "zero_weights"]
+
 ARCHITECTURES = ("mlp", "conv")
 ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh}
 MAX_WIDTH = 16_384
@@ -32,7 +34,7 @@ CHANNELS = (16, 32)
 class Pass(NamedTuple):
     """What one trip through a VAE produces."""
 
-    logits: Tensor  # (B, D)
+    logits: Tensor  # the decoder's outputs, as the likelihood reads them
     mean: Tensor  # (B, L)
     log_sd: Tensor  # (B, L)
     z: Tensor  # (B, L)
@@ -54,27 +56,6 @@ class VAE(nn.Module):
         mean, log_sd = self.encoder(x.clone())  # an encoder may work in place
         z = mean + log_sd.exp() * noise
         return Pass(self.decoder(z.clone()), mean, log_sd, z)
-
-
-def logit_limit(p_min: float) -> float:
-    """Clamping a probability to [p_min, 1 - p_min] is clamping its logit to +- this."""
-    return math.log1p(-p_min) - math.log(p_min)
-
-
-def loss_range(pixels: int, p_min: float = P_MIN) -> float:
-    """C = D log(1/p_min), the largest clamped loss of an image, in nats."""
-    return -pixels * math.log(p_min)
-
-
-def cross_entropy(logits: Tensor, x: Tensor) -> Tensor:
-    """-sum_j [x_j log p_j + (1 - x_j) log(1 - p_j)] for each image, with p = sigmoid(logits)."""
-    return F.binary_cross_entropy_with_logits(logits, x.to(logits.dtype), reduction="none").sum(-1)
-
-
-def clamped_loss(logits: Tensor, x: Tensor, p_min: float = P_MIN) -> Tensor:
-    """Each image's reconstruction loss in nats, with p clamped to [p_min, 1 - p_min]."""
-    limit = logit_limit(p_min)
-    return cross_entropy(logits.clamp(-limit, limit), x)
 
 
 def rate(mean: Tensor, log_sd: Tensor) -> Tensor:
@@ -192,6 +173,7 @@ def build_vae(
     latents: int = 50,
     seed: int = 0,
     activation: str = "relu",
+    likelihood: str = Bernoulli.name,
 ) -> VAE:
     """A VAE for images of this shape, with PyTorch's usual initial weights drawn from `seed`.
 
@@ -199,6 +181,7 @@ def build_vae(
     """
     architecture = check_choice("architecture", architecture, ARCHITECTURES)
     activation = check_choice("activation", activation, ACTIVATIONS)
+    planes = LIKELIHOODS[check_choice("likelihood", likelihood, LIKELIHOODS)].outputs_per_pixel
     hidden = check_number("hidden", hidden, low=1, high=MAX_WIDTH, integer=True)
     latents = check_number("latents", latents, low=1, high=MAX_WIDTH, integer=True)
     sides = [
@@ -209,13 +192,15 @@ def build_vae(
         if architecture == "mlp":
             pixels = math.prod(sides)
             encoder = GaussianEncoder(Perceptron(pixels, hidden, 2 * latents, activation))
-            return VAE(encoder, Perceptron(latents, hidden, pixels, activation))
+            return VAE(encoder, Perceptron(latents, hidden, planes * pixels, activation))
         picture = picture_shape(sides, "The convolutional architecture")
         encoder = GaussianEncoder(Downsampler(picture, hidden, 2 * latents, activation))
-        return VAE(encoder, Upsampler(latents, hidden, picture, activation))
+        return VAE(
+            encoder, Upsampler(latents, hidden, (planes * picture[0], *picture[1:]), activation)
+        )
 
 
-def latent_size(vae: VAE, pixels: int, device: torch.device | str = "cpu") -> int:
+def latent_size(vae: VAE, pixels: int, likelihood: Likelihood, device: torch.device = CPU) -> int:
     """L, found by passing blank images through a copy of `vae`, whose shapes this checks."""
     for name, parameter in vae.named_parameters():
         if parameter.dtype != torch.float32:
@@ -231,9 +216,9 @@ def latent_size(vae: VAE, pixels: int, device: torch.device | str = "cpu") -> in
             f"({batch}, latents). It returned {shapes or _shape_of(code) or type(code).__name__}."
         )
     logits = _try("decoder", probe.decoder, torch.zeros(first, device=device))
-    if _shape_of(logits) != (batch, pixels):
+    if _shape_of(logits) != (wanted := (batch, likelihood.outputs_per_pixel * pixels)):
         raise InputError(
-            f"For {batch} codes the decoder must return logits of shape {(batch, pixels)}. "
+            f"For {batch} codes the decoder must return logits of shape {wanted}. "
             f"It returned {_shape_of(logits) or type(logits).__name__}."
         )
     return first[1]

@@ -25,9 +25,9 @@ import torch
 
 from gibbsvi.runs import InputError, atomic_write, file_checksum
 from vae_certificates.certification.claims import BOUNDS, Losses, claim
-from vae_certificates.certification.identity import format_of, seeds_for, spread_of
+from vae_certificates.certification.identity import format_of, seeds_for, sigmas_of, spread_of
 from vae_certificates.certification.own.probes import check_independence
-from vae_certificates.certification.scoring import Scores, score, score_stochastic
+from vae_certificates.certification.scoring import Scores, score
 from vae_certificates.certification.weights import (
     PARTS,
     Pair,
@@ -37,9 +37,10 @@ from vae_certificates.certification.weights import (
     save_weights,
 )
 from vae_certificates.data.dataset import Pixels
-from vae_certificates.data.images import Images, constant_decoder_loss
+from vae_certificates.data.images import Images
 from vae_certificates.data.split import Indices, Split, split_indices
-from vae_certificates.model import VAE, loss_range
+from vae_certificates.likelihoods import likelihood_for
+from vae_certificates.model import VAE
 
 CERTIFICATE = "certificate.json"
 EVIDENCE = "evidence.npz"
@@ -93,7 +94,7 @@ def measure(
 ) -> Measurement:
     """Score the networks. Certifying and verifying both come through here."""
     settings, seeds, vae = identity["settings"], seeds_for(identity), networks.vae
-    p_min, sigmas = settings["p_min"], (settings["sigma_encoder"], settings["sigma_decoder"])
+    likelihood, sigmas = likelihood_for(settings), sigmas_of(settings)
     each, learnt = networks.noise_of_each, networks.learnt_noise
     levels = learnt if each is None else each
     charges = divergences(
@@ -113,7 +114,7 @@ def measure(
     def scored(weights: Weights, chosen: Mapping[str, Pixels]) -> dict[str, Scores]:
         vae.load_state_dict(weights)
         check_independence(vae, sets["bound"], device)
-        return {name: score(vae, x, p_min, seeds[name], device) for name, x in chosen.items()}
+        return {name: score(vae, x, likelihood, seeds[name], device) for name, x in chosen.items()}
 
     drawn = scored(networks.certified, sets)
     centre = scored(networks.posterior, sets) if any(sigmas) else drawn
@@ -122,19 +123,18 @@ def measure(
     by_key = {"losses": drawn}
     facts = {
         **summary(drawn),
-        "loss_range": loss_range(train.shape[1], p_min),
+        "loss_range": likelihood.loss_range(train.shape[1]),
         **asdict(charges),
         "n": len(split.bound),
         "sigma": sigmas[0] if sigmas[0] == sigmas[1] else None,
         "learnt_noise": [root_mean_square(each, part) for part in PARTS] if each else list(learnt),
-        "constant_decoder_nats": constant_decoder_loss(train, p_min),
+        "constant_decoder_nats": float(likelihood.constant_loss(train)),
         "unperturbed": summary(centre),
     }
     vae.load_state_dict(networks.posterior)
     if any(BOUNDS[bound].stochastic for bound in settings["bound"]):
         stochastic = {
-            name: score_stochastic(vae, levels, x, p_min, seeds[name], device)
-            for name, x in sets.items()
+            name: score(vae, x, likelihood, seeds[name], device, levels) for name, x in sets.items()
         }
         losses["averaged_losses"] = stochastic["bound"].losses
         facts["stochastic"] = summary(stochastic)
@@ -145,9 +145,7 @@ def measure(
     else:
         facts["sampled_test_nats"] = None
         with suppress(InputError):  # a NaN here is no reason to withhold the certificate
-            sampled = score_stochastic(
-                vae, levels, test, p_min, seeds["test"], device, independent=False
-            )
+            sampled = score(vae, test, likelihood, seeds["test"], device, levels, independent=False)
             facts["sampled_test_nats"] = float(sampled.losses.mean())
     measured = Measurement(facts, losses)
     if split.copies:

@@ -15,8 +15,11 @@ from gibbsvi.runs import derive_seed, digest
 
 IDENTITY = ("settings", "data", "split", "own_model")
 SPREADS = ("log-sd", "log-variance", "sd", "variance")
-FORMAT = 3
-_FORMAT_OF_SETTING = {"spread": 2, "activation": 3, "posterior_noise": 3, "baseline_fraction": 3}
+_SETTINGS_OF_FORMAT = {
+    2: ["spread"],
+    3: ["activation", "posterior_noise", "baseline_fraction"],
+    4: ["likelihood"],
+}
 
 
 def identity_of(content: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,8 +29,8 @@ def identity_of(content: Mapping[str, Any]) -> dict[str, Any]:
 
 def format_of(settings: Mapping[str, Any]) -> int:
     """The earliest format that holds these settings. A release that would overlook one of them,
-    and so check another network, refuses the certificate."""
-    return max(_FORMAT_OF_SETTING.get(name, 1) for name in settings)
+    and so check another network or loss, refuses the certificate."""
+    return max((n for n, new in _SETTINGS_OF_FORMAT.items() if settings.keys() & new), default=1)
 
 
 def spread_of(identity: Mapping[str, Any]) -> str:
@@ -35,10 +38,14 @@ def spread_of(identity: Mapping[str, Any]) -> str:
     return identity["settings"].get("spread", "log-sd")
 
 
+def sigmas_of(settings: Mapping[str, Any]) -> tuple[float, float]:
+    return settings["sigma_encoder"], settings["sigma_decoder"]
+
+
 def layers_of(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `build_vae` that decide its layers, from the settings in effect."""
-    names = ("architecture", "hidden", "latents", *(settings.keys() & {"activation"}))
-    return {name: settings[name] for name in names}
+    later = [name for name in ("activation", "likelihood") if name in settings]
+    return {name: settings[name] for name in ("architecture", "hidden", "latents", *later)}
 
 
 def draw_key(identity: Mapping[str, Any]) -> str:

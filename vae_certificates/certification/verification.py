@@ -1,7 +1,8 @@
 """Checking a certificate by computing it again from its weights, its seeds and the images.
 
 The folder is read as data only: JSON, safetensors and arrays without pickles. A certificate for
-the user's own modules is checked with modules that the caller supplies.
+the user's own modules is checked with modules that the caller supplies, and one for another
+likelihood with the class that the caller has registered under its name.
 
 The stored claim must follow exactly from the stored losses, and must be at least the bound on the
 losses computed here. So the tolerances, which allow for other hardware, cannot admit a claim
@@ -35,20 +36,22 @@ from vae_certificates.certification.certificate import (
     statement,
 )
 from vae_certificates.certification.identity import (
-    FORMAT,
     SPREADS,
     format_of,
     identity_of,
     layers_of,
     seeds_for,
+    sigmas_of,
     spread_of,
 )
-from vae_certificates.certification.own.modules import load_model
+from vae_certificates.certification.own.copying import private_copy
+from vae_certificates.certification.own.modules import as_vae, find_model
 from vae_certificates.certification.weights import Weights, draw_weights, load_weights
 from vae_certificates.data import DATASETS
 from vae_certificates.data.images import Images, Location, resolve
 from vae_certificates.data.split import NO_INDICES, Split, fingerprints, make_split
-from vae_certificates.model import VAE, build_vae
+from vae_certificates.likelihoods import Likelihood, likelihood_for
+from vae_certificates.model import VAE, build_vae, latent_size
 
 IMAGE_TOLERANCE = 1e-3  # relative, on one image's loss
 MEAN_TOLERANCE = 1e-4  # relative, on means that no bound uses, such as the test loss
@@ -84,11 +87,12 @@ def verify_model(
     """Check the certificate in one model's folder."""
     try:
         content = _read_certificate(folder)
+        likelihood = likelihood_for(content["settings"])
         _check_files(folder, content)
         data = _find_images(content, data_dir, images, test_images)
         evidence = _read_evidence(folder)
         split = _check_split(content, evidence, data)
-        networks = _read_networks(folder, content, _network(content, data, model))
+        networks = _read_networks(folder, content, _network(content, data, model, likelihood))
         problems = tuple(_compare(content, evidence, networks, data, split, device))
     except _Mismatch as mismatch:
         problems = (str(mismatch),)
@@ -111,7 +115,7 @@ def _read_certificate(folder: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise _Mismatch(f"{CERTIFICATE} is not valid JSON: {error}.") from error
     version = content["format"]
-    if version > FORMAT or version > format_of(content["settings"]):
+    if version > format_of(content["settings"]):
         raise InputError(
             f"{path} has format {version}, with content that this version of gibbsvi does not "
             "know. Upgrade gibbsvi."
@@ -180,7 +184,7 @@ def _check_split(
     return split
 
 
-def _network(content: Mapping[str, Any], images: Images, model: Any) -> VAE:
+def _network(content: Mapping[str, Any], images: Images, model: Any, likelihood: Likelihood) -> VAE:
     if content["own_model"] is None:
         if model is not None:
             raise InputError("This certificate is for a built-in network: leave out the model.")
@@ -192,7 +196,9 @@ def _network(content: Mapping[str, Any], images: Images, model: Any) -> VAE:
         )
     if (spread := spread_of(content)) not in SPREADS:
         raise _Mismatch(f"The spread {spread!r} is none of {', '.join(SPREADS)}.")
-    return load_model(model, Path.cwd(), spread, math.prod(images.shape))
+    vae = private_copy(as_vae(find_model(model, Path.cwd(), 0), spread))
+    latent_size(vae, math.prod(images.shape), likelihood)
+    return vae
 
 
 def _read_networks(folder: Path, content: Mapping[str, Any], vae: VAE) -> Networks:
@@ -224,8 +230,7 @@ def _compare(
     split: Split,
     device: torch.device,
 ) -> Iterator[str]:
-    identity, settings = identity_of(content), content["settings"]
-    sigmas = settings["sigma_encoder"], settings["sigma_decoder"]
+    identity, sigmas = identity_of(content), sigmas_of(content["settings"])
     seed = seeds_for(identity)["weights"]
     for name, drawn in draw_weights(networks.vae, networks.posterior, sigmas, seed).items():
         # One float32 rounding: libraries' logarithms differ in the last bit of the noise.

@@ -9,8 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gibbsvi.runs import InputError, derive_seed
 from vae_certificates.data import DATASETS, Dataset, binarise, load_dataset
 from vae_certificates.data.dataset import Pixels
@@ -125,10 +123,3 @@ class Images:
             return images
         stream = "static binarisation" if self.binarisation == "static" else seed
         return binarise(images, derive_seed(stream, part))
-
-
-def constant_decoder_loss(images: Pixels, p_min: float) -> float:
-    """The mean loss of the best decoder that ignores its input: it gives each pixel's mean."""
-    ink = images.mean(axis=0, dtype=np.float64)
-    p = ink.clip(p_min, 1 - p_min)
-    return float(-np.sum(ink * np.log(p) + (1 - ink) * np.log1p(-p)))

@@ -15,6 +15,7 @@ import torch
 from gibbsvi.runs import InputError, derive_seed, digest
 from vae_certificates.certification.certificate import baseline_indices
 from vae_certificates.certification.identity import layers_of
+from vae_certificates.certification.scoring import score
 from vae_certificates.data.images import Images, Location, resolve
 from vae_certificates.data.split import (
     NO_INDICES,
@@ -27,6 +28,7 @@ from vae_certificates.devices import CPU
 from vae_certificates.experiment.grid import Grid
 from vae_certificates.experiment.own_model import OwnModel, check_use, prepare
 from vae_certificates.experiment.settings import ANY_TRAINING, BETA_VAE, Settings
+from vae_certificates.likelihoods import Likelihood, likelihood_for
 from vae_certificates.model import VAE, build_vae, clamped_normal_weights, zero_weights
 from vae_certificates.training import Recipe, train
 from vae_certificates.training.recipe import LATER_FIELDS
@@ -42,6 +44,7 @@ class Candidate:
     settings: Settings
     images: Images
     split: Split
+    likelihood: Likelihood
     own: OwnModel | None = None
 
     @cached_property
@@ -49,7 +52,7 @@ class Candidate:
         """What decides the certificate. It is stored there, and the seeds derive from it."""
         model = self.own and {"digest": self.own.digest, "seen_images": len(self.own.seen)}
         return {
-            "settings": self.settings.in_effect(),
+            "settings": self.settings.in_effect() | self.likelihood.code,
             "data": self.images.identity(),
             "split": self.split.identity(),
             "own_model": model,
@@ -89,7 +92,7 @@ class Candidate:
         steps = s.first_steps if stage == "prior" else s.second_steps
         if not steps:
             return None
-        in_effect, names = self.identity["settings"], [*ANY_TRAINING, "p_min"]
+        in_effect, names = self.identity["settings"], [*ANY_TRAINING, "p_min", "likelihood"]
         values: dict[str, Any]
         if stage == "prior" or s.is_baseline:
             names += [*BETA_VAE, "shift_probability"]
@@ -148,7 +151,7 @@ class _Builder:
         )
         own = None
         if s.model is not None:
-            key = "own", s.model, s.seen, s.spread, s.seed, s.copies, images
+            key = "own", s.model, s.seen, s.spread, s.seed, s.copies, s.likelihood, images
             own = self.once(lambda: prepare(s, images, self.base, self.data_dir, self.device), *key)
             # A candidate travels to workers, and the user's own objects need not.
             s = replace(
@@ -161,13 +164,16 @@ class _Builder:
             lambda: make_split(prints, seen, fraction, s.split_seed, s.copies),
             *("split", images.digest, seen, fraction, s.split_seed, s.copies),
         )
-        candidate = Candidate(s, images, split, own)
+        likelihood = self.once(lambda: likelihood_for(vars(s)), "likelihood", s.likelihood, s.p_min)
+        candidate = Candidate(s, images, split, likelihood, own)
         _check_network(candidate)
+        if likelihood.code:  # the user's own, whose faults should not wait for the training's end
+            score(candidate.network(), images.dataset.train[:4], likelihood, 0, CPU)
         candidate.training_indices("posterior")  # which refuses a fraction that leaves no images
         for recipe in filter(None, map(candidate.recipe, ("prior", "posterior"))):
             demands = recipe.dropout > 0, recipe.shift, recipe.engine, recipe.precision
             rehearse = partial(_rehearse, candidate, recipe, self.device if own else CPU)
-            layers = s.architecture, s.activation, recipe.per_weight
+            layers = s.architecture, s.activation, s.likelihood, recipe.per_weight
             self.once(rehearse, own, images, *layers, *demands)
         return candidate
 
@@ -190,7 +196,7 @@ def _check_network(candidate: Candidate) -> None:
             f"Shifts and convolutions need pictures, but the images of {images.name} are flat "
             "and not square. Save them with shape (images, height, width)."
         )
-    per_pixel = 4 if convolves else 2
+    per_pixel = 4 if convolves else 1 + candidate.likelihood.outputs_per_pixel
     weights = s.hidden * (per_pixel * math.prod(images.shape) + 2 * s.hidden + 3 * s.latents)
     if candidate.own is None and weights > MAX_WEIGHTS:
         raise InputError(

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
+from gibbsvi.runs import Record
 from vae_certificates.experiment.settings import LATER_SETTINGS, later_settings_for
 
 BASELINES = {"beta-vae": "β-VAE", "marginal-kl": "marginal-KL β-VAE"}
@@ -19,6 +20,7 @@ _WORDING = {
     "objective_n": "n from {} images",
     "zero_start": "started at {}",
     "binarisation": "{} binarisation",
+    "likelihood": "{} likelihood",
     "prior": "{} prior",
     "beta": "β={}",
     "sigma": "σ={}",
@@ -47,10 +49,15 @@ def label_models(models: list[dict[str, Any]], without: Collection[str] = ()) ->
     return labels
 
 
+def engine_of(record: Record) -> str:
+    """What took a finished training's steps, and why. The first records give no reason."""
+    return ", since ".join(filter(None, map(record.values.get, ("method", "engine_reason"))))
+
+
 def _family(name: str, traits: dict[str, str]) -> tuple[object, ...]:
     """Where a setting's values are compared. Baselines differ from the rest as a matter of course,
     and so do the steps of models that learn no prior."""
-    if name in ("dataset", "own_model", "binarisation", "architecture", "activation"):
+    if name in ("dataset", "own_model", "binarisation", "architecture", "activation", "likelihood"):
         return (name,)
     by_prior = name.endswith("_steps") and traits["prior_steps"] == "0"
     return name, traits["objective"] in BASELINES, by_prior
@@ -60,6 +67,7 @@ def _traits(model: dict[str, Any]) -> dict[str, str]:
     spec = model["certificate"]
     settings = {"objective": "prior alone", **spec["settings"]}
     del settings["bound"]
+    settings.pop("likelihood_digest", None)
     sigmas = dict.fromkeys(settings.pop(f"sigma_{part}") for part in ("encoder", "decoder"))
     traits = {
         "dataset": model["dataset"],
@@ -68,7 +76,7 @@ def _traits(model: dict[str, Any]) -> dict[str, str]:
         "sigma": "/".join(f"{sigma:g}" for sigma in sigmas),
     }
     traits.setdefault("copies", "drop")
-    for name in later_settings_for(settings):
+    for name in ("likelihood", *later_settings_for(settings)):
         traits.setdefault(name, LATER_SETTINGS[name])
     if model["own_model"]:
         traits.setdefault("spread", "log-sd")

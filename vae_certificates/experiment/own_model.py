@@ -17,6 +17,7 @@ from vae_certificates.certification.own.seen import read_seen
 from vae_certificates.data.images import Images, Location
 from vae_certificates.data.split import Indices
 from vae_certificates.experiment.settings import Settings
+from vae_certificates.likelihoods import likelihood_for
 from vae_certificates.model import VAE, latent_size
 
 _UNSTATED_SPREAD = (
@@ -52,19 +53,20 @@ def prepare(
 ) -> OwnModel:
     """Load the model that the settings name, and try it on `device`."""
     spread, train = s.spread or "log-sd", images.dataset.train
+    likelihood = likelihood_for(vars(s))
     found = find_model(s.model, base, s.seed)
     original = as_vae(found, spread)
     vae = private_copy(original)
-    latent_size(vae, math.prod(images.shape))
+    latent_size(vae, math.prod(images.shape), likelihood)
     probes.check_independence(vae, train, device)
-    probes.check_outputs(vae, spread, train, device)
+    probes.check_outputs(vae, spread, likelihood, train, device)
     probes.check_caches(original, train, device)
     outside = probes.weights_used_from_outside(vae, train, device)
     weights = {name: tensor.numpy() for name, tensor in vae.state_dict().items()}
     code = code_digest((vae.encoder, vae.decoder))
     seen = read_seen(s.seen, images, base, data_dir, s.copies)
     doubts = seen.doubts if s.spread else (_UNSTATED_SPREAD, *seen.doubts)
-    doubts += tuple(probes.bypassed_methods(found, train))
+    doubts += tuple(probes.bypassed_methods(found, likelihood, train))
     return OwnModel(vae, digest([code, weights]), seen.indices, doubts, tuple(outside))
 
 

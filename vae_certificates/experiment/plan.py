@@ -11,7 +11,6 @@ from typing import Any
 from gibbsvi.runs import digest
 from vae_certificates.certification.identity import format_of
 from vae_certificates.experiment.candidate import Candidate
-from vae_certificates.experiment.folder import PLAN_FORMAT
 from vae_certificates.experiment.tried import pair_names
 
 Spec = dict[str, Any]
@@ -28,6 +27,7 @@ def training_spec(candidate: Candidate, stage: str) -> Spec | None:
     if settings.starts_clamped:
         start["weights"] = settings.start
     spec = {"stage": stage, "data": candidate.images.identity(), "recipe": recipe.identity()}
+    spec |= candidate.likelihood.code
     if (indices := candidate.training_indices(stage)) is not None:
         spec["images"] = digest(indices)
     if stage == "prior":
@@ -70,7 +70,9 @@ def make_plan(title: str, candidates: list[Candidate]) -> dict[str, Any]:
     ]
     notices = dict.fromkeys(notice for candidate in candidates for notice in notices_of(candidate))
     told = [*notices, *doubts_about(candidates)]
-    return {"format": PLAN_FORMAT, "title": title, "models": models, "notices": told}
+    # A reader of format 1 would set the losses of two likelihoods against each other.
+    version = 2 if any("likelihood" in each.identity["settings"] for each in candidates) else 1
+    return {"format": version, "title": title, "models": models, "notices": told}
 
 
 def doubts_about(candidates: list[Candidate]) -> list[str]:
@@ -97,6 +99,11 @@ def notices_of(candidate: Candidate) -> list[str]:
         notices.append(
             f"{name}: repeated images all count in the bound. The certificate rests on your "
             "statement that they are independent draws, and not copies of one another."
+        )
+    if candidate.likelihood.code:
+        notices.append(
+            f"Under the likelihood {candidate.likelihood.name!r} the loss is that class's own, not "
+            "the clamped cross-entropy. The certificate rests on the range that the class states."
         )
     if own := candidate.own:
         notices.append(

@@ -49,7 +49,8 @@ class Run:
                 if trainings := list(tasks.training_tasks(chosen, stage, store, stack, labels)):
                     with no_autocast(self.device):
                         run_tasks(trainings, store, execution, title=title + part)
-                    tasks.remove_checkpoints(chosen, stage, store)
+                    for engine in tasks.close_trainings(trainings, store):
+                        say(f"  Trained by the {engine}.")
             certificates = tasks.certificate_tasks(chosen, store, labels)
             run_tasks(certificates, store, execution, title=f"Certificates{part}")
 

@@ -68,6 +68,7 @@ class Settings:
     model: Any = None
     seen: Any = None
     spread: str | None = setting(None, partial(check_choice, choices=SPREADS))
+    likelihood: str = _as_in_recipe("likelihood")
     p_min: float = _as_in_recipe("p_min")
     # Step 1: the prior
     prior: str = choice("beta-vae", "zero", "random")
@@ -193,7 +194,7 @@ class Settings:
             names.add("objective")
         elif self.posterior_steps:
             names |= {"objective", *_POSTERIOR, *ANY_TRAINING}
-        later = later_settings_for({name: getattr(self, name) for name in names})
+        later = ["likelihood", *later_settings_for({name: getattr(self, name) for name in names})]
         names |= {name for name in later if getattr(self, name) != LATER_SETTINGS[name]}
         if "baseline_fraction" in names:
             names.add("split_seed")
@@ -211,7 +212,10 @@ LATER_SETTINGS = later_defaults(Settings)
 
 
 def later_settings_for(settings: Mapping[str, Any]) -> list[str]:
-    """Which of the LATER_SETTINGS bear on a model that has these others in effect."""
+    """Which of the LATER_SETTINGS bear on a model that has these others in effect.
+
+    Tables show these even at their defaults. `likelihood` bears on all, and is shown only if set.
+    """
     posterior = "attenuation" in settings
     bears = {
         "posterior_noise": posterior,

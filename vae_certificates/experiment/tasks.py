@@ -28,12 +28,14 @@ from vae_certificates.data.dataset import Pixels
 from vae_certificates.data.split import split_indices
 from vae_certificates.devices import choose_device, describe_device
 from vae_certificates.experiment.candidate import Candidate
+from vae_certificates.experiment.labels import engine_of
 from vae_certificates.experiment.plan import (
     certificate_spec,
     model_folder,
     notices_of,
     training_spec,
 )
+from vae_certificates.likelihoods import register_likelihood
 from vae_certificates.model import VAE
 from vae_certificates.training import Diverged, Job, Trained, stack_key, train_stack
 
@@ -79,6 +81,7 @@ def _train(
     jobs: dict[int, Job] = {}
     for place, context in enumerate(contexts):
         candidate = group[digest(context.spec)]
+        register_likelihood(type(candidate.likelihood))  # a worker knows only the built-in ones
         recipe = candidate.recipe(stage)
         assert recipe is not None
         try:
@@ -116,8 +119,8 @@ def _training_output(outcome: Trained | Diverged, context: TaskContext) -> Outpu
     files = {context.folder / name: each for name, each in tensors.items() if each is not None}
     for path, each in files.items():
         save_weights(path, each)
-    values = {name: getattr(outcome, name) for name in ("noise", "method", "notices", "seconds")}
-    return Output(values, outcome.curves, list(files))
+    names = ("noise", "method", "engine_reason", "notices", "seconds")
+    return Output({name: getattr(outcome, name) for name in names}, outcome.curves, list(files))
 
 
 def _load_trained(vae: VAE, candidate: Candidate, stage: str, store: Store) -> Record | None:
@@ -139,13 +142,18 @@ def _prior_network(candidate: Candidate, store: Store) -> VAE:
     return vae
 
 
-def remove_checkpoints(candidates: list[Candidate], stage: str, store: Store) -> None:
-    """Free the space of finished trainings. One that failed keeps its last good checkpoint."""
-    for spec in filter(None, (training_spec(candidate, stage) for candidate in candidates)):
-        leftovers = list(store.task_folder(spec).glob("checkpoint*.bin"))
-        if leftovers and (record := store.get(spec)) and record.status == "done":
-            for path in leftovers:
+def close_trainings(trainings: list[TaskGroup], store: Store) -> list[str]:
+    """Free the finished trainings' checkpoints, and tell which engines took their steps, and why.
+
+    One that failed keeps its last good checkpoint.
+    """
+    engines = []
+    for spec in (spec for group in trainings for spec in group.specs):
+        if (record := store.get(spec)) and record.status == "done":
+            engines.append(engine_of(record))
+            for path in store.task_folder(spec).glob("checkpoint*.bin"):
                 path.unlink(missing_ok=True)
+    return list(dict.fromkeys(engines))
 
 
 def certificate_tasks(
@@ -164,6 +172,7 @@ def certificate_tasks(
 def _certify(candidate: Candidate, store: Store, context: TaskContext) -> Output:
     context.folder  # noqa: B018  (takes the lock, so that two runs never write one model's files)
     context.progress(0)
+    register_likelihood(type(candidate.likelihood))
     vae, sigmas = _prior_network(candidate, store), candidate.settings.sigmas
     prior = weights_of(vae)
     record = _load_trained(vae, candidate, "posterior", store)
@@ -195,4 +204,4 @@ def _pictures(
     assert images is not None
     pool = candidate.split.bound if part == "train" else range(len(images))
     chosen = list(pool[:: max(1, len(pool) // PICTURES)][:PICTURES])
-    return pictures(vae, images[chosen], seeds["test"], device)
+    return pictures(vae, images[chosen], candidate.likelihood, seeds["test"], device)

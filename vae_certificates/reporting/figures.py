@@ -13,6 +13,7 @@ from matplotlib.transforms import ScaledTranslation
 
 from gibbsvi.bounds import format_up
 from gibbsvi.report import COLOURS, MARKERS, paper_style, plain_text, save_figure
+from vae_certificates.reporting.results import likelihood_of, same_loss
 
 MOST_BARS = 24
 MOST_LINES = 20
@@ -20,13 +21,13 @@ MOST_LINES = 20
 
 def _panels(table: pd.DataFrame) -> list[pd.DataFrame]:
     done = table[(table["status"] == "done") & (table["row"] == "model")]
-    return [part for _, part in done.groupby(["data_digest", "binarisation"], sort=False)]
+    return [part for _, part in done.groupby(same_loss(done), sort=False, dropna=False)]
 
 
 def _title(part: pd.DataFrame) -> str:
     name, kind = part["dataset"].iloc[0], part["binarisation"].iloc[0]
     wording = {"as given": "", "none": ", grey"}.get(kind, f", {kind} binarisation")
-    return plain_text(f"{name}{wording}")
+    return plain_text(f"{name}{wording}{likelihood_of(part.iloc[0])}")
 
 
 def certificate_figure(table: pd.DataFrame, stem: Path) -> Path | None:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from gibbsvi.report import Page, write_table
 from vae_certificates.experiment.folder import open_run
-from vae_certificates.experiment.labels import label_models
+from vae_certificates.experiment.labels import engine_of, label_models
 from vae_certificates.reporting import figures, gallery, tables
 from vae_certificates.reporting.results import Model, Results, read_results
 
@@ -120,14 +120,13 @@ def _settings(models: list[Model]) -> str:
 def _provenance(models: list[Model]) -> pd.DataFrame:
     rows = []
     for model in models:
-        trainings = [r.values for stage, r in model.records.items() if stage != "certificate"]
-        finished = [values for values in trainings if values]
+        finished = [r for stage, r in model.records.items() if stage != "certificate" and r.values]
         rows.append(
             {
                 "model": model.label,
                 "folder": model.entry["folder"] if model.certificate else "",
-                "training": "; ".join(dict.fromkeys(values["method"] for values in finished)),
-                "seconds, with its prior": round(sum(values["seconds"] for values in finished)),
+                "training": ". ".join(dict.fromkeys(map(engine_of, finished))),
+                "seconds, with its prior": round(sum(r.values["seconds"] for r in finished)),
                 "certified on": model.certificate["device"] if model.certificate else "",
             }
         )

@@ -72,6 +72,16 @@ class Results:
         return _weakness(self.table)
 
 
+def same_loss(table: pd.DataFrame) -> list[str]:
+    """The columns in which rows must agree for their losses to be compared."""
+    return [name for name in ("data_digest", "binarisation", "likelihood") if name in table]
+
+
+def likelihood_of(row: Any) -> str:
+    """Words to add to the name of a row's data, unless its likelihood is the default."""
+    return "" if pd.isna(name := row.get("likelihood")) else f", {name} likelihood"
+
+
 def read_results(store: Store) -> Results:
     """Read a run, finished or not."""
     return make_results(store, read_models(store))
@@ -176,7 +186,7 @@ def _best_rows(store: Store, models: list[Model], tried: int) -> list[dict[str, 
             continue
         with np.load(store.folder / model.entry["folder"] / "evidence.npz") as archive:
             evidence = dict(archive)
-        risk = digest([content["data"], content["settings"]["p_min"]])
+        risk = digest([content["data"], *map(content["settings"].get, ("p_min", "likelihood"))])
         for bound in content["settings"]["bound"]:
             row = _row(model, claim(bound, evidence, content, share))
             candidates.setdefault(risk, []).append(row)

@@ -11,7 +11,7 @@ from gibbsvi.bounds import format_up
 from gibbsvi.report import print_table, write_table
 from gibbsvi.runs.console import printable
 from vae_certificates.certification.claims import BOUNDS
-from vae_certificates.reporting.results import Results
+from vae_certificates.reporting.results import Results, likelihood_of, same_loss
 
 Row = dict[Any, Any]
 _ITEMISED_IN_TERMINAL = 3
@@ -41,7 +41,7 @@ def _name(row: Row) -> str:
 def _data(row: Row) -> str:
     kind = {"as given": "binary", "none": "grey"}.get(row["binarisation"], row["binarisation"])
     distinct = ", distinct images" if row["copies_left_out"] else ""
-    return f"{row['dataset']} ({kind}{distinct})"
+    return f"{row['dataset']} ({kind}{distinct}{likelihood_of(row)})"
 
 
 def _complexity(row: Row) -> str:
@@ -75,10 +75,10 @@ def bound_table(table: pd.DataFrame) -> pd.DataFrame:
     """Rows of bounds.csv as text, followed by each data set's constant decoder."""
     rows = [_bound_row(row) for row in table.to_dict("records")]
     done = table[table["status"] == "done"]
-    for row in done.drop_duplicates(["data_digest", "binarisation", "p_min"]).to_dict("records"):
+    for row in done.drop_duplicates([*same_loss(done), "p_min"]).to_dict("records"):
         loss = _loss(row["constant_decoder_nats"])
         name = "constant decoder" + (f", {row['dataset']}" if done["dataset"].nunique() > 1 else "")
-        rows.append({"model": name, "train": loss, "data": _data(row)})
+        rows.append({"model": name + likelihood_of(row), "train": loss, "data": _data(row)})
     return pd.DataFrame(rows)
 
 

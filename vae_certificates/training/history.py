@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from vae_certificates.devices import own_random_state
-from vae_certificates.model import VAE, clamped_loss, latent_size
+from vae_certificates.model import VAE, latent_size
 from vae_certificates.training.checkpoints import Checkpoints
-from vae_certificates.training.engines.autograd import MEASURES
+from vae_certificates.training.engines.engine import MEASURES
 from vae_certificates.training.feed import BLOCK
 from vae_certificates.training.results import Diverged, Job, Trained
 from vae_certificates.training.stack import Stack
@@ -31,7 +31,7 @@ class History:
     """One job's progress. It is model number `index` of whichever stack trains it."""
 
     def __init__(self, job: Job, data: dict[str, Any]) -> None:
-        self.job = job
+        self.job, self.likelihood = job, job.recipe.make_likelihood()
         self.index = 0
         self.step = 0
         self.seconds = 0.0
@@ -42,7 +42,8 @@ class History:
         self.checkpoints: Checkpoints | None = None
         self._stored: dict[str, Any] | None = None
         if job.checkpoint is not None:
-            self.checkpoints = Checkpoints(job.checkpoint, job.recipe.identity() | data, job.vae)
+            identity = job.recipe.identity() | self.likelihood.code | data
+            self.checkpoints = Checkpoints(job.checkpoint, identity, job.vae)
             self._read_checkpoint(self.checkpoints)
         if starts_at_random(job.vae, job.recipe) and self._stored is None:
             self.notices.append("The weights were all zero, so training started at random ones.")
@@ -57,7 +58,7 @@ class History:
         self.notices += damage
 
     def _tensors(self, stack: Stack) -> dict[str, Tensor]:
-        return {**stack.state.rows(self.index), **stack.buffers()}
+        return {**stack.state.rows(self.index), **stack.engine.buffers()}
 
     def join(self, stack: Stack, index: int) -> None:
         """Take a place in `stack`, and carry the checkpoint's numbers into it."""
@@ -99,22 +100,24 @@ class History:
     def _network(self, stack: Stack) -> VAE:
         """A copy of the job's network, on the CPU, with the weights as they are now."""
         vae = copy.deepcopy(self.job.vae).cpu()
-        current = stack.state.layout.unflatten(stack.state.mean(self.index)) | stack.buffers()
+        current = (
+            stack.state.layout.unflatten(stack.state.mean(self.index)) | stack.engine.buffers()
+        )
         for name, tensor in (*vae.named_parameters(), *vae.named_buffers()):
             tensor.detach().copy_(current[name])
         return vae
 
     def _monitor_loss(self, stack: Stack, images: Tensor) -> float:
-        """The mean clamped loss without weight noise, with the same draws at every point."""
+        """The mean loss without weight noise, with the same draws at every point."""
         recipe, vae = self.job.recipe, self._network(stack)
-        latents = latent_size(vae, images.shape[1], images.device)
+        latents = latent_size(vae, images.shape[1], self.likelihood, images.device)
         vae.to(images.device).eval()
         total = 0.0
         with torch.no_grad(), own_random_state(images.device, 0):
             for grey in images.split(MONITOR_BATCH):
                 x = torch.bernoulli(grey) if recipe.binarise else grey
                 logits = vae(x, x.new_empty(len(x), latents).normal_()).logits
-                total += float(clamped_loss(logits, x, recipe.p_min).sum())
+                total += float(self.likelihood.loss(logits, x).sum())
         return total / len(images)
 
     def outcome(self, stack: Stack, monitored: bool) -> Trained | Diverged:
@@ -143,4 +146,5 @@ class History:
             notices=tuple(self.notices),
             seconds=self.seconds,
             noise_of_each=each,
+            engine_reason=stack.reason,
         )

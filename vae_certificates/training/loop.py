@@ -16,8 +16,9 @@ from torch import Tensor
 from gibbsvi.runs import InputError, check_number, digest
 from vae_certificates.devices import choose_device
 from vae_certificates.model import VAE, latent_size, picture_shape
-from vae_certificates.training.engines.autograd import DROPOUT_LAYERS, MEASURES
-from vae_certificates.training.engines.choice import choose_method
+from vae_certificates.training.engines.autograd import DROPOUT_LAYERS
+from vae_certificates.training.engines.choice import choose_engine
+from vae_certificates.training.engines.engine import MEASURES
 from vae_certificates.training.engines.perceptron import perceptron_sizes
 from vae_certificates.training.feed import BLOCK
 from vae_certificates.training.history import History
@@ -162,7 +163,7 @@ def _divergences(stack: Stack, measures: list[list[float]]) -> list[str | None]:
     state = stack.state
     gradients = torch.stack([moment.sum(1) for moment in state.second_moments]).sum(0)
     weights = state.position.sum(1) + state.noise().sum(1)
-    for name, buffer in stack.buffers().items():
+    for name, buffer in stack.engine.buffers().items():
         if name.endswith(("running_mean", "running_var")):  # others, such as masks, may be infinite
             weights += buffer.sum()
     causes = []
@@ -179,7 +180,7 @@ def _groups(histories: list[History], device: torch.device) -> Iterator[list[His
     groups: dict[object, list[History]] = {}
     for history in histories:
         vae, recipe = history.job.vae, history.job.recipe
-        stackable = choose_method(vae, recipe, device).engine == "fast"
+        stackable = choose_engine(vae, recipe, device)[0].batched
         key = (stack_key(recipe), perceptron_sizes(vae), history.step) if stackable else history
         groups.setdefault(key, []).append(history)
     for group in groups.values():
@@ -208,8 +209,8 @@ def _check_job(job: Job, images: Tensor, shape: Sequence[int] | None, device: to
     count, pixels = images.shape
     if not isinstance(vae, VAE):
         raise InputError(f"Train a VAE(encoder, decoder), not a {type(vae).__name__}.")
-    latent_size(vae, pixels, device)
-    choose_method(vae, recipe, device)
+    latent_size(vae, pixels, recipe.make_likelihood(), device)
+    choose_engine(vae, recipe, device)
     if shape is not None and math.prod(shape) != pixels:
         raise InputError(f"Images of shape {tuple(shape)} do not have {pixels} pixels.")
     if recipe.shift and recipe.shift >= min(picture_shape(shape, "Shifting")[1:]):

@@ -16,26 +16,7 @@ import math
 import torch
 from torch import Tensor
 
-from vae_certificates.model import clamped_loss, cross_entropy, logit_limit
-
 LARGEST_LOSS = 1 - 1e-6  # in the product; one image at 1 would make every gradient infinite
-
-
-def training_loss(logits: Tensor, x: Tensor, p_min: float, clamp: str) -> Tensor:
-    """Each image's reconstruction loss in nats, under one of three treatments of the clamp.
-
-    "none" is the plain cross-entropy and "hard" the clamped loss. That has no gradient outside the
-    clamp, so a pixel that is confidently wrong is never corrected. "leaky" has the clamped loss's
-    value, and gives such a pixel the gradient that it would have at the clamp's edge.
-    """
-    if clamp == "none":
-        return cross_entropy(logits, x)
-    if clamp == "hard":
-        return clamped_loss(logits, x, p_min)
-    limit = logit_limit(p_min)
-    edge = logits.detach().clamp(-limit, limit)
-    live = (edge.sigmoid() - x) * (logits.detach() - edge) >= 0
-    return cross_entropy(edge + live * (logits - logits.detach()), x)
 
 
 def marginal_rate(z: Tensor, mean: Tensor, log_sd: Tensor, images: int) -> Tensor:
@@ -50,15 +31,6 @@ def marginal_rate(z: Tensor, mean: Tensor, log_sd: Tensor, images: int) -> Tenso
     own, other = -math.log(images), math.log((images - 1) / (images * (batch - 1)))
     log_weights = other + (own - other) * torch.eye(batch, dtype=z.dtype, device=z.device)
     return (log_q + log_weights).logsumexp(-1) + z.square().sum(-1) / 2
-
-
-def weight_kl(distance: Tensor, rho: Tensor, sigma: Tensor, sizes: Tensor) -> Tensor:
-    """KL(N(mu, s^2 I) || N(w0, sigma^2 I)) for each of the pair, where rho = log s.
-
-    With `distance` = |mu - w0|^2 over N = `sizes` weights, it is
-    distance/(2 sigma^2) + N (s^2/sigma^2 + log(sigma^2/s^2) - 1)/2.
-    """
-    return distance / (2 * sigma.square()) + sizes * noise_kl(rho - sigma.log())
 
 
 def noise_kl(stretch: Tensor) -> Tensor:

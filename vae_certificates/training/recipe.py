@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from gibbsvi.runs import InputError, check_flag, check_number
+from gibbsvi.runs import InputError, check_choice, check_flag, check_number
+from vae_certificates.likelihoods import LIKELIHOODS, P_MIN, Bernoulli, Likelihood, likelihood_for
 from vae_certificates.training.fields import check_fields, choice, later_defaults, number, setting
 
 PRIOR_OBJECTIVES = ("beta-vae", "marginal-kl")
@@ -39,7 +40,7 @@ class Recipe:
     shift: int = number(0, low=0, high=64, integer=True)
     shift_probability: float = number(1.0, low=0, high=1)
     binarise: bool = setting(False, check_flag)
-    p_min: float = number(0.005, low=1e-12, high=0.5, high_open=True)
+    p_min: float = number(P_MIN, low=1e-12, high=0.5, high_open=True)
     clamp: str = choice("auto", "none", "hard", "leaky")
     # Read by the prior objectives.
     beta: float = number(1.0, low=0, high=1e6)
@@ -56,6 +57,8 @@ class Recipe:
     posterior_noise: str = choice("per-network", "per-weight", later=True)
     attenuate: str = choice("distance", "kl", later=True)
     zero_start: str = choice("random", "zero", later=True)
+    # Read by all.
+    likelihood: str = setting(Bernoulli.name, partial(check_choice, choices=LIKELIHOODS), True)
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -75,6 +78,9 @@ class Recipe:
         """The fields as they are stored, and hashed into a task's key."""
         fields = asdict(self).items()
         return {k: v for k, v in fields if k not in LATER_FIELDS or v != LATER_FIELDS[k]}
+
+    def make_likelihood(self) -> Likelihood:
+        return likelihood_for(vars(self))
 
     @property
     def per_weight(self) -> bool:
@@ -128,4 +134,5 @@ def stack_key(recipe: Recipe) -> tuple[object, ...]:
         recipe.per_weight,
         recipe.engine,
         recipe.precision,
+        recipe.likelihood,
     )

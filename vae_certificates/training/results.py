@@ -36,6 +36,7 @@ class Trained:
     seconds: float  # summed over resumptions; the models of a stack share theirs equally
     # With per-weight noise, each parameter's s. `noise` then holds their root mean squares.
     noise_of_each: dict[str, Tensor] | None = None
+    engine_reason: str = ""  # why that engine, in words
 
 
 class Diverged(RuntimeError):

@@ -10,11 +10,8 @@ from torch import Tensor
 from gibbsvi.runs import derive_seed
 from vae_certificates.devices import describe_device, own_random_state
 from vae_certificates.model import VAE
-from vae_certificates.training.engines.autograd import AutogradStep
-from vae_certificates.training.engines.choice import choose_method
-from vae_certificates.training.engines.compiled.step import CompiledStep
+from vae_certificates.training.engines.choice import choose_engine
 from vae_certificates.training.engines.cuda_graph import capture
-from vae_certificates.training.engines.fast import FastStep
 from vae_certificates.training.engines.perceptron import perceptron_sizes
 from vae_certificates.training.feed import BLOCK, Feed
 from vae_certificates.training.recipe import Recipe
@@ -34,42 +31,23 @@ class Stack:
         shape: Sequence[int] | None = None,
     ) -> None:
         self.recipe, self.device = recipes[0], images.device
-        self.method = choose_method(vaes[0], self.recipe, self.device)
-        sizes = perceptron_sizes(vaes[0])
+        kind, self.reason = choose_engine(vaes[0], self.recipe, self.device)
+        assert kind.batched or len(vaes) == 1
+        layout = Layout(vaes[0], transposed=perceptron_sizes(vaes[0]) is not None)
         self.feed = Feed(images, shape, recipes)
-        self.state = State(vaes, recipes, Layout(vaes[0], sizes is not None), self.device)
-        self.differentiate: CompiledStep | FastStep | AutogradStep
-        if self.method.engine == "compiled" and sizes is not None:
-            self.differentiate = CompiledStep(sizes, self.state, self.feed)
-        elif self.method.engine == "fast" and sizes is not None:
-            dtype = getattr(torch, self.method.precision)
-            self.differentiate = FastStep(sizes, self.state, self.feed, dtype)
-        else:
-            (vae,) = vaes
-            self.differentiate = AutogradStep(vae, self.state, self.feed)
+        self.state = State(vaes, recipes, layout, self.device)
+        self.engine = kind(vaes[0], self.state, self.feed)
         self.graph = None
-        if self.device.type == "cuda" and self.method.engine == "fast":
-            self.graph = capture(lambda: self.step(True), self.state.changing(), self.device)
+        if self.device.type == "cuda" and kind.batched:
+            self.graph = capture(lambda: self.engine.step(True), self.state.changing(), self.device)
 
     def describe(self) -> str:
         """How the steps are computed, in words."""
         models = len(self.feed.recipes)
-        parts = [f"{self.method.engine} engine", self.method.precision]
+        parts = [f"{self.engine.name} engine", self.engine.precision]
         parts += ["CUDA graph"] if self.graph is not None else []
         parts += [f"stack of {models}"] if models > 1 else []
         return ", ".join([*parts, describe_device(self.device)])
-
-    def buffers(self) -> dict[str, Tensor]:
-        """The network's buffers, such as batch statistics. The built-in networks have none."""
-        if isinstance(self.differentiate, AutogradStep):
-            return dict(self.differentiate.vae.named_buffers())
-        return {}
-
-    def step(self, measure: bool) -> None:
-        """One update, on the batch that the feed is at."""
-        self.differentiate(measure)
-        if self.method.engine != "compiled":  # which never stores its gradient
-            self.state.update()
 
     def run_block(self, block: int) -> Tensor:
         """Take a block's steps and give their mean measures (G, len(MEASURES)), on the device.
@@ -78,7 +56,7 @@ class Stack:
         """
         steps = range(block * BLOCK, min((block + 1) * BLOCK, self.recipe.steps))
         plan = self.feed.plan(block).to(self.device)
-        totals = torch.zeros_like(self.differentiate.measures)
+        totals = torch.zeros_like(self.engine.measures)
         seed = derive_seed("layers", self.recipe.seed, block)
         with torch.no_grad(), own_random_state(self.device, seed):
             for step, row in zip(steps, plan, strict=False):
@@ -86,10 +64,10 @@ class Stack:
                 self.feed.row.copy_(row)
                 self.state.step_size.fill_(self.recipe.step_size(step))
                 if self.graph is None:
-                    self.step(measure)
+                    self.engine.step(measure)
                 else:
                     self.graph.replay()
                 if measure:
-                    totals += self.differentiate.measures
+                    totals += self.engine.measures
             self.state.drop_negligible_moments()
         return totals / len(steps[::MEASURE_EVERY])

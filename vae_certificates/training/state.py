@@ -76,6 +76,7 @@ class State:
         whole = torch.tensor([[recipe.attenuate == "kl"] for recipe in recipes]).to(device)
         self.noise_attenuation = self.attenuation.where(whole, 1.0)  # (G, 1)
         self.sigma, self.weight_noise = setting("sigma"), setting("weight_noise")  # (G, 2)
+        self.stiffness = self.attenuation / self.sigma.square()  # of the KL's pull, (G, 2)
         self.sizes = torch.tensor(layout.sizes, dtype=torch.float32).to(device)
 
         given = torch.stack([layout.flatten(dict(vae.named_parameters())) for vae in vaes])
@@ -121,7 +122,7 @@ class State:
         return self.sums(noise_kl(learnt))
 
     def kl(self, distance: Tensor, noise_price: Tensor) -> Tensor:
-        """The posterior's KL from the prior, (G, 2), given `distance` = |mu - w0|^2."""
+        """KL(N(mu, s^2) || N(w0, sigma^2)) for the pair, (G, 2), given `distance` = |mu - w0|^2."""
         return distance / (2 * self.sigma.square()) + noise_price
 
     def attenuated_kl(self, distance: Tensor, noise_price: Tensor) -> Tensor:

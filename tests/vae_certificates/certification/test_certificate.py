@@ -11,7 +11,7 @@ from gibbsvi.runs import Execution
 from vae_certificates import run, verify
 from vae_certificates.certification import scoring
 from vae_certificates.data import load_dataset, strokes
-from vae_certificates.data.images import constant_decoder_loss
+from vae_certificates.likelihoods import Bernoulli
 from vae_certificates.model import VAE, build_vae
 
 CPU = torch.device("cpu")
@@ -106,7 +106,7 @@ def test_the_losses_are_the_perturbed_networks_on_the_bound_images(run_tiny, rea
 
 def test_each_image_gets_its_own_latent_draw():
     same = np.repeat(strokes(1, 0), 1200, axis=0)
-    losses = scoring.score(build_vae(784, hidden=64, latents=3), same, 0.005, 0, CPU).losses
+    losses = scoring.score(build_vae(784, hidden=64, latents=3), same, Bernoulli(), 0, CPU).losses
     assert len(np.unique(losses)) == 1200
 
 
@@ -117,7 +117,7 @@ def test_output_noise_has_the_law_of_a_fresh_weight_draw_for_each_image():
     vae = build_vae(6, hidden=4, latents=2)
     x = np.tile(np.float32([1, 0, 1, 1, 0, 1]), (1000, 1))
     fast, literal, calmer = (
-        scoring.score_stochastic(network, levels, x, 0.005, seed, CPU).losses
+        scoring.score(network, x, Bernoulli(), seed, CPU, levels).losses
         for seed, network, levels in (
             (0, vae, (0.1, 0.5)),
             (1, VAE(vae.encoder, Opaque(vae.decoder)), (0.1, 0.5)),
@@ -134,12 +134,6 @@ def test_sigma_zero_certifies_the_prior_itself(run_tiny, read_folder):
     assert all(np.array_equal(w[key], w0[key]) for key in w)
     assert content["log_ratio"] == 0
     assert content["certificate_nats"] == content["prior_holdout_nats"]
-
-
-def test_constant_decoder():
-    images = np.float32([[1, 0, 0], [0, 0, 1], [1, 0, 1], [0, 0, 1]])
-    expected = math.log(2) - math.log(0.995) + stats.bernoulli.entropy(0.75)
-    assert constant_decoder_loss(images, 0.005) == pytest.approx(expected)
 
 
 def test_binarised_mnist(data_dir, tmp_path, no_figures):

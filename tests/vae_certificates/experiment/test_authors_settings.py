@@ -21,6 +21,7 @@ from vae_certificates.experiment.candidate import build_candidates
 from vae_certificates.experiment.grid import read_grid
 from vae_certificates.experiment.labels import label_models
 from vae_certificates.experiment.plan import make_plan
+from vae_certificates.likelihoods import Bernoulli
 from vae_certificates.model import build_vae
 
 STORED = Path(__file__).parents[2] / "stored" / "authors-3"
@@ -78,7 +79,7 @@ def test_scoring_draws_each_weight_with_its_own_noise(route, monkeypatch):
         monkeypatch.setattr(scoring, "perceptron_sizes", lambda _: None)
         monkeypatch.setattr(scoring, "_BATCH", 4)
     images, alone = np.ones((600, 2), np.float32), route != "each batch"
-    losses = scoring.score_stochastic(vae, levels, images, 1e-9, 0, CPU, independent=alone).losses
+    losses = scoring.score(vae, images, Bernoulli(1e-9), 0, CPU, levels, independent=alone).losses
     expected = sum(stats.norm(0, sd).expect(lambda t: -special.log_expit(t)) for sd in (3, 1))
     assert losses.mean() == pytest.approx(
         expected, abs=4 * losses.std() / (600 if alone else 150) ** 0.5

@@ -14,7 +14,7 @@ from torch.distributions import Bernoulli, Normal, kl_divergence
 from gibbsvi.runs import InputError
 from vae_certificates.model import build_vae, zero_weights
 from vae_certificates.training import Job, Recipe, train, train_stack
-from vae_certificates.training.engines import choice
+from vae_certificates.training.engines.compiled.step import CompiledEngine
 from vae_certificates.training.feed import DROPOUT, LATENTS, WEIGHTS
 from vae_certificates.training.stack import Stack
 
@@ -79,7 +79,7 @@ def test_each_step_has_plain_pytorchs_gradient(bars, engine, activation, changes
         vae.load_state_dict(zero_weights(vae))
     stack = Stack([vae], [recipe], torch.from_numpy(bars))
     state, feed, layout = stack.state, stack.feed, stack.state.layout
-    assert stack.method.engine == engine
+    assert stack.engine.name == engine
     assert not state.position.any()
     centres = [p.detach().double() for p in vae.parameters()]
     log_sigmas = torch.tensor(recipe.sigma, dtype=torch.float64).log().repeat_interleave(6)
@@ -99,8 +99,8 @@ def test_each_step_has_plain_pytorchs_gradient(bars, engine, activation, changes
         expected = torch.autograd.grad(value, learnt)
         before = [moment[0].clone() for moment in state.first_moments]
         with torch.no_grad():
-            stack.step(measure=True)
-        assert float(stack.differentiate.measures[0, 0]) == pytest.approx(value.item(), rel=1e-4)
+            stack.engine.step(measure=True)
+        assert float(stack.engine.measures[0, 0]) == pytest.approx(value.item(), rel=1e-4)
         # Adam's first moment shows the gradient, even that of the compiled engine.
         for old, new, gradient in zip(before, state.first_moments, expected, strict=True):
             # A shared s sums N terms s^2/sigma^2 - 1, each of which float32 rounds by 1e-7.
@@ -147,10 +147,10 @@ def test_a_stack_joins_only_what_it_can(bars):
 
 @pytest.mark.parametrize(("activation", "recipe"), [("tanh", BASE), ("relu", AUTHORS)])
 def test_the_compiled_engine_leaves_them_to_the_fast_one(bars, activation, recipe, monkeypatch):
-    monkeypatch.setattr(choice, "_repays_compiling", lambda *_: True)
+    monkeypatch.setattr(CompiledEngine, "drawback", lambda *_: None)
     assert train(network("relu"), bars, replace(BASE, steps=0), device="cpu").method[0] == "c"
     assert train(network(activation), bars, recipe, device="cpu").method.startswith("fast")
-    with pytest.raises(InputError, match="ReLUs, per-network noise"):
+    with pytest.raises(InputError, match="ReLUs and per-network noise"):
         train(network(activation), bars, replace(recipe, engine="compiled"), device="cpu")
 
 

@@ -9,7 +9,8 @@ from torch import nn
 
 from gibbsvi.runs import InputError
 from vae_certificates.data import strokes
-from vae_certificates.model import build_vae, logit_limit
+from vae_certificates.likelihoods import Bernoulli
+from vae_certificates.model import build_vae
 from vae_certificates.training import (
     BOUND_OBJECTIVES,
     PRIOR_OBJECTIVES,
@@ -19,11 +20,10 @@ from vae_certificates.training import (
     train,
     train_stack,
 )
-from vae_certificates.training.engines.choice import choose_method
 from vae_certificates.training.engines.compiled.marginal import marginal_slopes
 from vae_certificates.training.engines.compiled.pixels import pixel_kernel
 from vae_certificates.training.feed import DROPOUT
-from vae_certificates.training.objectives import marginal_rate, training_loss
+from vae_certificates.training.objectives import marginal_rate
 from vae_certificates.training.stack import Stack
 
 BASE = Recipe(
@@ -60,7 +60,7 @@ def assert_same_step(compiled, readable):
     for stack in (compiled, readable):
         state = stack.state
         before = [tensor.clone() for tensor in state.learnt]
-        stack.step(measure=True)
+        stack.engine.step(measure=True)
         moves = [now - then for now, then in zip(state.learnt, before, strict=True)]
         results.append(
             [
@@ -72,7 +72,7 @@ def assert_same_step(compiled, readable):
     for actual, expected in zip(*results, strict=True):
         assert (actual - expected).norm() < 1e-4 * expected.norm()
     assert compiled.state.counts == readable.state.counts
-    measures = compiled.differentiate.measures, readable.differentiate.measures
+    measures = compiled.engine.measures, readable.engine.measures
     torch.testing.assert_close(*measures, rtol=2e-5, atol=0)
 
 
@@ -92,7 +92,7 @@ def test_a_prior_under_weight_noise_on_binarised_images(vae, bars):
 def test_dropout_given_the_same_masks(vae, bars, objective):
     compiled, readable = both(vae, bars, replace(BASE, objective=objective, dropout=0.3))
     masks = (compiled.feed.draw(DROPOUT, 4, 22, 24)[0] >= 0.3) / 0.7
-    layers = [m for m in readable.differentiate.vae.modules() if isinstance(m, nn.Dropout)]
+    layers = [m for m in readable.engine.vae.modules() if isinstance(m, nn.Dropout)]
     for layer, mask in zip(layers, masks, strict=True):
         layer.register_forward_hook(lambda _, args, __, mask=mask: args[0] * mask)
     assert_same_step(compiled, readable)
@@ -134,11 +134,12 @@ def test_losses_of_large_images_at_any_logit(rule):
     logits = torch.randn(4, 3300, generator=generator) * torch.tensor([[0], [1], [10], [1e4]])
     x, error = torch.rand(4, 3300, generator=generator), torch.empty(4, 3300)
     losses = torch.empty(4)
-    kernel = pixel_kernel(4, 3300, rule, logit_limit(1e-4))
+    likelihood = Bernoulli(1e-4)
+    kernel = pixel_kernel(4, 3300, rule, likelihood.limit)
     kernel(*(tensor.data_ptr() for tensor in (logits, x, error, losses)))
     exact = logits.double().requires_grad_()
-    (slopes,) = torch.autograd.grad(training_loss(exact, x.double(), 1e-4, rule).sum(), exact)
-    expected = training_loss(exact, x.double(), 1e-4, "hard").detach()
+    (slopes,) = torch.autograd.grad(likelihood.training_loss(exact, x.double(), rule).sum(), exact)
+    expected = likelihood.loss(exact, x.double()).detach()
     torch.testing.assert_close(losses.double(), expected, rtol=3e-6, atol=0)
     torch.testing.assert_close(error.double(), slopes, rtol=0, atol=3e-7)
 
@@ -191,23 +192,10 @@ def test_several_jobs_are_trained_in_turn(vae, bars):
         torch.testing.assert_close(outcome.weights, alone.weights, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("change", [{"precision": "bfloat16"}, {"batch_size": 5000}])
-def test_what_it_cannot_do_is_refused(vae, bars, change):
-    with pytest.raises(InputError, match="compiled engine runs in float32"):
-        train(vae, bars, replace(BASE, **change), device="cpu")
-
-
 @pytest.mark.parametrize(
-    ("capability", "threads", "steps", "engine"),
-    [
-        ("AVX512", 1, 5000, "compiled"),
-        ("AVX2", 1, 5000, "fast"),
-        ("AVX512", 8, 5000, "fast"),
-        ("AVX512", 1, 100, "fast"),
-    ],
+    ("change", "cause"),
+    [({"precision": "bfloat16"}, "runs in float32"), ({"batch_size": 5000}, "takes batches")],
 )
-def test_auto_compiles_where_that_is_quicker(monkeypatch, capability, threads, steps, engine):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    recipe = Recipe(steps=steps, precision="float32")
-    assert choose_method(build_vae(784), recipe, torch.device("cpu")).engine == engine
+def test_what_it_cannot_do_is_refused(vae, bars, change, cause):
+    with pytest.raises(InputError, match=f"compiled engine {cause}"):
+        train(vae, bars, replace(BASE, **change), device="cpu")

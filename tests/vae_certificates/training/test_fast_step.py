@@ -40,14 +40,14 @@ def prepared(vae, images, recipe):
 
 def assert_same_step(fast, readable, tolerance=2e-5):
     for stack in (fast, readable):
-        stack.differentiate(measure=True)
+        stack.engine.differentiate(measure=True)
     ours, theirs = (
         [*state.layout.unflatten(state.gradients[0][0]).values(), *state.gradients[1:]]
         for state in (fast.state, readable.state)
     )
     for actual, expected in zip(ours, theirs, strict=True):
         assert (actual - expected).norm() < tolerance * expected.norm()
-    measures = fast.differentiate.measures, readable.differentiate.measures
+    measures = fast.engine.measures, readable.engine.measures
     torch.testing.assert_close(*measures, rtol=tolerance, atol=0)
 
 
@@ -88,7 +88,7 @@ def test_a_prior_under_weight_noise(vae, bars):
 def test_dropout_given_the_same_masks(vae, bars, objective):
     fast, readable = both(vae, bars, replace(BASE, objective=objective, dropout=0.3))
     masks = (fast.feed.draw(DROPOUT, 4, 20, 24)[0] >= 0.3) / 0.7
-    layers = [m for m in readable.differentiate.vae.modules() if isinstance(m, nn.Dropout)]
+    layers = [m for m in readable.engine.vae.modules() if isinstance(m, nn.Dropout)]
     assert all(layer.training and layer.p == 0.3 for layer in layers)
     for layer, mask in zip(layers, masks, strict=True):
         layer.register_forward_hook(lambda _, args, __, mask=mask: args[0] * mask)
@@ -101,7 +101,7 @@ def test_the_papers_network_skips_blank_pixels(objective, blank):
     images[:: 2 if blank else 100] = 0
     fast, readable = both(build_vae(784), images, replace(BASE, objective=objective, batch_size=50))
     assert_same_step(fast, readable)
-    assert isinstance(fast.differentiate.encoder.input, Ink)
+    assert isinstance(fast.engine.encoder.input, Ink)
 
 
 @pytest.mark.parametrize("objective", ["beta-vae", "quadratic"])

@@ -24,7 +24,7 @@ from vae_certificates.training import (
     train,
     train_stack,
 )
-from vae_certificates.training.engines.choice import Method
+from vae_certificates.training.engines.autograd import AutogradEngine
 from vae_certificates.training.engines.cuda_graph import capture
 from vae_certificates.training.stack import Stack
 
@@ -43,7 +43,7 @@ BASE = Recipe(
     precision="float32",
 )
 AUTHORS = replace(BASE, objective="quadratic", posterior_noise="per-weight", attenuate="kl")
-AUTOGRAD = Method("autograd", "float32")
+AUTOGRAD = AutogradEngine, "it stands in"
 TANH = build_vae(SHAPE, hidden=24, latents=4, activation="tanh")
 
 
@@ -91,7 +91,7 @@ def test_the_step_stays_on_the_device(vae, objective, models, precision):
     with Tape():
         assert stack.run_block(0).shape == (models, 6)  # like a warm-up, this fills the pools
     with torch.no_grad(), Tape() as tape:
-        stack.step(measure=True)
+        stack.engine.step(measure=True)
     assert len(tape.calls) > 50
     for operator, *tensors in tape.calls:
         assert torch.Tag.nondeterministic_seeded not in operator.tags
@@ -117,7 +117,7 @@ def test_replaying_a_captured_step_equals_running_it(vae, bars, objective, monke
         for name, stand_in in stand_ins.items():
             patch.setattr(torch.cuda, name, stand_in)
         changing = replayed.state.changing()
-        replayed.graph = capture(lambda: replayed.step(True), changing, images.device)
+        replayed.graph = capture(lambda: replayed.engine.step(True), changing, images.device)
     torch.testing.assert_close(replayed.run_block(0), eager.run_block(0), rtol=0, atol=0)
     torch.testing.assert_close(changing, eager.state.changing(), rtol=0, atol=0)
 
@@ -127,7 +127,7 @@ def test_replaying_a_captured_step_equals_running_it(vae, bars, objective, monke
 def test_every_row_of_the_bfloat16_weights_is_aligned(models, sizes):
     vae = build_vae(sizes[0], hidden=sizes[1], latents=sizes[2])
     recipes = [Recipe(steps=1, precision="bfloat16")] * models
-    step = Stack([vae] * models, recipes, torch.zeros(5, sizes[0])).differentiate
+    step = Stack([vae] * models, recipes, torch.zeros(5, sizes[0])).engine
     views = tree_leaves([(part.layers, part.gradients) for part in (step.encoder, step.decoder)])
     assert len(views) == 24
     for view in views:
@@ -160,7 +160,7 @@ def test_a_checkpoint_moves_between_devices(bars, tmp_path, device, direction):
     recipe, options = replace(AUTHORS, dropout=0), {"shape": SHAPE, "checkpoint_seconds": 0}
     with pytest.MonkeyPatch.context() as patch:
         if device == "cpu":
-            patch.setattr("vae_certificates.training.stack.choose_method", lambda *_: AUTOGRAD)
+            patch.setattr("vae_certificates.training.stack.choose_engine", lambda *_: AUTOGRAD)
         with pytest.raises(KeyboardInterrupt):
             train(TANH, bars, recipe, device=first, checkpoint=tmp_path, progress=stop, **options)
     moved = train(TANH, bars, recipe, device=second, checkpoint=tmp_path, **options)

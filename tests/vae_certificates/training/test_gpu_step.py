@@ -32,7 +32,7 @@ def take_step(stack, step):
     stack.feed.row.copy_(stack.feed.plan(0)[step])
     state.step_size.fill_(stack.recipe.step_size(step))
     with torch.no_grad():
-        stack.step(True) if stack.graph is None else stack.graph.replay()
+        stack.engine.step(True) if stack.graph is None else stack.graph.replay()
     moves = [after - start for after, start in zip(state.learnt, before, strict=True)]
     return [
         part.to("cpu", copy=True)
@@ -70,7 +70,7 @@ def test_a_devices_steps_are_the_cpus(vae, bars, objective, precision, models, d
     tested, reference = stacks(vae, bars, recipe, device, models)
     assert (tested.graph is not None) == (device == "cuda")
     if device == "cpu":  # other kernels, which sum in another order, as a GPU's do
-        tested.differentiate = without_onednn(tested.differentiate)
+        tested.engine.differentiate = without_onednn(tested.engine.differentiate)
     assert disagreement(tested, reference) < TOLERANCE[precision]
 
 
@@ -84,13 +84,13 @@ def without_onednn(differentiate):
 
 
 def scale_a_layer(stack):
-    sound = stack.differentiate.encoder.backward
+    sound = stack.engine.encoder.backward
 
     def backward(*args, **kwargs):
         sound(*args, **kwargs)
-        stack.differentiate.encoder.gradients[1][0].mul_(1.03)
+        stack.engine.encoder.gradients[1][0].mul_(1.03)
 
-    stack.differentiate.encoder.backward = backward
+    stack.engine.encoder.backward = backward
 
 
 def keep_the_first_batch(stack):
@@ -102,8 +102,8 @@ FAULTS = {
     "one layer's gradient is 3% too large": scale_a_layer,
     "the batch is stale": keep_the_first_batch,
     "the step size is stale": lambda s: setattr(s, "recipe", replace(s.recipe, decay="constant")),
-    "the KL does not pull": lambda stack: stack.differentiate.stiffness.zero_(),
-    "dropout has no gain": lambda stack: stack.differentiate.drop_gain.fill_(1),
+    "the KL does not pull": lambda stack: stack.state.stiffness.zero_(),
+    "dropout has no gain": lambda stack: stack.engine.drop_gain.fill_(1),
     "one model has another's n": lambda stack: stack.state.n[1].mul_(2),
 }
 

@@ -1,21 +1,18 @@
 import math
 
-import numpy as np
 import pytest
 import torch
-from scipy.special import expit
 from torch import nn
 from torch.distributions import Normal, kl_divergence
 
 from gibbsvi.runs import InputError
 from vae_certificates.devices import choose_device, lasting_copy
+from vae_certificates.likelihoods import Bernoulli
 from vae_certificates.model import (
     VAE,
     build_vae,
-    clamped_loss,
     clamped_normal_weights,
     latent_size,
-    loss_range,
     rate,
     zero_weights,
 )
@@ -24,20 +21,6 @@ from vae_certificates.model import (
 def test_the_default_network_is_the_papers():
     matrices = [tuple(p.shape) for p in build_vae((28, 28)).parameters() if p.ndim == 2]
     assert matrices == [(400, 784), (400, 400), (100, 400), (400, 50), (400, 400), (784, 400)]
-
-
-def test_clamped_loss_clamps_the_probabilities():
-    rng = np.random.default_rng(0)
-    logits, x = rng.normal(scale=6, size=(7, 40)), rng.random((7, 40))
-    p = expit(logits).clip(0.01, 0.99)
-    expected = -(x * np.log(p) + (1 - x) * np.log(1 - p)).sum(1)
-    np.testing.assert_allclose(clamped_loss(torch.tensor(logits), torch.tensor(x), 0.01), expected)
-
-
-def test_the_worst_reconstruction_costs_the_loss_range():
-    assert loss_range(784) == pytest.approx(4153.8808, abs=1e-4)
-    worst = torch.full((1, 784), -math.inf, dtype=torch.float64)
-    assert float(clamped_loss(worst, torch.ones(1, 784))) == pytest.approx(loss_range(784))
 
 
 def test_rate_is_the_kl_to_the_standard_normal():
@@ -50,7 +33,7 @@ def test_rate_is_the_kl_to_the_standard_normal():
 @pytest.mark.parametrize("shape", [(28, 28), (1, 1), (5, 11), (3, 9, 6)])
 def test_any_image_size(architecture, shape):
     vae = build_vae(shape, architecture, hidden=8, latents=2)
-    assert latent_size(vae, math.prod(shape)) == 2
+    assert latent_size(vae, math.prod(shape), Bernoulli()) == 2
 
 
 def test_the_convolutions_see_channels_first():
@@ -96,7 +79,7 @@ def test_networks_that_break_the_contract_are_named(vae):
     ]
     for network, message in cases:
         with pytest.raises(InputError, match=message):
-            latent_size(network, 30)
+            latent_size(network, 30, Bernoulli())
     with pytest.raises(InputError, match="instance"):
         VAE(nn.Linear, vae.decoder)
     with pytest.raises(InputError, match="height, width"):
@@ -136,6 +119,6 @@ def test_a_network_is_probed_on_the_device_that_it_will_run_on(vae):
 
     for part in (vae.encoder, vae.decoder):
         part.register_forward_pre_hook(refuse_the_cpu)
-    assert latent_size(vae, 30, torch.device("meta")) == 4
+    assert latent_size(vae, 30, Bernoulli(), torch.device("meta")) == 4
     with pytest.raises(InputError, match="needs its own device"):
-        latent_size(vae, 30)
+        latent_size(vae, 30, Bernoulli())

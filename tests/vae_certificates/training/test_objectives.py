@@ -1,7 +1,6 @@
 """Each objective against its formula, written again in NumPy from the paper."""
 
 import itertools
-import math
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from scipy import integrate, special, stats
 
 from vae_certificates.training import BOUND_OBJECTIVES, PRIOR_OBJECTIVES, Recipe
 from vae_certificates.training.feed import LATENTS, WEIGHTS
-from vae_certificates.training.objectives import bound_objective, marginal_rate, training_loss
+from vae_certificates.training.objectives import bound_objective, marginal_rate
 from vae_certificates.training.stack import Stack
 
 N, DELTA, BETA, P_MIN, ATTENUATION = 900, 0.025, 0.3, 0.01, 0.2
@@ -88,10 +87,10 @@ def test_the_step_has_the_formulas_value_and_gradient(name, confident_vae, bars)
         )
 
     learnt = [tensor[0] for tensor in state.learnt]
-    value = stack.differentiate.objective(*learnt, measure=False)
+    value = stack.engine.objective(*learnt, measure=False)
     assert float(value) == pytest.approx(expected(0.0, 0.0), rel=1e-5)
 
-    stack.differentiate(measure=False)
+    stack.engine.differentiate(measure=False)
     h = 1e-7
     for direction in rng.normal(size=(3, state.layout.size)):
         slope = (expected(h * direction, 0) - expected(-h * direction, 0)) / (2 * h)
@@ -121,16 +120,6 @@ def test_batches_estimate_the_aggregate_density_without_bias():
     ratios = [marginal_rate(z[b], mean[b], log_sd[b], 6)[0].exp() for b in batches]
     expected = stats.norm.pdf(z[0], mean, log_sd.exp()).mean() / stats.norm.pdf(z[0, 0])
     assert np.mean(ratios) == pytest.approx(expected)
-
-
-def test_only_the_leaky_clamp_corrects_a_confidently_wrong_pixel():
-    x = torch.tensor([[1.0, 0.0, 1.0, 0.0, 1.0]])
-    logits = torch.tensor([[-9.0, 9.0, 9.0, -9.0, 0.0]], requires_grad=True)
-    expected = {"hard": [0, 0, 0, 0, -0.5], "leaky": [-0.995, 0.995, 0, 0, -0.5]}
-    for clamp, gradient in expected.items():
-        loss = training_loss(logits, x, 0.005, clamp)
-        assert loss.item() == pytest.approx(-math.log(0.005**2 * 0.995**2 * 0.5))
-        assert torch.autograd.grad(loss, logits)[0][0].tolist() == pytest.approx(gradient)
 
 
 def test_the_product_objective_survives_an_image_at_the_largest_loss():

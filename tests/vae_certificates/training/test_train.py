@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from gibbsvi.runs import InputError
-from vae_certificates.model import VAE, GaussianEncoder, build_vae, clamped_loss, zero_weights
+from vae_certificates.likelihoods import Bernoulli
+from vae_certificates.model import VAE, GaussianEncoder, build_vae, zero_weights
 from vae_certificates.training import Recipe, train
 
 PRIOR = Recipe(steps=300, batch_size=32, beta=0.1, learning_rate=0.01)
@@ -31,7 +32,7 @@ def loss_of(vae, weights, images):
     with torch.no_grad():
         mean, log_sd = vae.encoder(x)
         noise = torch.randn(mean.shape, generator=torch.Generator().manual_seed(0))
-        return float(clamped_loss(vae.decoder(mean + log_sd.exp() * noise), x).mean())
+        return float(Bernoulli().loss(vae.decoder(mean + log_sd.exp() * noise), x).mean())
 
 
 @pytest.mark.parametrize("network", ["mlp", "conv", "own"])

@@ -8,17 +8,9 @@ from typing import Any
 from torch import nn
 
 from gibbsvi.runs import InputError, derive_seed, load_object
-from vae_certificates.certification.own.copying import private_copy
 from vae_certificates.certification.own.spread import join
 from vae_certificates.devices import CPU, own_random_state
-from vae_certificates.model import VAE, latent_size
-
-
-def load_model(model: Any, base: Path, spread: str, pixels: int) -> VAE:
-    """A private copy, on the CPU and in evaluation mode, of the modules that `model` names."""
-    vae = private_copy(as_vae(find_model(model, base, 0), spread))
-    latent_size(vae, pixels)
-    return vae
+from vae_certificates.model import VAE
 
 
 def find_model(model: Any, base: Path, seed: int) -> Any:

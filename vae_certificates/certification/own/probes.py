@@ -16,6 +16,7 @@ from gibbsvi.runs.memory import out_of_memory
 from vae_certificates.certification.own.copying import copy_without_caches, private_copy
 from vae_certificates.certification.precision import full_precision
 from vae_certificates.devices import CPU, own_random_state
+from vae_certificates.likelihoods import Likelihood
 from vae_certificates.model import VAE
 
 _PROBES = 8
@@ -89,7 +90,9 @@ def _agree(values: Tensor, reference: Tensor, tolerance: float) -> bool:
     return torch.allclose(values, reference, rtol=0, atol=tolerance * scale)
 
 
-def check_outputs(vae: VAE, spread: str, images: np.ndarray, device: torch.device) -> None:
+def check_outputs(
+    vae: VAE, spread: str, likelihood: Likelihood, images: np.ndarray, device: torch.device
+) -> None:
     """Refuse outputs that cannot be what they are taken for."""
     with _trying(vae, images, device) as (probe, x, noise):
         lowest = probe.encoder(x)[1].min().item()
@@ -99,11 +102,8 @@ def check_outputs(vae: VAE, spread: str, images: np.ndarray, device: torch.devic
             f'spread = "{spread}", but the encoder\'s second output can be negative '
             f'({lowest:.3g}). Is it "log-{spread}"?'
         )
-    if 0 <= outputs.min() < outputs.max() <= 1:  # for wild codes, logits would not
-        raise InputError(
-            "The decoder's outputs all lie in [0, 1], like probabilities. It must return "
-            "logits: leave out its final sigmoid."
-        )
+    if fault := likelihood.misreading(outputs):
+        raise InputError(fault)
 
 
 def check_caches(original: VAE, images: np.ndarray, device: torch.device) -> None:
@@ -137,7 +137,7 @@ def weights_used_from_outside(vae: VAE, images: np.ndarray, device: torch.device
     return [name for name, value in named if any(torch.equal(value, each) for each in outside)]
 
 
-def bypassed_methods(whole: object, images: np.ndarray) -> list[str]:
+def bypassed_methods(whole: object, likelihood: Likelihood, images: np.ndarray) -> list[str]:
     """Doubts on a module whose `encode` or `decode` does more than call the part that is certified.
 
     A method that fails on these inputs, or samples, cannot be compared and raises none.
@@ -150,7 +150,7 @@ def bypassed_methods(whole: object, images: np.ndarray) -> list[str]:
         x = torch.tensor(images[np.arange(_PROBES) % len(images)])
         mean = probe.encoder(x.clone())[0]
         logits = probe.decoder(mean.clone())
-        checks = {"encode": (x, [mean]), "decode": (mean, [logits, logits.sigmoid()])}
+        checks = {"encode": (x, [mean]), "decode": (mean, [logits, likelihood.mean(logits)])}
         for name, (given, accepted) in checks.items():
             with suppress(Exception):
                 calls = (getattr(probe, name)(given.clone()) for _ in range(2))

@@ -1,6 +1,6 @@
-"""The training step as its formulas read, for any encoder and decoder.
+"""The training step as its formulas read, for any encoder, decoder and likelihood.
 
-This is the definition of a step. The fast step is tested against it.
+This is the definition of a step. The other engines are tested against it.
 """
 
 from __future__ import annotations
@@ -13,22 +13,22 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from vae_certificates.model import VAE, clamped_loss, latent_size, loss_range, rate
+from vae_certificates.model import VAE, latent_size, rate
+from vae_certificates.training.engines.engine import Engine
 from vae_certificates.training.feed import LATENTS, WEIGHTS, Feed
-from vae_certificates.training.objectives import bound_objective, marginal_rate, training_loss
+from vae_certificates.training.objectives import bound_objective, marginal_rate
+from vae_certificates.training.recipe import Recipe
 from vae_certificates.training.state import State
 
 DROPOUT_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
-MEASURES = ("objective", "loss", "rate", "kl", "s_encoder", "s_decoder")
 
 
-class AutogradStep:
-    """Fills the gradients of a stack of one model, and its `measures` (1, len(MEASURES))."""
+class AutogradEngine(Engine):
+    name = "autograd"
 
     def __init__(self, vae: VAE, state: State, feed: Feed) -> None:
-        self.state, self.feed, self.recipe = state, feed, state.recipe
-        self.latents = latent_size(vae, feed.pixels, feed.device)
-        self.measures = state.position.new_zeros(1, len(MEASURES))
+        super().__init__(vae, state, feed)
+        self.latents = latent_size(vae, feed.pixels, self.likelihood, feed.device)
         # A posterior trains the network that will be certified, which is in evaluation mode. So
         # batch statistics, for which the KL does not pay, never see the bound set.
         self.vae = copy.deepcopy(vae).to(feed.device).train(not self.recipe.trains_bound)
@@ -42,7 +42,14 @@ class AutogradStep:
         self.any_frozen = not all(parameter.requires_grad for parameter in vae.parameters())
         self.recurrent = any(isinstance(layer, nn.RNNBase) for layer in vae.modules())
 
-    def __call__(self, measure: bool) -> None:
+    @staticmethod
+    def obstacle(vae: VAE, recipe: Recipe, device: torch.device) -> str | None:
+        return "has no bfloat16" if recipe.precision == "bfloat16" else None
+
+    def buffers(self) -> dict[str, Tensor]:
+        return dict(self.vae.named_buffers())
+
+    def differentiate(self, measure: bool) -> None:
         learnt = [tensor[0].detach().requires_grad_() for tensor in self.state.learnt]
         with torch.enable_grad(), _without_cudnn() if self.recurrent else nullcontext():
             gradients = torch.autograd.grad(self.objective(*learnt, measure=measure), learnt)
@@ -69,7 +76,7 @@ class AutogradStep:
         x, latent_noise = feed.x()[0], feed.draw(LATENTS, feed.batch, self.latents)[0]
         parameters = state.layout.unflatten(weights)
         logits, mean, log_sd, z = functional_call(self.vae, parameters, (x, latent_noise))
-        losses = training_loss(logits, x, recipe.p_min, recipe.clamp_rule)
+        losses = self.likelihood.training_loss(logits, x, recipe.clamp_rule)
 
         if rho is None:
             marginal = recipe.objective == "marginal-kl"
@@ -79,15 +86,14 @@ class AutogradStep:
         else:
             terms = state.sums(position.square()), state.noise_price(rho)
             kl, attenuated = state.kl(*terms), state.attenuated_kl(*terms)[0]
-            scale = loss_range(feed.pixels, recipe.p_min)
-            objective = scale * bound_objective(
-                recipe.objective, losses / scale, attenuated, state.n[0], state.delta[0]
+            objective = self.scale * bound_objective(
+                recipe.objective, losses / self.scale, attenuated, state.n[0], state.delta[0]
             )
 
         if measure:
             with torch.no_grad():
-                loss = clamped_loss(logits, x, recipe.p_min).mean()
-                shown = objective + (loss - losses.mean())  # curves show the clamped loss
+                loss = self.likelihood.loss(logits, x).mean()
+                shown = objective + (loss - losses.mean())  # curves show the certified loss
                 values = [shown, loss, rate(mean, log_sd).mean(), kl.sum(), *state.noise()[0]]
                 self.measures.copy_(torch.stack(values))
         return objective

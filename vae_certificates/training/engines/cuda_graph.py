@@ -2,7 +2,7 @@
 
 This follows "Whole-network capture" in PyTorch's notes on CUDA semantics. The step must read its
 inputs from tensors that are overwritten in place, draw no random numbers, read nothing back and
-take no decision that depends on a value. tests/training/test_gpu.py checks that.
+take no decision that depends on a value. The tests check that without a GPU.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The step of `autograd_step.py` for a stack of built-in perceptrons, differentiated by hand.
+"""The step of `autograd.py` for a stack of built-in perceptrons, differentiated by hand.
 
 Everything as large as the weights is done in place, on flat buffers, in few passes. Only the
 marginal KL is left to autograd. On a GPU the step reads nothing back, so it can be captured.
@@ -8,37 +8,50 @@ Shapes: G models, N weights, B images, D pixels, L latents. Pairs are (encoder, 
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from vae_certificates.model import logit_limit, loss_range, rate
-from vae_certificates.training.engines.autograd import MEASURES
+from vae_certificates.devices import has_bfloat16
+from vae_certificates.model import VAE, rate
+from vae_certificates.training.engines.engine import Engine
 from vae_certificates.training.engines.perceptron import (
     BatchedPerceptron,
     Dropout,
-    Sizes,
     aligned_like,
     blocks,
+    perceptron_sizes,
+    sizes_of,
     sparse_if_quicker,
 )
 from vae_certificates.training.engines.weight_noise import NoiseOfEachWeight, SharedNoise, dots
 from vae_certificates.training.feed import DROPOUT, LATENTS, WEIGHTS, Feed
 from vae_certificates.training.objectives import LARGEST_LOSS, bound_objective, marginal_rate
+from vae_certificates.training.recipe import Recipe
 from vae_certificates.training.state import State
 
-SATURATED = 30.0  # beyond this logit the sigmoid is flat to 1e-13, and would later be denormal
+
+def perceptron_obstacle(vae: VAE) -> str | None:
+    return None if perceptron_sizes(vae) else "trains only the built-in 'mlp' network, unmodified"
 
 
-class FastStep:
-    """Fills the gradients of a stack, and its `measures` (G, len(MEASURES)).
+def precision_for(recipe: Recipe, device: torch.device) -> str:
+    """That of the matrix products. Weights, losses and the optimiser stay in float32."""
+    if recipe.precision != "auto":
+        return recipe.precision
+    return "bfloat16" if has_bfloat16(device) else "float32"
 
-    The matrix products are in `dtype`. Weights, losses and the optimiser stay in float32.
-    """
 
-    def __init__(self, sizes: Sizes, state: State, feed: Feed, dtype: torch.dtype) -> None:
-        self.sizes, self.state, self.feed, self.recipe = sizes, state, feed, state.recipe
-        self.dtype = dtype
-        self.measures = state.position.new_zeros(len(state.position), len(MEASURES))
+class FastEngine(Engine):
+    name, batched = "fast", True
+    likelihood: Any  # one with `slopes`
+
+    def __init__(self, vae: VAE, state: State, feed: Feed) -> None:
+        super().__init__(vae, state, feed)
+        self.precision = precision_for(self.recipe, feed.device)
+        self.sizes = sizes = sizes_of(vae)
+        self.dtype = dtype = getattr(torch, self.precision)
         # `drawn` is this step's weights, and `narrow` their layers in a lower precision, if any.
         # Weights that last only one step share memory with their gradient, which spares the cache.
         self.drawn = state.gradients[0] if self.recipe.noisy else state.position
@@ -54,10 +67,14 @@ class FastStep:
         self.losses = state.position.new_zeros(len(state.position), feed.batch)
         self.pixel_buffers = state.position.new_empty(3, *self.losses.shape, sizes.pixels).unbind()
         self.positions, self.gradients = self._pair(state.position), self._pair(state.gradients[0])
-        self.scale = loss_range(sizes.pixels, self.recipe.p_min)
-        self.stiffness = state.attenuation / state.sigma.square()
 
-    def __call__(self, measure: bool) -> None:
+    @staticmethod
+    def obstacle(vae: VAE, recipe: Recipe, device: torch.device) -> str | None:
+        if "slopes" not in vars(type(recipe.make_likelihood())):  # inherited ones are another's
+            return f"has no hand-written derivative of the likelihood {recipe.likelihood!r}"
+        return perceptron_obstacle(vae)
+
+    def differentiate(self, measure: bool) -> None:
         state, feed, bound = self.state, self.feed, self.recipe.trains_bound
         x = feed.x()
         self._draw_weights()
@@ -69,7 +86,9 @@ class FastStep:
         z = mean + spread
         logits = self.decoder.forward(z.to(self.dtype), decoder_dropout).float()
 
-        error, losses = self._errors(logits, x, with_losses=bound or measure)
+        losses, clamp = self.losses, self.recipe.clamp_rule
+        wanted = losses if bound or measure else None
+        error = self.likelihood.slopes(logits, x, clamp, self.pixel_buffers, wanted)
         terms = marginal = None
         if bound:
             terms = dots(self.positions, self.positions), self.noise.price()
@@ -117,28 +136,6 @@ class FastStep:
         uniforms = self.feed.draw(DROPOUT, 2, 2, self.feed.batch, self.sizes.hidden)
         return [Dropout(part, self.drop_rate, self.drop_gain) for part in uniforms.unbind(1)]
 
-    def _errors(self, logits: Tensor, x: Tensor, with_losses: bool) -> tuple[Tensor, Tensor]:
-        """d(loss)/d(logits), (G, B, D), and the clamped losses, (G, B), renewed if asked for.
-
-        With p = sigmoid(logit), a pixel's loss is (1 - x) logit - log p. Its derivative is p - x,
-        or zero where the clamp stops it.
-        """
-        rule, limit = self.recipe.clamp_rule, logit_limit(self.recipe.p_min)
-        edge, p, scratch = self.pixel_buffers
-        if with_losses or rule != "none":
-            torch.sigmoid(torch.clamp(logits, -limit, limit, out=edge), out=p)
-        if with_losses:
-            torch.sub(edge, torch.log(p, out=scratch), out=scratch).addcmul_(edge, x, value=-1)
-            torch.sum(scratch, dim=-1, out=self.losses)
-        if rule == "none":
-            torch.clamp(logits, -SATURATED, SATURATED, out=p).sigmoid_()
-        error = p.sub_(x)
-        if rule == "hard":
-            error.mul_(edge.eq_(logits))
-        elif rule == "leaky":
-            error.mul_(edge.sub_(logits).mul_(error).le_(0))
-        return error, self.losses
-
     def _code_gradient(
         self, d_z: Tensor, z: Tensor, mean: Tensor, log_sd: Tensor, spread: Tensor
     ) -> tuple[Tensor, Tensor | None]:
@@ -159,7 +156,7 @@ class FastStep:
     def _add_weight_terms(self, d_kl: Tensor) -> None:
         """Set the noise's gradient, then add the pull attenuation (mu - w0)/sigma^2 to mu's."""
         self.noise.differentiate(d_kl * self.state.noise_attenuation)
-        pull = d_kl * self.stiffness
+        pull = d_kl * self.state.stiffness
         for part, gradient in enumerate(self.gradients):
             gradient.addcmul_(self.positions[part], pull[:, part, None])
 

@@ -39,6 +39,13 @@ class Sizes(NamedTuple):
         return (self.pixels, *middle, 2 * self.latents), (self.latents, *middle, self.pixels)
 
 
+def sizes_of(vae: VAE) -> Sizes:
+    """Those of a network that has the layers of an "mlp"."""
+    first, _, third, *_ = (m.weight.shape for m in vae.modules() if isinstance(m, nn.Linear))
+    activation = LAYERS[tuple(map(type, vae.decoder._modules.values()))]
+    return Sizes(first[1], first[0], third[0] // 2, activation)
+
+
 def perceptron_sizes(vae: VAE) -> Sizes | None:
     """The sizes of a network that `build_vae` made as "mlp"; None for any other, or if altered."""
     if type(vae) is not VAE or type(vae.encoder) is not GaussianEncoder:
@@ -49,8 +56,7 @@ def perceptron_sizes(vae: VAE) -> Sizes | None:
     )
     if first is None or first != second or any(is_altered(module) for module in vae.modules()):
         return None
-    matrices = [layer.weight for layer in vae.modules() if isinstance(layer, nn.Linear)]
-    sizes = Sizes(matrices[0].shape[1], matrices[0].shape[0], matrices[2].shape[0] // 2, first)
+    sizes = sizes_of(vae)
     expected = [
         shape
         for widths in sizes.widths

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 
+from vae_certificates.likelihoods import SATURATED
 from vae_certificates.training.engines.compiled.writer import LANES, Value, Writer
-from vae_certificates.training.engines.fast import SATURATED
 
 FACTORS = 100  # each is at most 2, so float32 holds the product of this many
 
 
 @cache
 def pixel_kernel(batch: int, pixels: int, rule: str, limit: float) -> Callable[..., None]:
-    """kernel(logits, x, error, losses), with the results of `FastStep._errors`.
+    """kernel(logits, x, error, losses), with the results of `Bernoulli.slopes`.
 
     A pixel's loss at logit t is max(t, 0) - x t + log(1 + exp(-|t|)). One log serves the product
     of many pixels' factors.

@@ -1,4 +1,4 @@
-"""The step of `fast_step.py` and Adam's update, for one model, around the kernels.
+"""The step of `fast.py` and Adam's update, for one model, around the kernels.
 
 What is left between the kernels is small, so it is in NumPy, whose calls cost less than PyTorch's.
 
@@ -12,25 +12,39 @@ import math
 import numpy as np
 import torch
 
-from vae_certificates.model import logit_limit, loss_range, rate
-from vae_certificates.training.engines.autograd import MEASURES
+from vae_certificates.likelihoods import Bernoulli
+from vae_certificates.model import VAE, rate
 from vae_certificates.training.engines.compiled import layer
 from vae_certificates.training.engines.compiled.marginal import marginal_slopes
 from vae_certificates.training.engines.compiled.network import CompiledPerceptron
 from vae_certificates.training.engines.compiled.pixels import pixel_kernel
-from vae_certificates.training.engines.fast import bound_slopes, measure_step
-from vae_certificates.training.engines.perceptron import SPARSE_DENSITY, Sizes
+from vae_certificates.training.engines.engine import Engine
+from vae_certificates.training.engines.fast import (
+    bound_slopes,
+    measure_step,
+    perceptron_obstacle,
+    precision_for,
+)
+from vae_certificates.training.engines.perceptron import SPARSE_DENSITY, sizes_of
 from vae_certificates.training.feed import DROPOUT, LATENTS, WEIGHTS, Feed
+from vae_certificates.training.recipe import Recipe
 from vae_certificates.training.state import ADAM_DECAYS, ADAM_EPSILON, State
 
+WIDEST = 2048  # the code of a compiled layer grows with its width
+COMPILED_WORK = 4e8  # steps times weights of the encoder: about 1,000 steps at the paper's sizes
+COMPILED_THREADS = 2  # with two, the fast engine has nearly caught up
+COMPILED_BATCH = 256  # a cautious limit: the kernels are tuned, and timed, at 100
 
-class CompiledStep:
-    """Takes a whole step, Adam's included, and fills `measures` (1, len(MEASURES))."""
 
-    def __init__(self, sizes: Sizes, state: State, feed: Feed) -> None:
-        self.sizes, self.state, self.feed, self.recipe = sizes, state, feed, state.recipe
+class CompiledEngine(Engine):
+    """Its kernels take Adam's step too, so it never stores a gradient."""
+
+    name = "compiled"
+
+    def __init__(self, vae: VAE, state: State, feed: Feed) -> None:
+        super().__init__(vae, state, feed)
+        self.sizes = sizes = sizes_of(vae)
         recipe = self.recipe
-        self.measures = state.position.new_zeros(1, len(MEASURES))
         self.losses = state.position.new_zeros(1, feed.batch)
         self.scalars = np.zeros((2, len(layer.SCALARS)), np.float32)
         self.scalars[:, layer.DROP_RATE] = recipe.dropout
@@ -40,13 +54,40 @@ class CompiledStep:
             CompiledPerceptron(sizes.widths[part], state, part, self.scalars[part], sparse)
             for part, sparse in enumerate((feed.ink() < SPARSE_DENSITY, False))
         )
-        limit = logit_limit(recipe.p_min)
+        limit = Bernoulli(recipe.p_min).limit
         self.score = pixel_kernel(feed.batch, sizes.pixels, recipe.clamp_rule, limit)
-        self.scale = loss_range(sizes.pixels, recipe.p_min)
-        self.stiffness = (state.attenuation / state.sigma.square()).numpy()[0]
+        self.stiffness = state.stiffness.numpy()[0]
+
+    @staticmethod
+    def obstacle(vae: VAE, recipe: Recipe, device: torch.device) -> str | None:
+        if recipe.likelihood != Bernoulli.name:
+            return "has a kernel for the Bernoulli likelihood alone"
+        if other_network := perceptron_obstacle(vae):
+            return other_network
+        sizes = sizes_of(vae)
+        if device.type != "cpu" or recipe.precision == "bfloat16":
+            return "runs in float32, on the CPU"
+        if sizes.activation != "relu" or recipe.per_weight:
+            return "trains only with ReLUs and per-network noise"
+        if max(*sizes.widths[0], recipe.batch_size) > WIDEST:
+            return f"takes batches and layers of at most {WIDEST:,}"
+        return None
+
+    @staticmethod
+    def drawback(vae: VAE, recipe: Recipe, device: torch.device) -> str | None:
+        sizes = sizes_of(vae)
+        if precision_for(recipe, device) == "bfloat16":
+            return "would not use this CPU's bfloat16"
+        if torch.backends.cpu.get_cpu_capability() != "AVX512":
+            return "is tuned for AVX-512, which this CPU lacks"
+        if recipe.batch_size > COMPILED_BATCH or torch.get_num_threads() > COMPILED_THREADS:
+            return f"gains only up to {COMPILED_THREADS} threads and batches of {COMPILED_BATCH}"
+        if recipe.steps * sizes.hidden * (sizes.pixels + sizes.hidden) < COMPILED_WORK:
+            return "would not repay its seconds of compiling in so short a training"
+        return None
 
     @np.errstate(all="ignore")  # a divergence is found, and reported, after the block
-    def __call__(self, measure: bool) -> None:
+    def step(self, measure: bool) -> None:
         state, feed, recipe, latents = self.state, self.feed, self.recipe, self.sizes.latents
         self._set_scalars()
         draws = feed.draw(WEIGHTS, state.layout.size) if recipe.noisy else state.position

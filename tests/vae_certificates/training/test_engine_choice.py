@@ -1,0 +1,70 @@
+"""Which engine takes a training, and that the user is told which and why."""
+
+import ast
+from pathlib import Path
+
+import pytest
+import torch
+
+import vae_certificates
+from gibbsvi.runs import InputError
+from vae_certificates.model import build_vae
+from vae_certificates.training import Recipe
+from vae_certificates.training.engines import fast
+from vae_certificates.training.engines.choice import ENGINES, choose_engine
+
+CPU = torch.device("cpu")
+NAMES = [engine.name for engine in ENGINES]
+
+
+@pytest.mark.parametrize(
+    ("machine", "changes", "name", "reason"),
+    [
+        ({}, {}, "compiled", "it is the quickest"),
+        ({"capability": "AVX2"}, {}, "fast", "AVX-512"),
+        ({"threads": 8}, {}, "fast", "2 threads"),
+        ({"bfloat16": True}, {}, "fast", "bfloat16"),
+        ({"bfloat16": True}, {"precision": "float32"}, "compiled", "it is the quickest"),
+        ({"bfloat16": True, "threads": 8}, {"engine": "compiled"}, "compiled", "it was asked for"),
+        ({}, {"steps": 100}, "fast", "so short a training"),
+        ({}, {"batch_size": 500}, "fast", "batches of 256"),
+        ({}, {"engine": "autograd"}, "autograd", "it was asked for"),
+    ],
+)
+def test_auto_compiles_where_that_is_quicker(monkeypatch, machine, changes, name, reason):
+    machine = {"capability": "AVX512", "threads": 1, "bfloat16": False} | machine
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: machine["capability"])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: machine["threads"])
+    monkeypatch.setattr(fast, "has_bfloat16", lambda _: machine["bfloat16"])
+    engine, why = choose_engine(build_vae(784), Recipe(**{"steps": 5000} | changes), CPU)
+    assert engine.name == name
+    assert reason in why
+
+
+def test_what_no_engine_can_do_is_refused_with_each_ones_cause(own_vae):
+    with pytest.raises(InputError, match="fast engine trains only .* autograd engine has no bfl"):
+        choose_engine(own_vae, Recipe(precision="bfloat16"), CPU)
+
+
+def test_a_recipe_can_name_each_engine_and_no_other():
+    with pytest.raises(InputError, match=f"Choose from: auto, {', '.join(NAMES)}\\.$"):
+        Recipe(engine="?")
+
+
+def test_no_code_compares_anything_with_an_engines_name():
+    for path in Path(vae_certificates.__file__).parent.rglob("*.py"):
+        tests = (n for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.Compare))
+        values = [n.value for test in tests for n in ast.walk(test) if isinstance(n, ast.Constant)]
+        assert not set(values) & set(NAMES), path
+
+
+@pytest.mark.filterwarnings("ignore:.*above the loss of the constant decoder")
+def test_a_run_says_and_records_which_engine_it_chose_and_why(run_tiny, capsys):
+    results = run_tiny(architecture="conv", prior_steps=2, posterior_steps=0)
+    values = results.models[0].records["prior"].values
+    assert values["method"].startswith("autograd engine")
+    assert "the fast engine trains only the built-in 'mlp'" in values["engine_reason"]
+    assert f"{values['method']}, since {values['engine_reason']}" in capsys.readouterr().err
+    assert "the fast engine trains only" in (results.store.folder / "report.html").read_text(
+        "utf-8"
+    )

@@ -1,0 +1,179 @@
+"""The likelihood p(x|z): what a decoder's outputs mean, and what an image's loss is under them.
+
+A PAC-Bayes bound needs a loss in a known range [0, C], and -log p(x|z) has none. So a likelihood
+states a bounded loss together with its C. Training, scoring, the certificate, its yardstick and
+`verify` all ask this one object. To add one, subclass `Likelihood` and call `register_likelihood`.
+
+Settings are checked against this module, so it imports PyTorch only when it computes.
+
+Shapes: B images, D pixels.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from gibbsvi.runs import InputError, code_digest
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+__all__ = ["Bernoulli", "Likelihood", "register_likelihood"]
+
+P_MIN = 0.005
+SATURATED = 30.0  # beyond this logit the sigmoid is flat to 1e-13, and would later be denormal
+
+
+class Likelihood(ABC):
+    """Reads a decoder's `outputs`, (B, `outputs_per_pixel` * D), against images x in [0, 1]."""
+
+    name: ClassVar[str]  # the value of the setting `likelihood`
+    outputs_per_pixel: ClassVar[int] = 1
+
+    def __init__(self, p_min: float = P_MIN) -> None:
+        self.p_min = p_min
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, x: Tensor) -> Tensor:
+        """The loss that is certified, (B,), in nats. Each image's depends on its own row alone."""
+
+    @abstractmethod
+    def loss_range(self, pixels: int) -> float:
+        """C: whatever the outputs, the loss of an image with this many pixels lies in [0, C]."""
+
+    @abstractmethod
+    def mean(self, outputs: Tensor) -> Tensor:
+        """The images that these outputs stand for, (B, D), in [0, 1]."""
+
+    @abstractmethod
+    def constant_loss(self, images: np.ndarray) -> float:
+        """The mean loss on `images` of the best decoder that ignores its input."""
+
+    def training_loss(self, outputs: Tensor, x: Tensor, clamp: str) -> Tensor:
+        """What training differentiates. Unless `clamp` is "none", it has the value of `loss`."""
+        return self.loss(outputs, x)
+
+    def misreading(self, outputs: Tensor) -> str | None:
+        """Why a user's decoder, which gave `outputs` for wild codes, cannot be one for this."""
+        return None
+
+    @cached_property
+    def code(self) -> dict[str, str]:
+        """What results are stored under, beside the name, so that edited code never finds them."""
+        return {} if self.name in _BUILT_IN else {"likelihood_digest": code_digest(type(self))}
+
+
+class Bernoulli(Likelihood):
+    """A logit for each pixel. Its probability p is clamped to [p_min, 1 - p_min], as in the paper.
+
+    The loss is -sum_j [x_j log p_j + (1 - x_j) log(1 - p_j)], so C = D log(1/p_min).
+    """
+
+    name = "bernoulli"
+
+    @property
+    def limit(self) -> float:
+        """Clamping a probability is clamping its logit to +- this."""
+        return math.log1p(-self.p_min) - math.log(self.p_min)
+
+    def loss(self, outputs: Tensor, x: Tensor) -> Tensor:
+        return _cross_entropy(outputs.clamp(-self.limit, self.limit), x)
+
+    def loss_range(self, pixels: int) -> float:
+        return -pixels * math.log(self.p_min)
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid()
+
+    def constant_loss(self, images: np.ndarray) -> float:
+        ink = images.mean(axis=0, dtype=np.float64)
+        p = ink.clip(self.p_min, 1 - self.p_min)
+        return float(-np.sum(ink * np.log(p) + (1 - ink) * np.log1p(-p)))
+
+    def training_loss(self, outputs: Tensor, x: Tensor, clamp: str) -> Tensor:
+        """The plain cross-entropy for "none", and the clamped loss for "hard". That has no gradient
+        outside the clamp, so a pixel that is confidently wrong is never corrected. "leaky" gives
+        such a pixel the gradient that it would have at the clamp's edge."""
+        if clamp == "none":
+            return _cross_entropy(outputs, x)
+        if clamp == "hard":
+            return self.loss(outputs, x)
+        edge = outputs.detach().clamp(-self.limit, self.limit)
+        live = (edge.sigmoid() - x) * (outputs.detach() - edge) >= 0
+        return _cross_entropy(edge + live * (outputs - outputs.detach()), x)
+
+    def slopes(
+        self, outputs: Tensor, x: Tensor, clamp: str, spare: Sequence[Tensor], losses: Tensor | None
+    ) -> Tensor:
+        """d(training_loss)/d(outputs) by hand, in three `spare` buffers. It also fills `losses`.
+
+        The fast engine trains a class that defines this. It runs in a CUDA graph, so it reads
+        nothing back. With p = sigmoid(logit), a pixel's loss is (1 - x) logit - log p. Its
+        derivative is p - x, or zero where the clamp stops it.
+        """
+        import torch
+
+        limit, (edge, p, scratch) = self.limit, spare
+        if losses is not None or clamp != "none":
+            torch.sigmoid(torch.clamp(outputs, -limit, limit, out=edge), out=p)
+        if losses is not None:
+            torch.sub(edge, torch.log(p, out=scratch), out=scratch).addcmul_(edge, x, value=-1)
+            torch.sum(scratch, dim=-1, out=losses)
+        if clamp == "none":
+            torch.clamp(outputs, -SATURATED, SATURATED, out=p).sigmoid_()
+        error = p.sub_(x)
+        if clamp == "hard":
+            error.mul_(edge.eq_(outputs))
+        elif clamp == "leaky":
+            error.mul_(edge.sub_(outputs).mul_(error).le_(0))
+        return error
+
+    def misreading(self, outputs: Tensor) -> str | None:
+        if not 0 <= outputs.min() < outputs.max() <= 1:
+            return None
+        return (
+            "The decoder's outputs all lie in [0, 1], like probabilities. It must return "
+            "logits: leave out its final sigmoid."
+        )
+
+
+def _cross_entropy(logits: Tensor, x: Tensor) -> Tensor:
+    from torch.nn.functional import binary_cross_entropy_with_logits
+
+    return binary_cross_entropy_with_logits(logits, x.to(logits.dtype), reduction="none").sum(-1)
+
+
+LIKELIHOODS: dict[str, type[Likelihood]] = {Bernoulli.name: Bernoulli}
+_BUILT_IN = dict(LIKELIHOODS)
+
+
+def register_likelihood(kind: type[Likelihood]) -> None:
+    """Let the setting `likelihood` name this class. It replaces your earlier one of that name."""
+    if not inspect.isclass(kind) or not issubclass(kind, Likelihood):
+        raise InputError(f"Register a subclass of Likelihood, not {kind!r}.")
+    if missing := sorted(kind.__abstractmethods__):
+        raise InputError(f"{kind.__name__} must define {', '.join(missing)}.")
+    name = getattr(kind, "name", "")
+    if not re.fullmatch("[a-z][a-z0-9-]*", name) or _BUILT_IN.get(name, kind) is not kind:
+        raise InputError(f"{kind.__name__} needs a `name` of its own, of a-z, digits and hyphens.")
+    LIKELIHOODS[name] = kind
+
+
+def likelihood_for(settings: Mapping[str, Any]) -> Likelihood:
+    """The likelihood that a recipe's fields, or a model's settings in effect, name."""
+    name = settings.get("likelihood", Bernoulli.name)
+    if name not in LIKELIHOODS:
+        raise InputError(
+            f"The likelihood {name!r} is not registered, and no code is ever taken from a folder. "
+            "Read its source and pass its class to vae_certificates.likelihoods."
+            "register_likelihood, in Python. If a later gibbsvi has it built in, upgrade."
+        )
+    return LIKELIHOODS[name](settings["p_min"])
