@@ -65,17 +65,16 @@ def compute(
     if stack is not None:
         stack = check_number("stack", stack, low=1, high=1024, integer=True)
     from vae_certificates.experiment.run import Run
-    from vae_certificates.reporting import read_results, write_report
+    from vae_certificates.reporting import write_report
 
     planned = Run(grid, out, data_dir, execution or Execution())
     try:
         planned.carry_out(stack)
     except OutOfTime:
-        write_report(read_results(planned.store))
+        write_report(planned.store)
         say(f"The results so far are in {planned.store.folder / 'report.html'}")
         raise
-    results = read_results(planned.store)  # by this plan, even if another run shares the folder
-    write_report(results)
+    results = write_report(planned.store)
     if results.weakness:
         warnings.warn(results.weakness, stacklevel=3)
     return results

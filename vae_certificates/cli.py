@@ -14,6 +14,9 @@ app = App(
     help="Train VAEs and certify their reconstruction loss with PAC-Bayes bounds.",
 )
 _HERE = Execution()
+_DATA = "Where the data sets are, or are downloaded to. Default: GIBBSVI_DATA_DIR, else your cache."
+DataDir = Annotated[Path | None, Parameter(help=_DATA)]
+RunFolder = Annotated[Path, Parameter(help="A run's folder.")]
 
 
 @app.command
@@ -22,7 +25,7 @@ def run(
     /,
     *,
     out: Path,
-    data_dir: Path | None = None,
+    data_dir: DataDir = None,
     budget: float | None = None,
     stack: int | None = None,
     execution: Annotated[Execution, Parameter(name="*")] = _HERE,
@@ -35,8 +38,6 @@ def run(
         A preset, such as quick (see the list command), or a TOML file.
     out
         The folder for results.
-    data_dir
-        Where the data sets are, or are downloaded to. Default: GIBBSVI_DATA_DIR, else your cache.
     budget
         Multiply every number of steps by this: 0.04 turns the paper's 500,000 into 20,000.
     stack
@@ -59,7 +60,7 @@ def verify(
     folder: Path,
     /,
     *,
-    data_dir: Path | None = None,
+    data_dir: DataDir = None,
     images: str | None = None,
     test_images: str | None = None,
     model: str | None = None,
@@ -71,8 +72,6 @@ def verify(
     ----------
     folder
         A model's folder, or a run's folder to check all of its models and its bounds.csv.
-    data_dir
-        Where the data sets are, or are downloaded to.
     images
         Your own images, if they have moved or were given as an array.
     test_images
@@ -99,14 +98,8 @@ def verify(
 
 
 @app.command
-def status(out: Path, /) -> None:
-    """Show how many priors, posteriors and certificates are done, failed and pending.
-
-    Parameters
-    ----------
-    out
-        A run's folder.
-    """
+def status(out: RunFolder, /) -> None:
+    """Show how many priors, posteriors and certificates are done, failed and pending."""
     from vae_certificates.experiment import folder
 
     for stage, state in folder.status(out).items():
@@ -114,32 +107,22 @@ def status(out: Path, /) -> None:
 
 
 @app.command
-def report(out: Path, /) -> None:
-    """Rebuild the tables, figures and page from the stored records, even of a run in progress.
-
-    Parameters
-    ----------
-    out
-        A run's folder.
-    """
+def report(out: RunFolder, /) -> None:
+    """Rebuild the tables, figures and page from the stored records, even of a run in progress."""
     from vae_certificates.experiment.folder import open_run
-    from vae_certificates.reporting import print_results, read_results, write_report
+    from vae_certificates.reporting import print_results, write_report
 
-    results = read_results(open_run(out))
-    write_report(results)
-    print_results(results)
+    print_results(write_report(open_run(out)))
 
 
 @app.command
-def fetch(*datasets: str, data_dir: Path | None = None) -> None:
+def fetch(*datasets: str, data_dir: DataDir = None) -> None:
     """Download and check data sets ahead of a run, as on a cluster's login node.
 
     Parameters
     ----------
     datasets
         Names of data sets (see the list command).
-    data_dir
-        Where to put them. Default: GIBBSVI_DATA_DIR, else your cache.
     """
     from vae_certificates import data
 

@@ -53,9 +53,13 @@ class VAE(nn.Module):
 
     def forward(self, x: Tensor, noise: Tensor) -> Pass:
         """Reconstruct `x` through z = mean + sd * noise, for standard normal `noise` (B, L)."""
-        mean, log_sd = self.encoder(x.clone())  # an encoder may work in place
+        mean, second = self.encoder(x.clone())  # an encoder may work in place
+        log_sd = self._log_sd(second)
         z = mean + log_sd.exp() * noise
         return Pass(self.decoder(z.clone()), mean, log_sd, z)
+
+    def _log_sd(self, second: Tensor) -> Tensor:
+        return second
 
 
 def rate(mean: Tensor, log_sd: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import sys
 
 import vae_certificates
 from vae_certificates import model
-from vae_certificates.experiment.settings import Settings, check_setting
+from vae_certificates.experiment.settings import Settings
 
 
 def test_no_module_takes_a_public_functions_name():
@@ -36,4 +36,4 @@ def test_the_settings_know_the_networks_without_importing_them():
         assert getattr(Settings(), name) == parameter.default
     offered = {"architecture": model.ARCHITECTURES, "activation": model.ACTIVATIONS}
     for name, values in (offered | {"hidden": [model.MAX_WIDTH]}).items():
-        assert [check_setting(name, value) for value in values] == list(values)
+        assert [getattr(Settings(**{name: value}), name) for value in values] == list(values)

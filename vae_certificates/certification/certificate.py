@@ -15,7 +15,7 @@ import json
 import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -53,9 +53,12 @@ COPIES_TOLERANCE = 1e-3  # relative: leaving out a few stray copies may lower a 
 
 
 @dataclass(frozen=True)
-class Networks:
-    """w0, mu and w as state dicts of `vae`, and the noise levels that the posterior learnt."""
+class Subject:
+    """All that is measured: w0, mu and w as state dicts of `vae`, the noise, and the images."""
 
+    identity: Mapping[str, Any]
+    images: Images
+    split: Split
     vae: VAE
     prior: Weights
     posterior: Weights
@@ -85,21 +88,14 @@ def baseline_indices(settings: Mapping[str, Any], count: int) -> Indices | None:
     return chosen
 
 
-def measure(
-    identity: Mapping[str, Any],
-    networks: Networks,
-    images: Images,
-    split: Split,
-    device: torch.device,
-) -> Measurement:
+def measure(subject: Subject, device: torch.device) -> Measurement:
     """Score the networks. Certifying and verifying both come through here."""
-    settings, seeds, vae = identity["settings"], seeds_for(identity), networks.vae
+    images, split, vae = subject.images, subject.split, subject.vae
+    settings, seeds = subject.identity["settings"], seeds_for(subject.identity)
     likelihood, sigmas = likelihood_for(settings), sigmas_of(settings)
-    each, learnt = networks.noise_of_each, networks.learnt_noise
+    each, learnt = subject.noise_of_each, subject.learnt_noise
     levels = learnt if each is None else each
-    charges = divergences(
-        vae, networks.prior, networks.posterior, networks.certified, sigmas, levels
-    )
+    charges = divergences(vae, subject.prior, subject.posterior, subject.certified, sigmas, levels)
     train, test = (images.for_scoring(part, seeds["pixels"]) for part in ("train", "test"))
     assert train is not None
     parts = {"bound": train[split.bound], "other": np.delete(train, split.bound, 0), "test": test}
@@ -116,22 +112,22 @@ def measure(
         check_independence(vae, sets["bound"], device)
         return {name: score(vae, x, likelihood, seeds[name], device) for name, x in chosen.items()}
 
-    drawn = scored(networks.certified, sets)
-    centre = scored(networks.posterior, sets) if any(sigmas) else drawn
-    prior = scored(networks.prior, {"bound": sets["bound"]}) if charges.distance else centre
+    drawn = scored(subject.certified, sets)
+    centre = scored(subject.posterior, sets) if any(sigmas) else drawn
+    prior = scored(subject.prior, {"bound": sets["bound"]}) if charges["distance"] else centre
     losses = {"losses": drawn["bound"].losses, "prior_losses": prior["bound"].losses}
     by_key = {"losses": drawn}
     facts = {
         **summary(drawn),
         "loss_range": likelihood.loss_range(train.shape[1]),
-        **asdict(charges),
+        **charges,
         "n": len(split.bound),
         "sigma": sigmas[0] if sigmas[0] == sigmas[1] else None,
         "learnt_noise": [root_mean_square(each, part) for part in PARTS] if each else list(learnt),
         "constant_decoder_nats": float(likelihood.constant_loss(train)),
         "unperturbed": summary(centre),
     }
-    vae.load_state_dict(networks.posterior)
+    vae.load_state_dict(subject.posterior)
     if any(BOUNDS[bound].stochastic for bound in settings["bound"]):
         stochastic = {
             name: score(vae, x, likelihood, seeds[name], device, levels) for name, x in sets.items()
@@ -208,16 +204,11 @@ def statement(
 
 
 def write_certificate(
-    folder: Path,
-    identity: Mapping[str, Any],
-    networks: Networks,
-    images: Images,
-    split: Split,
-    device: torch.device,
-    remarks: Mapping[str, Any],
+    folder: Path, subject: Subject, device: torch.device, remarks: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Certify `networks.certified` and write the folder, certificate.json last."""
-    measured = measure(identity, networks, images, split, device)
+    """Certify `subject.certified` and write the folder, certificate.json last."""
+    identity, images, split = subject.identity, subject.images, subject.split
+    settings, measured = identity["settings"], measure(subject, device)
     ceiling = measured.facts["loss_range"]
     evidence: dict[str, Any] = {
         name: np.minimum(losses * (1 + ALLOWANCE), ceiling)
@@ -228,20 +219,18 @@ def write_certificate(
     np.savez(buffer, **evidence, bound_indices=split.bound, prior_indices=split.prior)
     atomic_write(folder / EVIDENCE, buffer.getvalue())
     for name in NETWORKS:
-        save_weights(folder / f"{name}.safetensors", getattr(networks, name))
-    if networks.noise_of_each is not None:
-        save_weights(folder / NOISE, networks.noise_of_each)
+        save_weights(folder / f"{name}.safetensors", getattr(subject, name))
+    if subject.noise_of_each is not None:
+        save_weights(folder / NOISE, subject.noise_of_each)
     content = {
-        "format": format_of(identity["settings"]),
+        "format": format_of(settings),
         "dataset": images.name,
         "spread": spread_of(identity),
         **claims,
         **identity,
         "data_address": images.address(),
         **remarks,
-        "files": {
-            name: file_checksum(folder / name) for name in evidence_files(identity["settings"])
-        },
+        "files": {name: file_checksum(folder / name) for name in evidence_files(settings)},
     }
     text = json.dumps(content, indent=2, allow_nan=False) + "\n"
     atomic_write(folder / CERTIFICATE, text.encode())

@@ -30,7 +30,7 @@ from vae_certificates.certification.certificate import (
     EVIDENCE,
     NETWORKS,
     NOISE,
-    Networks,
+    Subject,
     evidence_files,
     measure,
     statement,
@@ -92,8 +92,10 @@ def verify_model(
         data = _find_images(content, data_dir, images, test_images)
         evidence = _read_evidence(folder)
         split = _check_split(content, evidence, data)
-        networks = _read_networks(folder, content, _network(content, data, model, likelihood))
-        problems = tuple(_compare(content, evidence, networks, data, split, device))
+        vae = _network(content, data, model, likelihood)
+        networks = _read_networks(folder, content, vae)
+        subject = Subject(identity_of(content), data, split, vae, **networks)
+        problems = tuple(_compare(content, evidence, subject, device))
     except _Mismatch as mismatch:
         problems = (str(mismatch),)
     except InputError:
@@ -201,14 +203,13 @@ def _network(content: Mapping[str, Any], images: Images, model: Any, likelihood:
     return vae
 
 
-def _read_networks(folder: Path, content: Mapping[str, Any], vae: VAE) -> Networks:
-    found = {
-        name: _read_weights(folder / f"{name}.safetensors", vae.state_dict()) for name in NETWORKS
-    }
+def _read_networks(folder: Path, content: Mapping[str, Any], vae: VAE) -> dict[str, Any]:
+    """The fields of a `Subject` that hold its weights and their noise."""
+    found = {n: _read_weights(folder / f"{n}.safetensors", vae.state_dict()) for n in NETWORKS}
     if NOISE in evidence_files(content["settings"]):
         found["noise_of_each"] = _read_weights(folder / NOISE, dict(vae.named_parameters()))
     encoder_noise, decoder_noise = content["learnt_noise"]
-    return Networks(vae, learnt_noise=(encoder_noise, decoder_noise), **found)
+    return {**found, "learnt_noise": (encoder_noise, decoder_noise)}
 
 
 def _read_weights(path: Path, like: Mapping[str, torch.Tensor]) -> Weights:
@@ -223,21 +224,16 @@ def _read_weights(path: Path, like: Mapping[str, torch.Tensor]) -> Weights:
 
 
 def _compare(
-    content: Mapping[str, Any],
-    evidence: Mapping[str, np.ndarray],
-    networks: Networks,
-    images: Images,
-    split: Split,
-    device: torch.device,
+    content: Mapping[str, Any], evidence: Mapping[str, Any], subject: Subject, device: torch.device
 ) -> Iterator[str]:
-    identity, sigmas = identity_of(content), sigmas_of(content["settings"])
+    identity, sigmas = subject.identity, sigmas_of(content["settings"])
     seed = seeds_for(identity)["weights"]
-    for name, drawn in draw_weights(networks.vae, networks.posterior, sigmas, seed).items():
+    for name, drawn in draw_weights(subject.vae, subject.posterior, sigmas, seed).items():
         # One float32 rounding: libraries' logarithms differ in the last bit of the noise.
-        if not torch.allclose(networks.certified[name], drawn, rtol=2.0**-22, atol=1e-15):
+        if not torch.allclose(subject.certified[name], drawn, rtol=2.0**-22, atol=1e-15):
             raise _Mismatch(f"The certified {name} is not the posterior's plus the seed's noise.")
     try:
-        measured = measure(identity, networks, images, split, device)
+        measured = measure(subject, device)
     except InputError as error:
         raise _Mismatch(str(error)) from error
     if "sampled_test_nats" not in content:  # the first certificates have none

@@ -10,7 +10,6 @@ The sums run over the encoder and the decoder, each with its own sigma, in float
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -28,15 +27,6 @@ Weights = dict[str, Tensor]
 Pair = tuple[float, float]  # encoder, decoder
 Levels = Pair | Weights  # standard deviations: one for each of the pair, or one for each weight
 PARTS = ("encoder.", "decoder.")
-
-
-@dataclass(frozen=True)
-class Divergences:
-    """r, K, and the KL divergence from the stochastic network N(mu, diag(s^2)) to the prior."""
-
-    log_ratio: float
-    distance: float
-    stochastic_kl: float
 
 
 def weights_of(vae: VAE) -> Weights:
@@ -83,8 +73,8 @@ def draw_weights(vae: VAE, centre: Weights, sigmas: Pair, seed: int) -> Weights:
 
 def divergences(
     vae: VAE, prior: Weights, posterior: Weights, drawn: Weights, sigmas: Pair, learnt: Levels
-) -> Divergences:
-    """What the bounds charge for. Anything that carries no noise must be the prior's own."""
+) -> dict[str, float]:
+    """r, K, and the KL from N(mu, diag(s^2)) to the prior. What has no noise must be unmoved."""
     noisy = {
         name for name, _ in vae.named_parameters(remove_duplicate=False) if level_of(name, sigmas)
     }
@@ -104,7 +94,7 @@ def divergences(
             log_ratio += float(np.sum(move * (move + 2 * (w - mu)))) / (2 * sigma**2)
             distance += float(np.sum(move * move)) / (2 * sigma**2)
             stochastic_kl += gaussian_kl(mu, level**2, w0, sigma**2)
-    return Divergences(log_ratio, distance, stochastic_kl)
+    return {"log_ratio": log_ratio, "distance": distance, "stochastic_kl": stochastic_kl}
 
 
 def _flat(weights: Weights, names: list[str]) -> NDArray[np.float64]:

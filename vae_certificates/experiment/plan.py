@@ -36,14 +36,9 @@ def training_spec(candidate: Candidate, stage: str) -> Spec | None:
 
 
 def certificate_spec(candidate: Candidate) -> Spec:
-    trainings = [training_spec(candidate, stage) for stage in ("prior", "posterior")]
+    after = digest([training_spec(candidate, stage) for stage in ("prior", "posterior")])
     version = format_of(candidate.identity["settings"])
-    return {
-        "stage": "certificate",
-        "format": version,
-        **candidate.identity,
-        "after": digest(trainings),
-    }
+    return {"stage": "certificate", "format": version, **candidate.identity, "after": after}
 
 
 def model_folder(candidate: Candidate) -> str:
@@ -77,12 +72,8 @@ def make_plan(title: str, candidates: list[Candidate]) -> dict[str, Any]:
 
 def doubts_about(candidates: list[Candidate]) -> list[str]:
     """What the user must be warned of before the work starts."""
-    own = (doubt for candidate in candidates if candidate.own for doubt in candidate.own.doubts)
-    data = (
-        doubt
-        for candidate in candidates
-        for doubt in candidate.images.doubts[candidate.settings.copies]
-    )
+    own = (doubt for each in candidates if each.own for doubt in each.own.doubts)
+    data = (doubt for each in candidates for doubt in each.images.doubts[each.settings.copies])
     return list(dict.fromkeys([*own, *data]))
 
 
@@ -91,9 +82,9 @@ def notices_of(candidate: Candidate) -> list[str]:
     notices, name = list(candidate.images.notices), candidate.images.name
     if copies := candidate.split.copies:
         notices.append(
-            f"{name}: {copies:,} images are copies of the prior's images or of each "
-            "other, and are left out of the bound. It is about images new to the prior, each "
-            "distinct image counted once."
+            f"{name}: {copies:,} images are copies of the prior's images or of each other, and are "
+            "left out of the bound. It is about images new to the prior, each distinct image "
+            "counted once."
         )
     if candidate.settings.copies == "keep":
         notices.append(

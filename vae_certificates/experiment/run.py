@@ -51,7 +51,7 @@ class Run:
                         run_tasks(trainings, store, execution, title=title + part)
                     for engine in tasks.close_trainings(trainings, store):
                         say(f"  Trained by the {engine}.")
-            certificates = tasks.certificate_tasks(chosen, store, labels)
+            certificates = [tasks.certificate_task(each, store, labels) for each in chosen]
             run_tasks(certificates, store, execution, title=f"Certificates{part}")
 
 

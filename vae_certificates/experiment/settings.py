@@ -17,7 +17,6 @@ from vae_certificates.certification.claims import BOUNDS
 from vae_certificates.certification.identity import SPREADS
 from vae_certificates.training.fields import (
     check_fields,
-    checked,
     choice,
     later_defaults,
     number,
@@ -226,8 +225,3 @@ def later_settings_for(settings: Mapping[str, Any]) -> list[str]:
         "baseline_fraction": settings.get("objective") in PRIOR_OBJECTIVES,
     }
     return [name for name in bears if bears[name]]
-
-
-def check_setting(name: str, value: Any) -> Any:
-    """One setting's value in its canonical spelling, or InputError."""
-    return checked(Settings.__dataclass_fields__[name], value)

@@ -1,4 +1,8 @@
-"""The three steps as tasks: learn the priors, learn the posteriors, certify."""
+"""The three stages as tasks: learn the priors, learn the posteriors, certify.
+
+A task may run in another process or on another machine. It carries its candidate with it, and
+reads what the stage before it learnt from the store.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from gibbsvi.runs import InputError, Output, Record, Store, Task, TaskContext, T
 from vae_certificates.certification.certificate import (
     CERTIFICATE,
     NOISE,
-    Networks,
+    Subject,
     evidence_files,
     write_certificate,
 )
@@ -27,14 +31,9 @@ from vae_certificates.certification.weights import (
 from vae_certificates.data.dataset import Pixels
 from vae_certificates.data.split import split_indices
 from vae_certificates.devices import choose_device, describe_device
+from vae_certificates.experiment import plan
 from vae_certificates.experiment.candidate import Candidate
 from vae_certificates.experiment.labels import engine_of
-from vae_certificates.experiment.plan import (
-    certificate_spec,
-    model_folder,
-    notices_of,
-    training_spec,
-)
 from vae_certificates.likelihoods import register_likelihood
 from vae_certificates.model import VAE
 from vae_certificates.training import Diverged, Job, Trained, stack_key, train_stack
@@ -51,9 +50,8 @@ def stacks(candidates: list[Candidate], stage: str, size: int) -> Iterator[dict[
         if (recipe := candidate.recipe(stage)) is not None:
             images = [candidate.images.identity(), candidate.training_indices(stage)]
             shape = digest([images, candidate.network_identity, stack_key(recipe)])
-            alike.setdefault(shape, {}).setdefault(
-                digest(training_spec(candidate, stage)), candidate
-            )
+            key = digest(plan.training_spec(candidate, stage))
+            alike.setdefault(shape, {}).setdefault(key, candidate)
     for members in alike.values():
         pairs = list(members.items())
         yield from (dict(pairs[first : first + size]) for first in range(0, len(pairs), size))
@@ -64,8 +62,8 @@ def training_tasks(
 ) -> Iterator[TaskGroup]:
     """A task for each of a stage's `stacks`."""
     for group in stacks(candidates, stage, stack):
-        specs = [training_spec(candidate, stage) or {} for candidate in group.values()]
-        label = f"{stage} of {labels[model_folder(next(iter(group.values())))]}"
+        specs = [plan.training_spec(candidate, stage) or {} for candidate in group.values()]
+        label = f"{stage} of {labels[plan.model_folder(next(iter(group.values())))]}"
         yield TaskGroup(
             specs,
             label if len(group) == 1 else f"{label}, in a stack of {len(group)}",
@@ -125,7 +123,7 @@ def _training_output(outcome: Trained | Diverged, context: TaskContext) -> Outpu
 
 def _load_trained(vae: VAE, candidate: Candidate, stage: str, store: Store) -> Record | None:
     """Give `vae` the weights that this stage learnt, if the candidate has such a stage."""
-    spec = training_spec(candidate, stage)
+    spec = plan.training_spec(candidate, stage)
     if spec is None:
         return None
     record = store.get(spec)
@@ -156,49 +154,36 @@ def close_trainings(trainings: list[TaskGroup], store: Store) -> list[str]:
     return list(dict.fromkeys(engines))
 
 
-def certificate_tasks(
-    candidates: list[Candidate], store: Store, labels: dict[str, str]
-) -> list[Task]:
-    return [
-        Task(
-            certificate_spec(candidate),
-            labels[model_folder(candidate)],
-            partial(_certify, candidate, store),
-        )
-        for candidate in candidates
-    ]
+def certificate_task(candidate: Candidate, store: Store, labels: dict[str, str]) -> Task:
+    label = labels[plan.model_folder(candidate)]
+    return Task(plan.certificate_spec(candidate), label, partial(_certify, candidate, store))
 
 
 def _certify(candidate: Candidate, store: Store, context: TaskContext) -> Output:
     context.folder  # noqa: B018  (takes the lock, so that two runs never write one model's files)
     context.progress(0)
     register_likelihood(type(candidate.likelihood))
-    vae, sigmas = _prior_network(candidate, store), candidate.settings.sigmas
+    s, identity, vae = candidate.settings, candidate.identity, _prior_network(candidate, store)
     prior = weights_of(vae)
     record = _load_trained(vae, candidate, "posterior", store)
     posterior = weights_of(vae)
-    learnt = (
-        tuple(record.values["noise"]) if record and not candidate.settings.is_baseline else sigmas
-    )
-    seeds = seeds_for(candidate.identity)
-    certified = draw_weights(vae, posterior, sigmas, seeds["weights"])
-    device, folder = choose_device(context.device), store.folder / model_folder(candidate)
+    learnt = tuple(record.values["noise"]) if record and not s.is_baseline else s.sigmas
+    certified = draw_weights(vae, posterior, s.sigmas, seeds_for(identity)["weights"])
+    device, folder = choose_device(context.device), store.folder / plan.model_folder(candidate)
     each = None
-    if record and NOISE in evidence_files(candidate.identity["settings"]):
+    if record and NOISE in evidence_files(identity["settings"]):
         each = load_weights(store.task_folder(record.spec) / NOISE)
-    networks = Networks(vae, prior, posterior, certified, learnt, each)
-    remarks = {"notices": notices_of(candidate), "device": describe_device(device)}
-    content = write_certificate(
-        folder, candidate.identity, networks, candidate.images, candidate.split, device, remarks
-    )
+    networks = vae, prior, posterior, certified, learnt, each
+    subject = Subject(identity, candidate.images, candidate.split, *networks)
+    remarks = {"notices": plan.notices_of(candidate), "device": describe_device(device)}
+    content = write_certificate(folder, subject, device, remarks)
     vae.load_state_dict(certified)
     files = [folder / name for name in (CERTIFICATE, *content["files"])]
-    return Output(content, _pictures(vae, candidate, seeds, device), files)
+    return Output(content, _pictures(vae, candidate, device), files)
 
 
-def _pictures(
-    vae: VAE, candidate: Candidate, seeds: dict[str, int], device: torch.device
-) -> dict[str, Any]:
+def _pictures(vae: VAE, candidate: Candidate, device: torch.device) -> dict[str, Any]:
+    seeds = seeds_for(candidate.identity)
     part = "train" if candidate.images.dataset.test is None else "test"
     images = candidate.images.for_scoring(part, seeds["pixels"])
     assert images is not None

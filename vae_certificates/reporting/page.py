@@ -7,10 +7,11 @@ import os
 import pandas as pd
 
 from gibbsvi.report import Page, write_table
+from gibbsvi.runs import Store
 from vae_certificates.experiment.folder import open_run
 from vae_certificates.experiment.labels import engine_of, label_models
 from vae_certificates.reporting import figures, gallery, tables
-from vae_certificates.reporting.results import Model, Results, read_results
+from vae_certificates.reporting.results import Model, Results, make_results, read_models
 
 _HOW_TO_READ = (
     "A certificate bounds the expected reconstruction loss on a new image, in nats, with pixel "
@@ -40,15 +41,14 @@ _CAPTIONS = {
 
 def report(folder: str | os.PathLike[str]) -> pd.DataFrame:
     """Rebuild a run's tables, figures and page from its records; return the table of bounds.csv."""
-    results = read_results(open_run(folder))
-    write_report(results)
-    return results.table
+    return write_report(open_run(folder)).table
 
 
-def write_report(results: Results) -> None:
-    folder = results.store.folder
+def write_report(store: Store) -> Results:
+    """Write a run's files by `store`'s plan, even if another run shares the folder."""
+    results, folder = make_results(store, read_models(store)), store.folder
     tables.write_tables(results.table, folder / "bounds")
-    page = Page(results.store.plan["title"])
+    page = Page(store.plan["title"])
     for row in tables.headline_rows(results):
         page.text(tables.headline(row))
     for notice in results.notices:
@@ -65,6 +65,7 @@ def write_report(results: Results) -> None:
     page.heading("Settings").text(_settings(results.models))
     page.heading("Files and machines").table(_provenance(results.models))
     page.write(folder / "report.html")
+    return results
 
 
 def _add_figures(page: Page, results: Results) -> None:

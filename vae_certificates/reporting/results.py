@@ -65,11 +65,7 @@ class Results:
     table: pd.DataFrame
     tried: int
     notices: list[str]
-
-    @property
-    def weakness(self) -> str | None:
-        """A warning, if some certificates promise less than ignoring the image achieves."""
-        return _weakness(self.table)
+    weakness: str | None  # a warning, if certificates promise less than ignoring the image achieves
 
 
 def same_loss(table: pd.DataFrame) -> list[str]:
@@ -82,12 +78,8 @@ def likelihood_of(row: Any) -> str:
     return "" if pd.isna(name := row.get("likelihood")) else f", {name} likelihood"
 
 
-def read_results(store: Store) -> Results:
-    """Read a run, finished or not."""
-    return make_results(store, read_models(store))
-
-
 def read_models(store: Store) -> list[Model]:
+    """Those of a run, finished or not."""
     entries = store.plan["models"]
     labels = label_models(entries)
     specs = {digest(e[stage]): e[stage] for e in entries for stage in STAGES if e[stage]}
@@ -103,8 +95,9 @@ def make_results(store: Store, models: list[Model]) -> Results:
     rows = [row for model in models for row in _rows(model)]
     best = _best_rows(store, models, tried) if tried > 1 else []
     table = _frame([*rows, *best])
-    notices = [*store.plan["notices"], *_notices(models, tried - len(rows)), _weakness(table)]
-    return Results(store, models, table, tried, list(filter(None, notices)))
+    weakness = _weakness(table)
+    notices = [*store.plan["notices"], *_notices(models, tried - len(rows)), weakness]
+    return Results(store, models, table, tried, list(filter(None, notices)), weakness)
 
 
 def _weakness(table: pd.DataFrame) -> str | None:

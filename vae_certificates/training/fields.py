@@ -7,7 +7,7 @@ and files, so that adding it changes no stored result's name.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import Field, field, fields
+from dataclasses import field, fields
 from functools import partial
 from typing import Any
 
@@ -28,16 +28,12 @@ def number(default: float | None, later: bool = False, **limits: Any) -> Any:
     return setting(default, partial(check_number, **limits), later)
 
 
-def checked(declared: Field[Any], value: Any) -> Any:
-    """`value` after its field's check. A setting whose default is None may be left so."""
-    if not declared.metadata or (value is None and declared.default is None):
-        return value
-    return declared.metadata["check"](declared.name, value)
-
-
 def check_fields(settings: Any) -> None:
+    """Check every value and respell it. A setting whose default is None may be left so."""
     for each in fields(settings):
-        object.__setattr__(settings, each.name, checked(each, getattr(settings, each.name)))
+        value = getattr(settings, each.name)
+        if each.metadata and not (value is None and each.default is None):
+            object.__setattr__(settings, each.name, each.metadata["check"](each.name, value))
 
 
 def later_defaults(kind: Any) -> dict[str, Any]:

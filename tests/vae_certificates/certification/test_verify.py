@@ -97,16 +97,9 @@ def test_a_posterior_set_against_the_noise_fails(tiny, tmp_path):
     prior, seed = weights_of(vae), seeds_for(candidate.identity)["weights"]
     centre = {k: 2 * prior[k] - w for k, w in draw_weights(vae, prior, sigmas, seed).items()}
     drawn = draw_weights(vae, centre, sigmas, seed)
-    networks = certificate.Networks(vae, prior, centre, drawn, sigmas)
-    content = certificate.write_certificate(
-        tmp_path,
-        candidate.identity,
-        networks,
-        candidate.images,
-        candidate.split,
-        torch.device("cpu"),
-        {},
-    )
+    data = candidate.identity, candidate.images, candidate.split
+    subject = certificate.Subject(*data, vae, prior, centre, drawn, sigmas)
+    content = certificate.write_certificate(tmp_path, subject, torch.device("cpu"), {})
     assert content["certificate_nats"] == 0
     assert "depends on the certificate's noise" in problems(tmp_path)
 

@@ -79,7 +79,7 @@ def test_a_run_in_progress_is_reported_as_unfinished(run_tiny, tmp_path, monkeyp
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(tasks, "certificate_tasks", interrupt)
+    monkeypatch.setattr(tasks, "certificate_task", interrupt)
     with pytest.raises(KeyboardInterrupt):
         run_tiny(beta=[0.1, 1])
     monkeypatch.undo()

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from gibbsvi.runs import InputError, derive_seed, load_object
-from vae_certificates.certification.own.spread import join
+from vae_certificates.certification.own.spread import SpreadVAE
 from vae_certificates.devices import CPU, own_random_state
 from vae_certificates.model import VAE
 
@@ -38,7 +38,7 @@ def as_vae(found: Any, spread: str) -> VAE:
             "model must give a pair (encoder, decoder) of torch modules, or a module with those "
             f"two attributes, not a {type(found).__name__}."
         )
-    vae = join(found[0], found[1], spread)
+    vae = VAE(*found) if spread == "log-sd" else SpreadVAE(found[0], found[1], spread)
     if any(map(nn.parameter.is_lazy, (*vae.parameters(), *vae.buffers()))):
         raise InputError("The model has lazy layers with no weights yet. Call it once on zeros.")
     return vae
