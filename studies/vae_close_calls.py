@@ -4,9 +4,9 @@ The rule, set before any run: a finding is reproduced if every seed reproduces i
 reproduced if none does. Otherwise it depends on the seed. The seeds share the split of the images.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Sequence
 
 import pandas as pd
 from scipy import stats
@@ -24,9 +24,10 @@ from vae_findings import (
 from vae_readings import Config, Study, grid_of
 
 from gibbsvi.report import write_table
-from vae_certificates.experiment.grid import read_grid
+from vae_certificates.training import PRIOR_OBJECTIVES
 
 SEEDS = (0, 1, 2)
+LEFT_OUT: Config = {"prior": "beta-vae", "dropout": 0, "attenuation": 1, "sigma": PAPER_SIGMA}
 
 
 def _dropout_effect(models: pd.DataFrame) -> float:
@@ -75,18 +76,31 @@ EFFECTS: list[tuple[str, Callable[[pd.DataFrame], float]]] = [
 ]
 
 
+def _models_in(config: Config) -> Iterator[Config]:
+    """Each model of a grid: one value from each list, over the settings that all parts share."""
+    shared = {name: value for name, value in config.items() if name not in ("grid", "budget")}
+    for part in config["grid"]:
+        table = shared | part
+        axes = {k: v for k, v in table.items() if isinstance(v, list) and k != "bound"}
+        for values in itertools.product(*axes.values()):
+            yield table | dict(zip(axes, values, strict=True))
+
+
+def _as_in_the_table(model: Config) -> Config:
+    """What the findings' queries would read in this model's row of bounds.csv."""
+    row = LEFT_OUT | model
+    sigmas = {row.get(f"sigma_{part}", row["sigma"]) for part in ("encoder", "decoder")}
+    sigma = sigmas.pop() if len(sigmas) == 1 else math.nan
+    return row | {"baseline": row["objective"] in PRIOR_OBJECTIVES, "sigma": sigma}
+
+
 def models_for(number: int, config: Config, reading: str) -> Config:
     """The models of the grid that a finding, numbered from 1, looks at, under each seed."""
-    candidates = read_grid(config).settings
-    planned = pd.DataFrame(
-        candidate.in_effect()
-        | {"baseline": candidate.is_baseline}
-        | {"sigma": candidate.sigmas[0] if len(set(candidate.sigmas)) == 1 else math.nan}
-        for candidate in candidates
-    )
+    models = list(_models_in(config))
+    planned = pd.DataFrame(map(_as_in_the_table, models))
     wanted = in_the_papers_words(planned, reading).query(FINDINGS[number - 1].models)
-    chosen = [candidates[index] for index in wanted.index]
-    return {"grid": [asdict(c) | {"seed": seed, "order": seed} for seed in SEEDS for c in chosen]}
+    grid = [models[i] | {"seed": seed, "order": seed} for seed in SEEDS for i in wanted.index]
+    return {"budget": config.get("budget", 1), "grid": grid}
 
 
 def summary(table: pd.DataFrame, number: int, reading: str) -> dict[str, str]:

@@ -5,6 +5,7 @@
 It runs the paper's grid at full length on both data sets, as the authors' code has it and as the
 paper's text has it, and writes Figures 1 and 2, the bound tables and a verdict on each finding.
 The same command goes on after a stop. Until the end, what is missing is shown as pending.
+benchmarks/vae_estimate.py says how long it will take.
 """
 
 import sys
@@ -20,8 +21,7 @@ from vae_readings import RESULTS, Config, Study, grid_of
 from gibbsvi.report import print_table, write_table
 from gibbsvi.runs import Execution, InputError, OutOfTime, digest, run_cli, say, time_limit
 from vae_certificates import data
-from vae_certificates.experiment.run import GPU_STACK
-from vae_certificates.reporting.tables import write_tables
+from vae_certificates.reporting import write_tables
 
 app = App(help=__doc__)
 Reading = Literal["authors", "paper"]
@@ -71,7 +71,6 @@ def experiment(
     dataset: tuple[str, ...] = ("binarized-mnist", "omniglot"),
     reading: tuple[Reading, ...] = ("authors", "paper"),
     budget: float = 1,
-    estimate: bool = False,
     out: Path = Path("out/vae_experiment"),
     results: Path = RESULTS / "vae_experiment",
     data_dir: Path | None = None,
@@ -88,8 +87,6 @@ def experiment(
         The authors' code or the paper's text. Give it once for each.
     budget
         The share of the full number of steps. Findings need at least 0.04, and three need 1.
-    estimate
-        Only time a few steps on the device, and print how long the whole will take.
     out
         Where the runs' folders go. It can move to another machine or device.
     results
@@ -106,9 +103,6 @@ def experiment(
     jobs: list[tuple[Study, str]]
     jobs = [(study, each) for each in dict.fromkeys(reading) for study in studies]
     grids = [grid_of(each, study.dataset, budget) for study, each in jobs]
-    if estimate:
-        _print_estimate(list(side_by_side(jobs))[1:], grids, execution.device, stack)
-        return 0
     with time_limit(execution):
         for name in set(dataset) & set(data.DATASETS):
             data.fetch(name, data_dir)  # now, and not hours into the run
@@ -119,19 +113,6 @@ def experiment(
             write_table(verdicts, results / f"budget-{budget:g}" / "findings")
             print_table(verdicts, "The paper's findings")
     return int(not all(complete))
-
-
-def _print_estimate(names: list[str], grids: list[Config], device: str, stack: int | None) -> None:
-    from vae_estimate import estimate
-
-    from vae_certificates.devices import choose_device, describe_device
-
-    chosen = choose_device(device)
-    size = stack or (GPU_STACK if chosen.type == "cuda" else 1)
-    table = estimate(zip(names, grids, strict=True), chosen, size)
-    print_table(table, f"Minutes on {describe_device(chosen)}, in stacks of up to {size}")
-    hours = table["minutes"].iloc[-1] / 60
-    print(f"The whole will take about {hours:,.1f} hours, without checkpoints and reports.")
 
 
 if __name__ == "__main__":

@@ -19,9 +19,8 @@ from vae_paper_figures import draw_figures
 
 import vae_certificates
 from gibbsvi.report import print_table, write_table
-from gibbsvi.runs import Execution, InputError, check_number, read_toml, run_cli
-from vae_certificates.experiment.grid import PRESET_FOLDER
-from vae_certificates.reporting.tables import write_tables
+from gibbsvi.runs import Execution, InputError, check_number, run_cli
+from vae_certificates.reporting import write_tables
 
 app = App(help=__doc__)
 PUBLISHED_BUDGET = FEWEST_STEPS / PAPER_STEPS
@@ -30,7 +29,7 @@ PUBLISHED_BUDGET = FEWEST_STEPS / PAPER_STEPS
 def paper_grid(dataset: str, budget: float) -> dict[str, Any]:
     """The preset's models that are in the paper, each with the same number of steps."""
     tenth = max(1, round(check_number("budget", budget, low=0, low_open=True) * PAPER_STEPS / 10))
-    config = read_toml(PRESET_FOLDER / "paper-mnist.toml")
+    config = vae_certificates.read_preset("paper-mnist")
     config |= {"dataset": dataset, "prior_steps": 9 * tenth, "posterior_steps": tenth}
     for part in config["grid"]:
         if "posterior_steps" in part:

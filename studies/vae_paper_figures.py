@@ -16,10 +16,9 @@ from vae_findings import (
 )
 
 from gibbsvi.report import COLOURS, paper_style, save_figure
-from vae_certificates.experiment.labels import BASELINES
-from vae_certificates.reporting.figures import certificate_figure
+from vae_certificates.reporting import certificate_figure
 
-GREYS = {"beta-vae": "black", "marginal-kl": "0.6"}
+BASELINES = {"beta-vae": ("β-VAE", "black"), "marginal-kl": ("marginal-KL β-VAE", "0.6")}
 OBJECTIVES = {"McAllester": ("McAllester", COLOURS[0]), "quadratic": ("quadratic", COLOURS[1])}
 DATA_FREE = {"zero": "*", "random": "D"}
 TESTED = {"unperturbed": "without weight noise", "sampled": "under sampled weights"}
@@ -40,9 +39,9 @@ def _certificates(table: pd.DataFrame, stem: Path) -> None:
 
 def _gaps(axes: Axes, models: pd.DataFrame, dropout: bool) -> None:
     """Lines join the values of β. Filled markers are for attenuation."""
-    for objective, name in BASELINES.items():
+    for objective, (name, grey) in BASELINES.items():
         rows = models[models["objective"] == objective].sort_values("beta")
-        axes.plot(rows["gap"], rows["test"], "--s", color=GREYS[objective], ms=4, label=name)
+        axes.plot(rows["gap"], rows["test"], "--s", color=grey, ms=4, label=name)
     labelled = models.query(BETA_VAE).sort_values("test").to_dict("records") if dropout else []
     for number, row in enumerate(labelled):  # the lowest two nearly coincide
         where = {"xytext": (8, 3 if number else -8), "textcoords": "offset points"}

@@ -10,8 +10,7 @@ from vae_findings import READINGS
 from vae_paper import paper_grid
 
 import vae_certificates
-from gibbsvi.runs import Execution, check_number, read_toml
-from vae_certificates.experiment.grid import PRESET_FOLDER
+from gibbsvi.runs import Execution, check_number
 
 RESULTS = Path(__file__).parent / "results"
 Config = dict[str, Any]
@@ -22,7 +21,7 @@ def grid_of(reading: str, dataset: str, budget: float) -> Config:
     if reading == "paper":
         return paper_grid(dataset, budget)
     preset = "authors-omniglot" if "omniglot" in Path(dataset).name else "authors-mnist"
-    return read_toml(PRESET_FOLDER / f"{preset}.toml") | {"dataset": dataset, "budget": budget}
+    return vae_certificates.read_preset(preset) | {"dataset": dataset, "budget": budget}
 
 
 def models_of(reading: str, dataset: str, budget: float, *parts: Config) -> Config:

@@ -22,21 +22,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import torch
 
 import vae_certificates
 from gibbsvi.report import print_table, write_table
-from gibbsvi.runs import Execution, RunError, digest, read_toml, say
-from vae_certificates.certification.scoring import score
-from vae_certificates.data import load_dataset
-from vae_certificates.data.split import split_indices
-from vae_certificates.devices import choose_device
-from vae_certificates.experiment.grid import PRESET_FOLDER
-from vae_certificates.model import build_vae, clamped_normal_weights
-from vae_certificates.reporting.tables import bound_table, write_tables
+from gibbsvi.runs import Execution, RunError, digest, say
+from vae_certificates.data import load_dataset, split_indices
+from vae_certificates.likelihoods import Bernoulli
+from vae_certificates.model import VAE, build_vae, clamped_normal_weights, rate
+from vae_certificates.reporting import bound_table, write_tables
 from vae_certificates.training import Recipe, train
 
 SHORT_STEPS = 10_000
+LATENTS = 50
 FITTED_SHARE = 0.9  # of the prior's images; the trials are scored on the rest
 FIRST_TRIAL: dict[str, Any] = {"beta": 0.1, "decay": "cosine", "shift": 1}
 TRIALS: list[tuple[str, dict[str, Any]]] = [  # the initial weights, and changes to the recipe
@@ -76,11 +76,23 @@ class Study:
 
 
 def preset(name: str) -> dict[str, Any]:
-    return read_toml(PRESET_FOLDER / f"record-{name}.toml")
+    return vae_certificates.read_preset(f"record-{name}")
+
+
+@torch.no_grad()
+def score(vae: VAE, images: np.ndarray, p_min: float) -> tuple[np.ndarray, float]:
+    """Each image's clamped loss, and the mean rate. Every trial gets the same latent noise."""
+    stream, losses, rates = np.random.RandomState(np.random.PCG64(0)), [], []
+    for x in torch.tensor(images).split(500):
+        noise = torch.from_numpy(stream.standard_normal((len(x), LATENTS))).float()
+        logits, mean, log_sd, _ = (each.double() for each in vae.eval()(x, noise))
+        losses.append(Bernoulli(p_min).loss(logits, x))
+        rates.append(rate(mean, log_sd))
+    return torch.cat(losses).numpy(), torch.cat(rates).mean().item()
 
 
 def trials(study: Study) -> None:
-    settings, device = preset("mnist"), choose_device(study.execution.device)
+    settings, device = preset("mnist"), study.execution.device
     data = load_dataset(settings["dataset"], study.data_dir)
     prior, _ = split_indices(len(data.train), settings["prior_fraction"])
     fitted, held_out = (data.train[prior[p]] for p in split_indices(len(prior), FITTED_SHARE))
@@ -88,23 +100,21 @@ def trials(study: Study) -> None:
     for start, change in TRIALS:
         say(f"Trial: {start} start, {change}")
         recipe = Recipe(steps=max(1, round(SHORT_STEPS * study.budget)), **FIRST_TRIAL | change)
-        vae, folder = (
-            build_vae(data.shape),
-            study.out / "trials" / digest([start, vars(recipe)])[:12],
-        )
+        vae = build_vae(data.shape, latents=LATENTS)
+        folder = study.out / "trials" / digest([start, recipe.identity()])[:12]
         if start == "clamped-normal":
             vae.load_state_dict(clamped_normal_weights(vae, seed=0))
         trained = train(vae, fitted, recipe, shape=data.shape, device=device, checkpoint=folder)
         vae.load_state_dict(trained.weights)
-        scores = score(vae, held_out, recipe.p_min, seed=0, device=device)
+        losses, mean_rate = score(vae, held_out, recipe.p_min)
         names = ("clamp", "shift_probability", "learning_rate", "steps")
         rows.append(
             {"start": start}
             | {name: getattr(recipe, name) for name in names}
             | {
-                "held_out_nats": scores.losses.mean(),
-                "standard_error": scores.losses.std(ddof=1) / len(held_out) ** 0.5,
-                "rate_nats": scores.rate,
+                "held_out_nats": losses.mean(),
+                "standard_error": losses.std(ddof=1) / len(held_out) ** 0.5,
+                "rate_nats": mean_rate,
             }
         )
     write_table(pd.DataFrame(rows), study.results / "trials", formats=("csv", "md"))

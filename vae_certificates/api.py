@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
     from vae_certificates.certification.verification import Verification
     from vae_certificates.data.loading import Location
-    from vae_certificates.reporting import Results
+    from vae_certificates.reporting.results import Results
 
 _SMALLER = "Use fewer or smaller images, a smaller network, or a machine with more memory."
 
@@ -65,7 +65,7 @@ def compute(
     if stack is not None:
         stack = check_number("stack", stack, low=1, high=1024, integer=True)
     from vae_certificates.experiment.run import Run
-    from vae_certificates.reporting import write_report
+    from vae_certificates.reporting.page import write_report
 
     planned = Run(grid, out, data_dir, execution or Execution())
     try:

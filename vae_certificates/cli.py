@@ -49,7 +49,7 @@ def run(
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
         results = compute(read_grid(config, budget), out, data_dir, stack, execution)
-    from vae_certificates.reporting import print_results
+    from vae_certificates.reporting.tables import print_results
 
     print_results(results)
     return int(any(model.certificate is None for model in results.models))
@@ -110,7 +110,8 @@ def status(out: RunFolder, /) -> None:
 def report(out: RunFolder, /) -> None:
     """Rebuild the tables, figures and page from the stored records, even of a run in progress."""
     from vae_certificates.experiment.folder import open_run
-    from vae_certificates.reporting import print_results, write_report
+    from vae_certificates.reporting.page import write_report
+    from vae_certificates.reporting.tables import print_results
 
     print_results(write_report(open_run(out)))
 

@@ -8,9 +8,14 @@ import pandas as pd
 import pytest
 
 from gibbsvi.runs import Execution
+from vae_certificates.certification.scoring import score
+from vae_certificates.data import strokes
 from vae_certificates.data.split import fingerprints
+from vae_certificates.devices import CPU
 from vae_certificates.experiment.candidate import build_candidates
 from vae_certificates.experiment.grid import read_grid
+from vae_certificates.likelihoods import Bernoulli
+from vae_certificates.model import build_vae
 
 ROOT = Path(__file__).parents[2]
 
@@ -43,8 +48,14 @@ def test_the_trials_use_only_the_priors_images(script, data_dir, tmp_path):
     assert sorted(fingerprints(both)) == sorted(fingerprints(prior))
 
 
-def test_the_ablation_certifies_each_change(script, tmp_path, monkeypatch):
-    monkeypatch.setattr("vae_certificates.reporting.write_report", lambda results: None)  # slow
+def test_the_trials_are_scored_as_a_certificate_would_score_them(script):
+    vae, images = build_vae(784, hidden=8), strokes(1000, 0)
+    losses, rate = script["score"](vae, images, 0.005)
+    expected = score(vae, images, Bernoulli(), 0, CPU)
+    assert (losses.tolist(), rate) == (expected.losses.tolist(), expected.rate)
+
+
+def test_the_ablation_certifies_each_change(script, tmp_path, no_figures):
     np.save(tmp_path / "images.npy", np.random.default_rng(0).random((120, 6, 6)) < 0.3)
     settings = script["preset"]("mnist") | {"dataset": str(tmp_path / "images.npy")}
     script["preset"] = lambda name: settings

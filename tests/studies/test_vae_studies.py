@@ -13,7 +13,8 @@ from vae_certificates.experiment.grid import read_grid
 
 @pytest.fixture
 def study(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "studies")
+    for folder in ("studies", "scripts"):
+        monkeypatch.syspath_prepend(Path(__file__).parents[2] / folder)
     return importlib.import_module
 
 
@@ -119,3 +120,19 @@ def test_the_control_is_shown_beside_the_pair_but_not_judged(study):
         ["done", "97.50", "19.90", "120.01"],
         ["failed", "", "", ""],
     ]
+
+
+@pytest.mark.parametrize("reading", ["paper", "authors"])
+def test_a_close_call_runs_the_models_that_its_finding_judges(study, reading):
+    findings, config = study("vae_findings"), study("vae_readings").grid_of(reading, "strokes", 0.5)
+    models = read_grid(config).settings
+    table = pd.DataFrame(
+        s.in_effect()
+        | {"baseline": s.is_baseline, "sigma": s.sigmas[0] if len(set(s.sigmas)) == 1 else None}
+        for s in models
+    )
+    for number, finding in enumerate(findings.FINDINGS, start=1):
+        judged = findings.in_the_papers_words(table, reading).query(finding.models).index
+        chosen = read_grid(study("vae_close_calls").models_for(number, config, reading)).settings
+        expected = [vars(models[i]) | {"seed": k, "order": k} for k in range(3) for i in judged]
+        assert [vars(s) for s in chosen] == expected != []

@@ -2,6 +2,7 @@
 
 from vae_certificates.data.dataset import Dataset, binarise
 from vae_certificates.data.loading import DATASETS, fetch, load_dataset
+from vae_certificates.data.split import split_indices
 from vae_certificates.data.synthetic import strokes
 
-__all__ = ["DATASETS", "Dataset", "binarise", "fetch", "load_dataset", "strokes"]
+__all__ = ["DATASETS", "Dataset", "binarise", "fetch", "load_dataset", "split_indices", "strokes"]

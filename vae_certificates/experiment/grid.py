@@ -39,6 +39,15 @@ def presets() -> dict[str, str]:
     return {path.stem: path.read_text("utf-8").partition("\n")[0].lstrip("# ") for path in paths}
 
 
+def read_preset(name: str) -> dict[str, Any]:
+    """A preset's settings, as a dict to change and pass to `run`."""
+    return read_toml(_preset_file(name))
+
+
+def _preset_file(name: str) -> Path:
+    return PRESET_FOLDER / f"{check_choice('preset', name, presets())}.toml"
+
+
 def read_grid(config: Config, budget: float | None = None) -> Grid:
     """Check every setting and expand the lists. `budget` multiplies every number of steps."""
     if isinstance(config, Mapping):
@@ -66,9 +75,8 @@ def _locate(config: str | os.PathLike[str]) -> Path:
     if not isinstance(config, str | os.PathLike):
         raise InputError(f"Give a preset's name, a TOML file or a dict, not {config!r}.")
     path = Path(config).expanduser()
-    if path.is_file() or path.suffix or len(path.parts) > 1:
-        return path
-    return PRESET_FOLDER / f"{check_choice('preset', str(config), presets())}.toml"
+    is_path = path.is_file() or path.suffix or len(path.parts) > 1
+    return path if is_path else _preset_file(str(config))
 
 
 def _respell(table: Any) -> Any:

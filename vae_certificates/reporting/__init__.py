@@ -1,7 +1,10 @@
-"""Tables, figures and the page of a run, rebuilt from its stored records alone."""
+"""Tables, figures and the page of a run, rebuilt from its stored records alone.
 
-from vae_certificates.reporting.page import report, write_report
-from vae_certificates.reporting.results import Results
-from vae_certificates.reporting.tables import print_results
+The names here, `report` apart, take any choice of the rows of bounds.csv.
+"""
 
-__all__ = ["Results", "print_results", "report", "write_report"]
+from vae_certificates.reporting.figures import certificate_figure
+from vae_certificates.reporting.page import report
+from vae_certificates.reporting.tables import bound_table, write_tables
+
+__all__ = ["bound_table", "certificate_figure", "report", "write_tables"]

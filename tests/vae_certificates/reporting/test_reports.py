@@ -13,8 +13,8 @@ from gibbsvi.runs import InputError, run_cli
 from vae_certificates import report, run, status
 from vae_certificates.cli import app
 from vae_certificates.experiment import tasks
-from vae_certificates.reporting import figures, gallery, print_results
-from vae_certificates.reporting.tables import bound_table
+from vae_certificates.reporting import figures, gallery
+from vae_certificates.reporting.tables import bound_table, print_results
 
 
 @pytest.fixture

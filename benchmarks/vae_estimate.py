@@ -1,19 +1,30 @@
-"""How long a grid will take on a device, from a few timed steps of each kind of stack in it."""
+"""How long studies/vae_experiment.py will take, from a few timed steps of each kind of stack in it.
+
+python benchmarks/vae_estimate.py --device cuda
+"""
 
 import functools
+import importlib
+import sys
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import torch
-from vae_readings import Config
+from cyclopts import App
 
-from vae_certificates.certification.scoring import score, score_stochastic
+from gibbsvi.report import print_table
+from gibbsvi.runs import run_cli
+from vae_certificates.certification.scoring import score
 from vae_certificates.data import strokes
+from vae_certificates.devices import choose_device, describe_device
 from vae_certificates.experiment.candidate import Candidate, build_candidates
 from vae_certificates.experiment.grid import read_grid
 from vae_certificates.experiment.plan import training_spec
+from vae_certificates.experiment.run import GPU_STACK
 from vae_certificates.experiment.tasks import stacks
 from vae_certificates.training import Recipe, stack_key
 from vae_certificates.training.feed import BLOCK
@@ -22,6 +33,9 @@ from vae_certificates.training.stack import Stack
 TIMED_BLOCKS = 2
 TIMED_IMAGES = 1000
 IMAGES = 70_000  # MNIST's; Omniglot has half as many, so its certificates are quicker
+
+Config = dict[str, Any]
+app = App(help=__doc__)
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -60,12 +74,12 @@ class Stopwatch:
 
     def certificate(self, candidate: Candidate) -> float:
         """Two and a half passes over the images, and one of the sampled weights' test loss."""
-        vae, rest = candidate.network(), (self.images, 0.005, 0, self.device)
+        vae, rest = candidate.network(), (self.images, candidate.likelihood, 0, self.device)
         passes: list[tuple[float, Callable[[], object]]] = [
             (2.5, functools.partial(score, vae, *rest)),
             (
                 1 if "averaged" in candidate.settings.bound else 1 / 7,
-                functools.partial(score_stochastic, vae, (0.01, 0.01), *rest),
+                functools.partial(score, vae, *rest, (0.01, 0.01)),
             ),
         ]
         each = (
@@ -104,3 +118,28 @@ def estimate(grids: Iterable[tuple[str, Config]], device: torch.device, stack: i
     minutes = minutes.add_prefix("part ").assign(minutes=minutes.sum(axis=1))
     minutes.loc["the whole"] = minutes.sum()
     return np.ceil(minutes).astype(int).rename_axis("grid").reset_index()
+
+
+@app.default
+def main(
+    *,
+    dataset: tuple[str, ...] = ("binarized-mnist", "omniglot"),
+    reading: tuple[Literal["authors", "paper"], ...] = ("authors", "paper"),
+    budget: float = 1,
+    stack: int | None = None,
+    device: str = "auto",
+) -> None:
+    """Print the minutes for each grid. The options are those of the experiment."""
+    sys.path.append(str(Path(__file__).parents[1] / "studies"))
+    grid_of = importlib.import_module("vae_readings").grid_of
+    grids = [(f"{r}, {Path(d).stem}", grid_of(r, d, budget)) for r in reading for d in dataset]
+    chosen = choose_device(device)
+    size = stack or (GPU_STACK if chosen.type == "cuda" else 1)
+    table = estimate(grids, chosen, size)
+    print_table(table, f"Minutes on {describe_device(chosen)}, in stacks of up to {size}")
+    hours = table["minutes"].iloc[-1] / 60
+    print(f"The whole will take about {hours:,.1f} hours, without checkpoints and reports.")
+
+
+if __name__ == "__main__":
+    sys.exit(run_cli(app))

@@ -4,7 +4,7 @@ Each trial draws two sets from a real data set, and gives each a form: grey, thr
 binarised at random. In an honest trial the sets share no image. In the others, all or a tenth of
 the smaller set are images of the larger one, in another form or orientation.
 
-    python studies/vae_near_copies.py
+    python scripts/vae_near_copies.py
 """
 
 import itertools

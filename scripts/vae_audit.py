@@ -5,7 +5,7 @@ posterior on the product bound itself. A bound fails when it is below the true r
 estimated from fresh images. The loss on the bound set, with nothing added, is the control: it is
 no certificate, and the audit has to say so.
 
-    python studies/vae_audit.py
+    python scripts/vae_audit.py
 """
 
 import sys
@@ -33,7 +33,7 @@ from gibbsvi.runs import (
     run_cli,
     run_tasks,
 )
-from vae_certificates.certification.certificate import Networks, measure
+from vae_certificates.certification.certificate import Subject, measure
 from vae_certificates.certification.claims import BOUNDS, claim
 from vae_certificates.certification.identity import seeds_for
 from vae_certificates.certification.weights import draw_weights, weights_of
@@ -63,7 +63,7 @@ CPU = torch.device("cpu")
 app = App(help=__doc__)
 
 
-def train_and_draw(candidate: Candidate) -> Networks:
+def train_and_draw(candidate: Candidate) -> Subject:
     images, vae = candidate.images.for_training(), candidate.network()
     centres = []
     for stage, part in (("prior", images[candidate.split.prior]), ("posterior", images)):
@@ -75,15 +75,15 @@ def train_and_draw(candidate: Candidate) -> Networks:
     drawn = draw_weights(
         vae, centres[1], candidate.settings.sigmas, seeds_for(candidate.identity)["weights"]
     )
-    return Networks(vae, centres[0], centres[1], drawn, trained.noise)
+    data = candidate.identity, candidate.images, candidate.split
+    return Subject(*data, vae, centres[0], centres[1], drawn, trained.noise)
 
 
 def one_repeat(repeat: int, _: TaskContext) -> Output:
     images = strokes(IMAGES + FRESH_IMAGES, derive_seed("audit", repeat))
     data = {"dataset": images[:IMAGES], "test_images": images[IMAGES:], "seed": repeat}
     (candidate,) = build_candidates(read_grid(SETTINGS | data), None)
-    networks = train_and_draw(candidate)
-    measured = measure(candidate.identity, networks, candidate.images, candidate.split, CPU)
+    measured = measure(train_and_draw(candidate), CPU)
     facts = measured.facts
     rows = []
     for delta in DELTAS:
@@ -143,7 +143,7 @@ def draw(trials: pd.DataFrame, table: pd.DataFrame, stem: Path) -> None:
 def audit(
     *,
     out: Path = Path("out/vae_audit"),
-    results: Path = Path(__file__).parent / "results" / "vae_audit",
+    results: Path = Path(__file__).parents[1] / "studies" / "results" / "vae_audit",
     repeats: int = 300,
     execution: Annotated[Execution | None, Parameter(name="*")] = None,
 ) -> RunSummary:
