@@ -1,11 +1,14 @@
-"""Training steps at the paper's sizes, against plain PyTorch and the bare matrix products.
+"""Training steps at the paper's sizes: each engine and a user's own modules, beside plain PyTorch.
 
-Each round times the three one after another, so a change in the machine's load falls on all of
-them. Ours runs as in `train`: batches, noise, Adam and the curves' measures are included. The
-images are binarised strokes. On a machine with a CUDA GPU the tests marked `gpu` run as well.
+Each round times them all one after another, with the bare matrix products, so a change in the
+machine's load falls on all of them. Ours run as in `train`: batches, noise, Adam and the curves'
+measures are included. The images are binarised strokes. On a machine with a CUDA GPU the tests
+marked `gpu` run as well.
 """
 
+import copy
 import time
+from dataclasses import replace
 from itertools import count, pairwise
 
 import numpy as np
@@ -17,8 +20,9 @@ from torch import nn
 from benchmarks.printing import show, spread
 from vae_certificates.data import binarise, strokes
 from vae_certificates.devices import choose_device, own_random_state
-from vae_certificates.model import build_vae
+from vae_certificates.model import VAE, build_vae
 from vae_certificates.training import Recipe
+from vae_certificates.training.engines.choice import ENGINES
 from vae_certificates.training.feed import BLOCK
 from vae_certificates.training.stack import Stack
 
@@ -26,11 +30,8 @@ ROUNDS = 9
 BATCH, BETA, SIGMA, N_BOUND, DELTA, P_MIN, ATTENUATION = 100, 0.1, 0.01, 30_000, 0.05, 0.005, 1e-4
 WIDTHS = ((784, 400, 400, 100), (50, 400, 400, 784))
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-PLACES = [
-    ("cpu", "one"),
-    ("cpu", "all"),
-    pytest.param("cuda", "all", marks=[pytest.mark.gpu, NEEDS_GPU]),
-]
+PLACES = [("cpu", 1), ("cpu", 2), pytest.param("cuda", None, marks=[pytest.mark.gpu, NEEDS_GPU])]
+OWN = "own modules"
 
 
 @pytest.fixture(scope="module")
@@ -127,6 +128,24 @@ class PlainAuthors(Plain):
         return ATTENUATION * total
 
 
+class OwnEncoder(nn.Module):
+    """The paper's encoder as a user writes it, with a head for each output."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(784, 400), nn.ReLU(), nn.Linear(400, 400), nn.ReLU())
+        self.mean, self.log_sd = nn.Linear(400, 50), nn.Linear(400, 50)
+
+    def forward(self, x):
+        hidden = self.body(x)
+        return self.mean(hidden), self.log_sd(hidden)
+
+
+def own_modules():
+    layers = [each for pair in pairwise(WIDTHS[1]) for each in (nn.Linear(*pair), nn.ReLU())]
+    return VAE(OwnEncoder(), nn.Sequential(*layers[:-1]))
+
+
 def bare_products(device):
     """The 17 dense float32 products of a step: forward, weight gradients, input gradients."""
     products = []
@@ -166,20 +185,27 @@ def time_block(step, device):
     return time.perf_counter() - started
 
 
-def race(benchmark, stack, peers):
-    """Seconds for each block of ours and of each peer, after one block of warm-up."""
-    blocks, seconds = count(), {name: [] for name in peers}
+def race(benchmark, stack, peers, others=None):
+    """Seconds for each block of `stack`, and of each peer and other stack, after one of warm-up."""
+    others, blocks = others or {}, count()
+    seconds = {name: [] for name in (*peers, *others)}
 
-    def run_peers():
+    def run_the_rest():
+        block = next(blocks)
         for name, step in peers.items():
             seconds[name].append(time_block(step, stack.device))
+        for name, other in others.items():
+            started = time.perf_counter()
+            other.run_block(block).tolist()
+            seconds[name].append(time.perf_counter() - started)
+        return (block,), {}
 
-    def run_ours():
-        stack.run_block(next(blocks)).tolist()
+    def run_ours(block):
+        stack.run_block(block).tolist()
 
-    benchmark.pedantic(run_ours, setup=run_peers, rounds=ROUNDS, warmup_rounds=1)
-    peer_seconds = {name: np.array(times[1:]) for name, times in seconds.items()}
-    return np.array(benchmark.stats.stats.data), peer_seconds
+    benchmark.pedantic(run_ours, setup=run_the_rest, rounds=ROUNDS, warmup_rounds=1)
+    rest = {name: np.array(times[1:]) for name, times in seconds.items()}
+    return np.array(benchmark.stats.stats.data), rest
 
 
 def final_loss(vae, images):
@@ -189,17 +215,17 @@ def final_loss(vae, images):
     return float(F.binary_cross_entropy(p, images, reduction="sum")) / len(images)
 
 
-def trained_network(stack, index, activation="relu"):
-    vae = build_vae(784, activation=activation)
+def trained_network(stack, index, start):
+    vae = copy.deepcopy(start)
     vae.load_state_dict(stack.state.layout.unflatten(stack.state.mean(index)))
     return vae
 
 
 @pytest.fixture
 def threads(request):
-    """A grid gives each model one core, and a lone model gets them all."""
+    """A grid gives each model one core, and a lone model gets more."""
     before = torch.get_num_threads()
-    torch.set_num_threads(1 if request.param == "one" else before)
+    torch.set_num_threads(request.param or before)
     yield
     torch.set_num_threads(before)
 
@@ -207,15 +233,23 @@ def threads(request):
 @pytest.mark.parametrize(("device", "threads"), PLACES, indirect=["threads"])
 @pytest.mark.parametrize("objective", ["quadratic", "beta-vae"])
 def test_step(benchmark, capsys, images, objective, device, threads):
+    """The step is that of `engine = "auto"`. The other engines' are in the rows after it."""
     device, vae, recipe = choose_device(device), build_vae(784), make_recipe(objective)
+    on_device = images.to(device)
     with own_random_state(device, 0):
-        plain = Plain(vae, images.to(device), recipe.trains_bound)
-        stack = Stack([vae], [recipe], images.to(device))
+        plain, own = Plain(vae, on_device, recipe.trains_bound), own_modules()
+        stack = Stack([vae], [recipe], on_device)
+        engines = [each.name for each in ENGINES if not each.obstacle(vae, recipe, device)]
+        others = {
+            f"{name} engine": Stack([vae], [replace(recipe, engine=name)], on_device)
+            for name in engines
+            if name != stack.engine.name
+        } | {OWN: Stack([own], [recipe], on_device)}
         peers = {"plain": plain.step, "products": bare_products(device)}
-        ours, theirs = race(benchmark, stack, peers)
+        ours, theirs = race(benchmark, stack, peers, others)
 
-    losses = [final_loss(net, images) for net in (trained_network(stack, 0), plain.as_vae())]
-    target = 3 if recipe.trains_bound and stack.method.precision == "bfloat16" else 2
+    losses = [final_loss(net, images) for net in (trained_network(stack, 0, vae), plain.as_vae())]
+    target = 3 if recipe.trains_bound and stack.engine.precision == "bfloat16" else 2
     milliseconds = 1000 / BLOCK
     figures = {
         "our step": spread(ours * milliseconds, " ms"),
@@ -225,9 +259,18 @@ def test_step(benchmark, capsys, images, objective, device, threads):
         "our time over the products'": spread(ours / theirs["products"], "x"),
         "final loss, ours and plain": f"{losses[0]:.1f} and {losses[1]:.1f} nats",
     }
+    times = theirs | {f"{stack.engine.name} engine": ours}
+    for name in (*(f"{engine} engine" for engine in engines), OWN):
+        figures[f"{name}: step"] = spread(times[name] * milliseconds, " ms")
+        figures[f"{name}: over plain"] = spread(times["plain"] / times[name], "x")
+    for quicker, slower in pairwise(engines):
+        gain = times[f"{slower} engine"] / times[f"{quicker} engine"]
+        figures[f"{quicker} engine: over {slower}"] = spread(gain, "x")
     show(benchmark, capsys, f"{objective} step: {stack.describe()}", ROUNDS, figures)
-    # The two draw other batches and noise, which alone moves the loss by a few percent.
-    assert losses[0] == pytest.approx(losses[1], rel=0.1)
+    # They draw other batches and noise, which alone moves the loss by a few percent.
+    for name, each in (others | {"auto": stack}).items():
+        loss = final_loss(trained_network(each, 0, own if name == OWN else vae), images)
+        assert loss == pytest.approx(losses[1], rel=0.1), name
     assert losses[0] < final_loss(vae, images) / 3
 
 
@@ -256,5 +299,5 @@ def test_stack(benchmark, capsys, images, reading, device, models):
         f"speed-up over plain, one by one{aim}": spread(models * theirs["plain"] / ours, "x"),
     }
     show(benchmark, capsys, f"quadratic step of the {reading}: {stack.describe()}", ROUNDS, figures)
-    losses = [final_loss(trained_network(stack, i, activation), images) for i in range(models)]
+    losses = [final_loss(trained_network(stack, i, vae), images) for i in range(models)]
     assert np.mean(losses) == pytest.approx(final_loss(plain.as_vae(), images), rel=0.1)
