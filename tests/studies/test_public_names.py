@@ -37,7 +37,8 @@ def private_names(source):
             continue
         while owner not in MODULES:
             owner, _, last = owner.rpartition(".")
-        if last.partition("(")[0] not in (*importlib.import_module(owner).__all__, "__version__"):
+        public = (*importlib.import_module(owner).__all__, "__file__", "__version__")
+        if last.partition("(")[0] not in public:
             found.add(f"{owner}.{last}")
     return found
 

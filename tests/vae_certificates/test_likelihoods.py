@@ -205,6 +205,7 @@ def test_edited_code_never_finds_the_old_results(laplace, tmp_path):
         ("pixels / NARROWEST", "math.inf", "loss_range must be finite"),
         (".log()).sum(-1)", ".log()).sum(-1).mean()", "one loss for each image"),
         (".log()).sum(-1)", ".log())", "one loss for each image"),
+        (".abs() / scale", ".abs() / scale / len(x)", "other images in its batch"),
         ('"laplace"', '"bernoulli"', "a `name` of its own"),
         ('"laplace"', '"Bernoulli"', "a `name` of its own"),
         ("def mean", "def centre", "must define mean"),
@@ -222,7 +223,7 @@ def test_a_faulty_likelihood_is_refused_before_any_training(laplace, tmp_path, o
 
 
 def test_a_loss_that_leaves_its_range_later_gives_no_certificate(laplace, tmp_path):
-    laplace(".log()).sum(-1)", ".log()).sum(-1) * len(x) / 4")
+    laplace(".log()).sum(-1)", ".log()).sum(-1) * (1 if len(x) < 9 else 99)")
     table = run(SETTINGS | {"prior_steps": 0, "posterior_steps": 0}, tmp_path, execution=SERIAL)
     assert table["certificate_nats"].isna().all()
     assert "outside its range" in table["error"][0]

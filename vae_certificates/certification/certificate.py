@@ -119,7 +119,7 @@ def measure(subject: Subject, device: torch.device) -> Measurement:
     by_key = {"losses": drawn}
     facts = {
         **summary(drawn),
-        "loss_range": likelihood.loss_range(train.shape[1]),
+        "loss_range": float(likelihood.loss_range(train.shape[1])),
         **charges,
         "n": len(split.bound),
         "sigma": sigmas[0] if sigmas[0] == sigmas[1] else None,

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from gibbsvi.runs import InputError, derive_seed, digest
@@ -167,8 +168,8 @@ class _Builder:
         likelihood = self.once(lambda: likelihood_for(vars(s)), "likelihood", s.likelihood, s.p_min)
         candidate = Candidate(s, images, split, likelihood, own)
         _check_network(candidate)
-        if likelihood.code:  # the user's own, whose faults should not wait for the training's end
-            score(candidate.network(), images.dataset.train[:4], likelihood, 0, CPU)
+        if likelihood.code:
+            _check_own_likelihood(candidate)
         candidate.training_indices("posterior")  # which refuses a fraction that leaves no images
         for recipe in filter(None, map(candidate.recipe, ("prior", "posterior"))):
             demands = recipe.dropout > 0, recipe.shift, recipe.engine, recipe.precision
@@ -186,6 +187,17 @@ def _rehearse(candidate: Candidate, recipe: Recipe, device: torch.device) -> Non
     """Take no steps, so that the trainer refuses now what it would refuse in mid-run."""
     images, nothing = candidate.images.dataset.train[:2], replace(recipe, steps=0)
     train(candidate.network(), images, nothing, shape=candidate.images.shape, device=device)
+
+
+def _check_own_likelihood(candidate: Candidate) -> None:
+    """Score a few images, so that a fault does not wait for the end of the training."""
+    vae, images, kind = candidate.network(), candidate.images.dataset.train, candidate.likelihood
+    few, more = (score(vae, images[:count], kind, 0, CPU).losses for count in (2, 4))
+    if not np.allclose(few, more[: len(few)], rtol=1e-3):
+        raise InputError(
+            f"Under the likelihood {kind.name!r} an image's loss is random, or depends on the "
+            "other images in its batch, so it cannot be certified."
+        )
 
 
 def _check_network(candidate: Candidate) -> None:
