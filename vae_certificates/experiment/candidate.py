@@ -1,4 +1,8 @@
-"""One model of a grid: its settings joined with its images, its split and its network."""
+"""One model of a grid: its settings joined with its images, its split and its network.
+
+It is a candidate for the best certificate, and so takes a share of delta. It holds all that its
+tasks need, travels to the workers with them, and has been checked before any training starts.
+"""
 
 from __future__ import annotations
 

@@ -1,5 +1,6 @@
 """The account of delta: every pair of model and bound that a run's folder shows was asked for.
 
+The lowest of M certificates holds only if each was computed at delta / M, so M must not shrink.
 `tried/` lists each pair before any result is seen. The plan, the records and the models' folders
 name them too, so that the count does not fall when some of these are deleted.
 """

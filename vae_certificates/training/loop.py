@@ -1,4 +1,9 @@
-"""Training from start to finish: check the jobs, stack them, step, watch, checkpoint."""
+"""Training from start to finish: check the jobs, stack them, step, watch, checkpoint.
+
+This is the one loop, whatever the objective, engine and device. It advances in blocks of steps.
+Within a block nothing is read back. Between blocks it looks for divergence, extends the curves and
+may write a checkpoint, so a training can stop there and later go on as if it never had.
+"""
 
 from __future__ import annotations
 

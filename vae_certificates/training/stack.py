@@ -1,4 +1,8 @@
-"""A stack of models on a device, and the running of one block of steps on it."""
+"""A stack of models on a device, and the running of one block of steps on it.
+
+One small VAE leaves a GPU nearly idle. So models of one shape lie along a leading axis of the same
+tensors, and one batched step serves them all. A lone model is a stack of one.
+"""
 
 from __future__ import annotations
 

@@ -1,5 +1,8 @@
 """The numbers that training changes, in flat buffers, and Adam's update of them.
 
+A step is limited by its passes over memory. With all of a model's weights in one vector, adding
+noise, measuring the KL and taking Adam's step are one pass each, for any engine.
+
 Shapes: G models, N weights. Pairs are (encoder, decoder).
 """
 

@@ -1,4 +1,8 @@
-"""Trying a user's modules, on the device where they will run, for what voids a certificate."""
+"""Trying a user's modules, on the device where they will run, for what voids a certificate.
+
+A bound takes each image's loss to depend on that image, its z and the stored weights alone. Code
+cannot be read for that, so each probe changes something that should not matter, and compares.
+"""
 
 from __future__ import annotations
 

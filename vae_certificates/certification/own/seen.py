@@ -1,4 +1,8 @@
-"""Which of the images a user's model has met, from the user's statement of it."""
+"""Which of the images a user's model has met, from the user's statement of it.
+
+An image that is wrongly taken for unseen lowers the certificate and leaves no other trace. So a
+statement that cannot be matched is refused, and one that may be a slip comes back with a doubt.
+"""
 
 from __future__ import annotations
 
