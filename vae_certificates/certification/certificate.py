@@ -117,7 +117,7 @@ def measure(subject: Subject, device: torch.device) -> Measurement:
     prior = scored(subject.prior, {"bound": sets["bound"]}) if charges["distance"] else centre
     losses = {"losses": drawn["bound"].losses, "prior_losses": prior["bound"].losses}
     by_key = {"losses": drawn}
-    facts = {
+    facts: dict[str, Any] = {
         **summary(drawn),
         "loss_range": float(likelihood.loss_range(train.shape[1])),
         **charges,

@@ -25,25 +25,8 @@ import torch
 from safetensors import SafetensorError
 
 from gibbsvi.runs import InputError, digest, file_checksum
-from vae_certificates.certification.certificate import (
-    CERTIFICATE,
-    EVIDENCE,
-    NETWORKS,
-    NOISE,
-    Subject,
-    evidence_files,
-    measure,
-    statement,
-)
-from vae_certificates.certification.identity import (
-    SPREADS,
-    format_of,
-    identity_of,
-    layers_of,
-    seeds_for,
-    sigmas_of,
-    spread_of,
-)
+from vae_certificates.certification import certificate, identity
+from vae_certificates.certification.certificate import CERTIFICATE, EVIDENCE, NOISE, Subject
 from vae_certificates.certification.own.copying import private_copy
 from vae_certificates.certification.own.modules import as_vae, find_model
 from vae_certificates.certification.weights import Weights, draw_weights, load_weights
@@ -94,7 +77,7 @@ def verify_model(
         split = _check_split(content, evidence, data)
         vae = _network(content, data, model, likelihood)
         networks = _read_networks(folder, content, vae)
-        subject = Subject(identity_of(content), data, split, vae, **networks)
+        subject = Subject(identity.identity_of(content), data, split, vae, **networks)
         problems = tuple(_compare(content, evidence, subject, device))
     except _Mismatch as mismatch:
         problems = (str(mismatch),)
@@ -117,23 +100,23 @@ def _read_certificate(folder: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise _Mismatch(f"{CERTIFICATE} is not valid JSON: {error}.") from error
     version = content["format"]
-    if version > format_of(content["settings"]):
+    if version > identity.format_of(content["settings"]):
         raise InputError(
             f"{path} has format {version}, with content that this version of gibbsvi does not "
             "know. Upgrade gibbsvi."
         )
-    seeds = {use: str(seed) for use, seed in seeds_for(content).items()}
+    seeds = {use: str(seed) for use, seed in identity.seeds_for(content).items()}
     if content["seeds"] != seeds:
         raise _Mismatch("The seeds are not those that the stated settings, data and split give.")
-    if version < format_of(content["settings"]):
+    if version < identity.format_of(content["settings"]):
         raise _Mismatch(f"Format {version} cannot hold these settings.")
-    if content.get("spread", "log-sd") != spread_of(content):
+    if content.get("spread", "log-sd") != identity.spread_of(content):
         raise _Mismatch("The spread is not the one that the settings give.")
     return content
 
 
 def _check_files(folder: Path, content: Mapping[str, Any]) -> None:
-    for name in evidence_files(content["settings"]):
+    for name in certificate.evidence_files(content["settings"]):
         if not (folder / name).is_file():
             raise _Mismatch(f"{name} is missing.")
         if file_checksum(folder / name) != content["files"][name]:
@@ -190,14 +173,14 @@ def _network(content: Mapping[str, Any], images: Images, model: Any, likelihood:
     if content["own_model"] is None:
         if model is not None:
             raise InputError("This certificate is for a built-in network: leave out the model.")
-        return build_vae(images.shape, **layers_of(content["settings"])).eval()
+        return build_vae(images.shape, **identity.layers_of(content["settings"])).eval()
     if model is None:
         raise InputError(
             "This certificate is for its author's own modules, and verify never runs code that a "
             "folder holds or names. Read their source, then pass it: --model FILE.py:NAME."
         )
-    if (spread := spread_of(content)) not in SPREADS:
-        raise _Mismatch(f"The spread {spread!r} is none of {', '.join(SPREADS)}.")
+    if (spread := identity.spread_of(content)) not in identity.SPREADS:
+        raise _Mismatch(f"The spread {spread!r} is none of {', '.join(identity.SPREADS)}.")
     vae = private_copy(as_vae(find_model(model, Path.cwd(), 0), spread))
     latent_size(vae, math.prod(images.shape), likelihood)
     return vae
@@ -205,8 +188,11 @@ def _network(content: Mapping[str, Any], images: Images, model: Any, likelihood:
 
 def _read_networks(folder: Path, content: Mapping[str, Any], vae: VAE) -> dict[str, Any]:
     """The fields of a `Subject` that hold its weights and their noise."""
-    found = {n: _read_weights(folder / f"{n}.safetensors", vae.state_dict()) for n in NETWORKS}
-    if NOISE in evidence_files(content["settings"]):
+    found = {
+        n: _read_weights(folder / f"{n}.safetensors", vae.state_dict())
+        for n in certificate.NETWORKS
+    }
+    if NOISE in certificate.evidence_files(content["settings"]):
         found["noise_of_each"] = _read_weights(folder / NOISE, dict(vae.named_parameters()))
     encoder_noise, decoder_noise = content["learnt_noise"]
     return {**found, "learnt_noise": (encoder_noise, decoder_noise)}
@@ -226,14 +212,14 @@ def _read_weights(path: Path, like: Mapping[str, torch.Tensor]) -> Weights:
 def _compare(
     content: Mapping[str, Any], evidence: Mapping[str, Any], subject: Subject, device: torch.device
 ) -> Iterator[str]:
-    identity, sigmas = subject.identity, sigmas_of(content["settings"])
-    seed = seeds_for(identity)["weights"]
+    sigmas = identity.sigmas_of(content["settings"])
+    seed = identity.seeds_for(content)["weights"]
     for name, drawn in draw_weights(subject.vae, subject.posterior, sigmas, seed).items():
         # One float32 rounding: libraries' logarithms differ in the last bit of the noise.
         if not torch.allclose(subject.certified[name], drawn, rtol=2.0**-22, atol=1e-15):
             raise _Mismatch(f"The certified {name} is not the posterior's plus the seed's noise.")
     try:
-        measured = measure(subject, device)
+        measured = certificate.measure(subject, device)
     except InputError as error:
         raise _Mismatch(str(error)) from error
     if "sampled_test_nats" not in content:  # the first certificates have none
@@ -243,8 +229,8 @@ def _compare(
         kept = evidence[name]
         if kept.shape != losses.shape or not np.allclose(kept, losses, IMAGE_TOLERANCE, 1e-9):
             raise _Mismatch(f"The {name} in {EVIDENCE} are not those of these weights.")
-    yield from _differences(content, statement(identity, measured.facts, evidence), "")
-    fresh = statement(identity, measured.facts, measured.losses)
+    yield from _differences(content, certificate.statement(content, measured.facts, evidence), "")
+    fresh = certificate.statement(content, measured.facts, measured.losses)
     for claimed, ours in zip(
         [content, *content["other_bounds"]], [fresh, *fresh["other_bounds"]], strict=True
     ):

@@ -22,13 +22,7 @@ from vae_certificates.certification.certificate import baseline_indices
 from vae_certificates.certification.identity import layers_of
 from vae_certificates.certification.scoring import score
 from vae_certificates.data.images import Images, Location, resolve
-from vae_certificates.data.split import (
-    NO_INDICES,
-    Indices,
-    Split,
-    fingerprints,
-    make_split,
-)
+from vae_certificates.data.split import NO_INDICES, Indices, Split, fingerprints, make_split
 from vae_certificates.devices import CPU
 from vae_certificates.experiment.grid import Grid
 from vae_certificates.experiment.own_model import OwnModel, check_use, prepare

@@ -15,13 +15,7 @@ from typing import Any
 from gibbsvi.runs import InputError, check_choice
 from vae_certificates.certification.claims import BOUNDS
 from vae_certificates.certification.identity import SPREADS
-from vae_certificates.training.fields import (
-    check_fields,
-    choice,
-    later_defaults,
-    number,
-    setting,
-)
+from vae_certificates.training.fields import check_fields, choice, later_defaults, number, setting
 from vae_certificates.training.recipe import PRIOR_OBJECTIVES, Recipe
 
 SMALLEST_SIGMA = 1e-6  # below it, float32 weights would round much of the noise away

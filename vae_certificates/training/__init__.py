@@ -4,12 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from vae_certificates.training.recipe import (
-    BOUND_OBJECTIVES,
-    PRIOR_OBJECTIVES,
-    Recipe,
-    stack_key,
-)
+from vae_certificates.training.recipe import BOUND_OBJECTIVES, PRIOR_OBJECTIVES, Recipe, stack_key
 from vae_certificates.training.results import Diverged, Job, Trained
 
 if TYPE_CHECKING:
