@@ -15,7 +15,7 @@ import json
 import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,11 +23,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gibbsvi.runs import InputError, atomic_write, derive_seed, file_checksum
-from vae_certificates.certification.claims import Losses, claim, losses_key
+from gibbsvi.runs import InputError, atomic_write, file_checksum
+from vae_certificates.certification.claims import BOUNDS, Losses, claim
+from vae_certificates.certification.identity import format_of, seeds_for, sigmas_of, spread_of
 from vae_certificates.certification.own.probes import check_independence
-from vae_certificates.certification.scoring import Scores, score, score_stochastic
-from vae_certificates.certification.tried import draw_key
+from vae_certificates.certification.scoring import Scores, score
 from vae_certificates.certification.weights import (
     PARTS,
     Pair,
@@ -37,12 +37,11 @@ from vae_certificates.certification.weights import (
     save_weights,
 )
 from vae_certificates.data.dataset import Pixels
-from vae_certificates.data.images import Images, constant_decoder_loss
+from vae_certificates.data.images import Images
 from vae_certificates.data.split import Indices, Split, split_indices
-from vae_certificates.model import VAE, loss_range
+from vae_certificates.likelihoods import likelihood_for
+from vae_certificates.model import VAE
 
-FORMAT = 3
-_FORMAT_OF_SETTING = {"spread": 2, "activation": 3, "posterior_noise": 3, "baseline_fraction": 3}
 CERTIFICATE = "certificate.json"
 EVIDENCE = "evidence.npz"
 NOISE = "noise.safetensors"
@@ -54,9 +53,12 @@ COPIES_TOLERANCE = 1e-3  # relative: leaving out a few stray copies may lower a 
 
 
 @dataclass(frozen=True)
-class Networks:
-    """w0, mu and w as state dicts of `vae`, and the noise levels that the posterior learnt."""
+class Subject:
+    """All that is measured: w0, mu and w as state dicts of `vae`, the noise, and the images."""
 
+    identity: Mapping[str, Any]
+    images: Images
+    split: Split
     vae: VAE
     prior: Weights
     posterior: Weights
@@ -73,17 +75,6 @@ class Measurement:
     losses: dict[str, Losses]
 
 
-def format_of(settings: Mapping[str, Any]) -> int:
-    """The earliest format that holds these settings. A release that would overlook one of them,
-    and so check another network, refuses the certificate."""
-    return max(_FORMAT_OF_SETTING.get(name, 1) for name in settings)
-
-
-def spread_of(identity: Mapping[str, Any]) -> str:
-    """What the encoder's second output is."""
-    return identity["settings"].get("spread", "log-sd")
-
-
 def baseline_indices(settings: Mapping[str, Any], count: int) -> Indices | None:
     """The images that a baseline with these settings in effect trains on; None for all of them."""
     if "baseline_fraction" not in settings:
@@ -97,27 +88,14 @@ def baseline_indices(settings: Mapping[str, Any], count: int) -> Indices | None:
     return chosen
 
 
-def seeds_for(identity: Mapping[str, Any]) -> dict[str, int]:
-    """The certificate's seeds. They differ between models, and no training uses any of them."""
-    uses = ("weights", "pixels", "bound", "other", "test")
-    return {use: derive_seed("certificate", use, draw_key(identity)) for use in uses}
-
-
-def measure(
-    identity: Mapping[str, Any],
-    networks: Networks,
-    images: Images,
-    split: Split,
-    device: torch.device,
-) -> Measurement:
+def measure(subject: Subject, device: torch.device) -> Measurement:
     """Score the networks. Certifying and verifying both come through here."""
-    settings, seeds, vae = identity["settings"], seeds_for(identity), networks.vae
-    p_min, sigmas = settings["p_min"], (settings["sigma_encoder"], settings["sigma_decoder"])
-    each, learnt = networks.noise_of_each, networks.learnt_noise
+    images, split, vae = subject.images, subject.split, subject.vae
+    settings, seeds = subject.identity["settings"], seeds_for(subject.identity)
+    likelihood, sigmas = likelihood_for(settings), sigmas_of(settings)
+    each, learnt = subject.noise_of_each, subject.learnt_noise
     levels = learnt if each is None else each
-    charges = divergences(
-        vae, networks.prior, networks.posterior, networks.certified, sigmas, levels
-    )
+    charges = divergences(vae, subject.prior, subject.posterior, subject.certified, sigmas, levels)
     train, test = (images.for_scoring(part, seeds["pixels"]) for part in ("train", "test"))
     assert train is not None
     parts = {"bound": train[split.bound], "other": np.delete(train, split.bound, 0), "test": test}
@@ -132,28 +110,27 @@ def measure(
     def scored(weights: Weights, chosen: Mapping[str, Pixels]) -> dict[str, Scores]:
         vae.load_state_dict(weights)
         check_independence(vae, sets["bound"], device)
-        return {name: score(vae, x, p_min, seeds[name], device) for name, x in chosen.items()}
+        return {name: score(vae, x, likelihood, seeds[name], device) for name, x in chosen.items()}
 
-    drawn = scored(networks.certified, sets)
-    centre = scored(networks.posterior, sets) if any(sigmas) else drawn
-    prior = scored(networks.prior, {"bound": sets["bound"]}) if charges.distance else centre
+    drawn = scored(subject.certified, sets)
+    centre = scored(subject.posterior, sets) if any(sigmas) else drawn
+    prior = scored(subject.prior, {"bound": sets["bound"]}) if charges["distance"] else centre
     losses = {"losses": drawn["bound"].losses, "prior_losses": prior["bound"].losses}
     by_key = {"losses": drawn}
-    facts = {
+    facts: dict[str, Any] = {
         **summary(drawn),
-        "loss_range": loss_range(train.shape[1], p_min),
-        **asdict(charges),
+        "loss_range": float(likelihood.loss_range(train.shape[1])),
+        **charges,
         "n": len(split.bound),
         "sigma": sigmas[0] if sigmas[0] == sigmas[1] else None,
         "learnt_noise": [root_mean_square(each, part) for part in PARTS] if each else list(learnt),
-        "constant_decoder_nats": constant_decoder_loss(train, p_min),
+        "constant_decoder_nats": float(likelihood.constant_loss(train)),
         "unperturbed": summary(centre),
     }
-    vae.load_state_dict(networks.posterior)
-    if "averaged" in settings["bound"]:
+    vae.load_state_dict(subject.posterior)
+    if any(BOUNDS[bound].stochastic for bound in settings["bound"]):
         stochastic = {
-            name: score_stochastic(vae, levels, x, p_min, seeds[name], device)
-            for name, x in sets.items()
+            name: score(vae, x, likelihood, seeds[name], device, levels) for name, x in sets.items()
         }
         losses["averaged_losses"] = stochastic["bound"].losses
         facts["stochastic"] = summary(stochastic)
@@ -164,9 +141,7 @@ def measure(
     else:
         facts["sampled_test_nats"] = None
         with suppress(InputError):  # a NaN here is no reason to withhold the certificate
-            sampled = score_stochastic(
-                vae, levels, test, p_min, seeds["test"], device, independent=False
-            )
+            sampled = score(vae, test, likelihood, seeds["test"], device, levels, independent=False)
             facts["sampled_test_nats"] = float(sampled.losses.mean())
     measured = Measurement(facts, losses)
     if split.copies:
@@ -193,7 +168,7 @@ def _check_copies(
         )
         if with_copies > without * (1 + COPIES_TOLERANCE):
             raise InputError(
-                f"Leaving out {len(left_out[losses_key(bound)]):,} repeated images lowers the "
+                f"Leaving out {len(left_out['losses']):,} repeated images lowers the "
                 f"{bound} bound from {with_copies:.2f} to {without:.2f} nats, which is too low if "
                 'they repeat by chance. If they do, set copies = "keep". If they were copied, '
                 "remove them from the data."
@@ -229,16 +204,11 @@ def statement(
 
 
 def write_certificate(
-    folder: Path,
-    identity: Mapping[str, Any],
-    networks: Networks,
-    images: Images,
-    split: Split,
-    device: torch.device,
-    remarks: Mapping[str, Any],
+    folder: Path, subject: Subject, device: torch.device, remarks: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Certify `networks.certified` and write the folder, certificate.json last."""
-    measured = measure(identity, networks, images, split, device)
+    """Certify `subject.certified` and write the folder, certificate.json last."""
+    identity, images, split = subject.identity, subject.images, subject.split
+    settings, measured = identity["settings"], measure(subject, device)
     ceiling = measured.facts["loss_range"]
     evidence: dict[str, Any] = {
         name: np.minimum(losses * (1 + ALLOWANCE), ceiling)
@@ -249,20 +219,18 @@ def write_certificate(
     np.savez(buffer, **evidence, bound_indices=split.bound, prior_indices=split.prior)
     atomic_write(folder / EVIDENCE, buffer.getvalue())
     for name in NETWORKS:
-        save_weights(folder / f"{name}.safetensors", getattr(networks, name))
-    if networks.noise_of_each is not None:
-        save_weights(folder / NOISE, networks.noise_of_each)
+        save_weights(folder / f"{name}.safetensors", getattr(subject, name))
+    if subject.noise_of_each is not None:
+        save_weights(folder / NOISE, subject.noise_of_each)
     content = {
-        "format": format_of(identity["settings"]),
+        "format": format_of(settings),
         "dataset": images.name,
         "spread": spread_of(identity),
         **claims,
         **identity,
         "data_address": images.address(),
         **remarks,
-        "files": {
-            name: file_checksum(folder / name) for name in evidence_files(identity["settings"])
-        },
+        "files": {name: file_checksum(folder / name) for name in evidence_files(settings)},
     }
     text = json.dumps(content, indent=2, allow_nan=False) + "\n"
     atomic_write(folder / CERTIFICATE, text.encode())

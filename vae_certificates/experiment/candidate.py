@@ -1,4 +1,8 @@
-"""One model of a grid: its settings joined with its images, its split and its network."""
+"""One model of a grid: its settings joined with its images, its split and its network.
+
+It is a candidate for the best certificate, and so takes a share of delta. It holds all that its
+tasks need, travels to the workers with them, and has been checked before any training starts.
+"""
 
 from __future__ import annotations
 
@@ -10,21 +14,20 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from gibbsvi.runs import InputError, derive_seed, digest
 from vae_certificates.certification.certificate import baseline_indices
-from vae_certificates.certification.own.modules import CPU, OwnModel, check_use, prepare
+from vae_certificates.certification.identity import layers_of
+from vae_certificates.certification.scoring import score
 from vae_certificates.data.images import Images, Location, resolve
-from vae_certificates.data.split import (
-    NO_INDICES,
-    Indices,
-    Split,
-    fingerprints,
-    make_split,
-)
+from vae_certificates.data.split import NO_INDICES, Indices, Split, fingerprints, make_split
+from vae_certificates.devices import CPU
 from vae_certificates.experiment.grid import Grid
-from vae_certificates.experiment.settings import Settings, layers_of
+from vae_certificates.experiment.own_model import OwnModel, check_use, prepare
+from vae_certificates.experiment.settings import ANY_TRAINING, BETA_VAE, Settings
+from vae_certificates.likelihoods import Likelihood, likelihood_for
 from vae_certificates.model import VAE, build_vae, clamped_normal_weights, zero_weights
 from vae_certificates.training import Recipe, train
 from vae_certificates.training.recipe import LATER_FIELDS
@@ -34,12 +37,13 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
-class Cell:
+class Candidate:
     """All that is needed to train and certify one model."""
 
     settings: Settings
     images: Images
     split: Split
+    likelihood: Likelihood
     own: OwnModel | None = None
 
     @cached_property
@@ -47,7 +51,7 @@ class Cell:
         """What decides the certificate. It is stored there, and the seeds derive from it."""
         model = self.own and {"digest": self.own.digest, "seen_images": len(self.own.seen)}
         return {
-            "settings": self.settings.in_effect(),
+            "settings": self.settings.in_effect() | self.likelihood.code,
             "data": self.images.identity(),
             "split": self.split.identity(),
             "own_model": model,
@@ -87,15 +91,13 @@ class Cell:
         steps = s.first_steps if stage == "prior" else s.second_steps
         if not steps:
             return None
-        names = ["batch_size", "decay", "p_min", "engine", "precision"]
+        in_effect, names = self.identity["settings"], [*ANY_TRAINING, "p_min", "likelihood"]
         values: dict[str, Any]
         if stage == "prior" or s.is_baseline:
-            names += ["beta", "dropout", "learning_rate", "shift", "weight_noise", "clamp"]
-            names += ["shift_probability"] if s.shift else []
+            names += [*BETA_VAE, "shift_probability"]
             values = {"objective": s.objective if s.is_baseline else "beta-vae"}
         else:
-            names += ["objective", "delta", "attenuation"]
-            names += [name for name in LATER_FIELDS if name in self.identity["settings"]]
+            names += ["objective", "delta", "attenuation", *LATER_FIELDS]
             others = len(self.split.prior) + self.split.copies if s.objective_n == "all" else 0
             values = {
                 "learning_rate": s.posterior_learning_rate,
@@ -108,26 +110,28 @@ class Cell:
             seed=derive_seed("training", stage, s.seed),
             binarise=self.images.binarisation == "dynamic",
             **values,
-            **{name: getattr(s, name) for name in names},
+            **{name: in_effect[name] for name in names if name in in_effect},
         )
 
 
-def build_cells(grid: Grid, data_dir: Location | None, device: torch.device = CPU) -> list[Cell]:
-    """The grid's distinct cells. Whatever can be refused before training is refused here.
+def build_candidates(
+    grid: Grid, data_dir: Location | None, device: torch.device = CPU
+) -> list[Candidate]:
+    """The grid's distinct candidates. Whatever can be refused before training is refused here.
 
     The user's own modules are tried on `device`.
     """
     builder = _Builder(grid, data_dir, device)
-    distinct: dict[str, Cell] = {}
-    for cell in map(builder.cell, grid.cells):
-        key = digest(cell.identity)
-        if key not in distinct or cell.settings.order <= distinct[key].settings.order:
-            distinct[key] = cell
+    distinct: dict[str, Candidate] = {}
+    for candidate in map(builder.candidate, grid.settings):
+        key = digest(candidate.identity)
+        if key not in distinct or candidate.settings.order <= distinct[key].settings.order:
+            distinct[key] = candidate
     return list(distinct.values())
 
 
 class _Builder:
-    """Reads each data set, model and split once, however many cells share it."""
+    """Reads each data set, model and split once, however many candidates share it."""
 
     def __init__(self, grid: Grid, data_dir: Location | None, device: torch.device) -> None:
         self.base, self.data_dir, self.device = grid.base, data_dir, device
@@ -140,15 +144,15 @@ class _Builder:
             self.made[key] = make()
         return self.made[key]
 
-    def cell(self, s: Settings) -> Cell:
+    def candidate(self, s: Settings) -> Candidate:
         images = self.once(
             lambda: self.images(s), "images", s.dataset, s.test_images, s.size, s.binarisation
         )
         own = None
         if s.model is not None:
-            key = "own", s.model, s.seen, s.spread, s.seed, s.copies, images
+            key = "own", s.model, s.seen, s.spread, s.seed, s.copies, s.likelihood, images
             own = self.once(lambda: prepare(s, images, self.base, self.data_dir, self.device), *key)
-            # A cell travels to workers, and the user's own objects need not.
+            # A candidate travels to workers, and the user's own objects need not.
             s = replace(
                 s, model=s.model if isinstance(s.model, str) else "own model", seen=own.seen
             )
@@ -159,41 +163,55 @@ class _Builder:
             lambda: make_split(prints, seen, fraction, s.split_seed, s.copies),
             *("split", images.digest, seen, fraction, s.split_seed, s.copies),
         )
-        cell = Cell(s, images, split, own)
-        _check_network(cell)
-        cell.training_indices("posterior")  # which refuses a fraction that leaves no images
-        for recipe in filter(None, map(cell.recipe, ("prior", "posterior"))):
+        likelihood = self.once(lambda: likelihood_for(vars(s)), "likelihood", s.likelihood, s.p_min)
+        candidate = Candidate(s, images, split, likelihood, own)
+        _check_network(candidate)
+        if likelihood.code:
+            _check_own_likelihood(candidate)
+        candidate.training_indices("posterior")  # which refuses a fraction that leaves no images
+        for recipe in filter(None, map(candidate.recipe, ("prior", "posterior"))):
             demands = recipe.dropout > 0, recipe.shift, recipe.engine, recipe.precision
-            rehearse = partial(_rehearse, cell, recipe, self.device if own else CPU)
-            layers = s.architecture, s.activation, recipe.per_weight
+            rehearse = partial(_rehearse, candidate, recipe, self.device if own else CPU)
+            layers = s.architecture, s.activation, s.likelihood, recipe.per_weight
             self.once(rehearse, own, images, *layers, *demands)
-        return cell
+        return candidate
 
     def images(self, s: Settings) -> Images:
         source, test = resolve(s.dataset, self.base), resolve(s.test_images, self.base)
         return Images(source, test, s.size, s.binarisation, self.data_dir)
 
 
-def _rehearse(cell: Cell, recipe: Recipe, device: torch.device) -> None:
+def _rehearse(candidate: Candidate, recipe: Recipe, device: torch.device) -> None:
     """Take no steps, so that the trainer refuses now what it would refuse in mid-run."""
-    images, nothing = cell.images.dataset.train[:2], replace(recipe, steps=0)
-    train(cell.network(), images, nothing, shape=cell.images.shape, device=device)
+    images, nothing = candidate.images.dataset.train[:2], replace(recipe, steps=0)
+    train(candidate.network(), images, nothing, shape=candidate.images.shape, device=device)
 
 
-def _check_network(cell: Cell) -> None:
-    s, shape = cell.settings, cell.images.shape
-    convolves = cell.own is None and s.architecture == "conv"
-    if len(shape) == 1 and (convolves or cell.identity["settings"].get("shift")):
+def _check_own_likelihood(candidate: Candidate) -> None:
+    """Score a few images, so that a fault does not wait for the end of the training."""
+    vae, images, kind = candidate.network(), candidate.images.dataset.train, candidate.likelihood
+    few, more = (score(vae, images[:count], kind, 0, CPU).losses for count in (2, 4))
+    if not np.allclose(few, more[: len(few)], rtol=1e-3):
         raise InputError(
-            f"Shifts and convolutions need pictures, but the images of {cell.images.name} are flat "
+            f"Under the likelihood {kind.name!r} an image's loss is random, or depends on the "
+            "other images in its batch, so it cannot be certified."
+        )
+
+
+def _check_network(candidate: Candidate) -> None:
+    s, images = candidate.settings, candidate.images
+    convolves = candidate.own is None and s.architecture == "conv"
+    if len(images.shape) == 1 and (convolves or candidate.identity["settings"].get("shift")):
+        raise InputError(
+            f"Shifts and convolutions need pictures, but the images of {images.name} are flat "
             "and not square. Save them with shape (images, height, width)."
         )
-    per_pixel = 4 if convolves else 2
-    weights = s.hidden * (per_pixel * math.prod(shape) + 2 * s.hidden + 3 * s.latents)
-    if cell.own is None and weights > MAX_WEIGHTS:
+    per_pixel = 4 if convolves else 1 + candidate.likelihood.outputs_per_pixel
+    weights = s.hidden * (per_pixel * math.prod(images.shape) + 2 * s.hidden + 3 * s.latents)
+    if candidate.own is None and weights > MAX_WEIGHTS:
         raise InputError(
             f"The network would have about {weights:,} weights; the limit is {MAX_WEIGHTS:,}. "
             "Use smaller images or fewer hidden units."
         )
-    if cell.own:
-        check_use(cell.own, s)
+    if candidate.own:
+        check_use(candidate.own, s)

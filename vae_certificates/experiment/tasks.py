@@ -1,4 +1,8 @@
-"""The three steps as tasks: learn the priors, learn the posteriors, certify."""
+"""The three stages as tasks: learn the priors, learn the posteriors, certify.
+
+A task may run in another process or on another machine. It carries its candidate with it, and
+reads what the stage before it learnt from the store.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +16,11 @@ from gibbsvi.runs import InputError, Output, Record, Store, Task, TaskContext, T
 from vae_certificates.certification.certificate import (
     CERTIFICATE,
     NOISE,
-    Networks,
+    Subject,
     evidence_files,
-    seeds_for,
     write_certificate,
 )
+from vae_certificates.certification.identity import seeds_for
 from vae_certificates.certification.scoring import pictures
 from vae_certificates.certification.weights import (
     draw_weights,
@@ -27,13 +31,10 @@ from vae_certificates.certification.weights import (
 from vae_certificates.data.dataset import Pixels
 from vae_certificates.data.split import split_indices
 from vae_certificates.devices import choose_device, describe_device
-from vae_certificates.experiment.candidate import Cell
-from vae_certificates.experiment.plan import (
-    certificate_spec,
-    model_folder,
-    notices_of,
-    training_spec,
-)
+from vae_certificates.experiment import plan
+from vae_certificates.experiment.candidate import Candidate
+from vae_certificates.experiment.labels import engine_of
+from vae_certificates.likelihoods import register_likelihood
 from vae_certificates.model import VAE
 from vae_certificates.training import Diverged, Job, Trained, stack_key, train_stack
 
@@ -42,26 +43,27 @@ MONITORED = 500  # test images whose loss is drawn on the training curves
 PICTURES = 10
 
 
-def stacks(cells: list[Cell], stage: str, size: int) -> Iterator[dict[str, Cell]]:
+def stacks(candidates: list[Candidate], stage: str, size: int) -> Iterator[dict[str, Candidate]]:
     """One stage's distinct trainings, by key, in groups of up to `size` that can be batched."""
-    alike: dict[str, dict[str, Cell]] = {}
-    for cell in cells:
-        if (recipe := cell.recipe(stage)) is not None:
-            images = [cell.images.identity(), cell.training_indices(stage)]
-            shape = digest([images, cell.network_identity, stack_key(recipe)])
-            alike.setdefault(shape, {}).setdefault(digest(training_spec(cell, stage)), cell)
+    alike: dict[str, dict[str, Candidate]] = {}
+    for candidate in candidates:
+        if (recipe := candidate.recipe(stage)) is not None:
+            images = [candidate.images.identity(), candidate.training_indices(stage)]
+            shape = digest([images, candidate.network_identity, stack_key(recipe)])
+            key = digest(plan.training_spec(candidate, stage))
+            alike.setdefault(shape, {}).setdefault(key, candidate)
     for members in alike.values():
         pairs = list(members.items())
         yield from (dict(pairs[first : first + size]) for first in range(0, len(pairs), size))
 
 
 def training_tasks(
-    cells: list[Cell], stage: str, store: Store, stack: int, labels: dict[str, str]
+    candidates: list[Candidate], stage: str, store: Store, stack: int, labels: dict[str, str]
 ) -> Iterator[TaskGroup]:
     """A task for each of a stage's `stacks`."""
-    for group in stacks(cells, stage, stack):
-        specs = [training_spec(cell, stage) or {} for cell in group.values()]
-        label = f"{stage} of {labels[model_folder(next(iter(group.values())))]}"
+    for group in stacks(candidates, stage, stack):
+        specs = [plan.training_spec(candidate, stage) or {} for candidate in group.values()]
+        label = f"{stage} of {labels[plan.model_folder(next(iter(group.values())))]}"
         yield TaskGroup(
             specs,
             label if len(group) == 1 else f"{label}, in a stack of {len(group)}",
@@ -71,27 +73,28 @@ def training_tasks(
 
 
 def _train(
-    group: dict[str, Cell], stage: str, store: Store, contexts: list[TaskContext]
+    group: dict[str, Candidate], stage: str, store: Store, contexts: list[TaskContext]
 ) -> list[Output]:
     outputs: dict[int, Output] = {}
     jobs: dict[int, Job] = {}
     for place, context in enumerate(contexts):
-        cell = group[digest(context.spec)]
-        recipe = cell.recipe(stage)
+        candidate = group[digest(context.spec)]
+        register_likelihood(type(candidate.likelihood))  # a worker knows only the built-in ones
+        recipe = candidate.recipe(stage)
         assert recipe is not None
         try:
-            start = cell.network() if stage == "prior" else _prior_network(cell, store)
+            start = candidate.network() if stage == "prior" else _prior_network(candidate, store)
         except InputError as error:
             outputs[place] = Output(error=str(error))
         else:
             jobs[place] = Job(start, recipe, context.folder)
     if jobs:
-        images, test = cell.images.for_training(), cell.images.for_scoring("test", 0)
-        indices = cell.training_indices(stage)
+        images, test = candidate.images.for_training(), candidate.images.for_scoring("test", 0)
+        indices = candidate.training_indices(stage)
         outcomes = train_stack(
             list(jobs.values()),
             images if indices is None else images[indices],
-            shape=cell.images.shape,
+            shape=candidate.images.shape,
             device=contexts[0].device,
             progress=contexts[0].progress,
             monitor=None if test is None else _monitored(test),
@@ -114,13 +117,13 @@ def _training_output(outcome: Trained | Diverged, context: TaskContext) -> Outpu
     files = {context.folder / name: each for name, each in tensors.items() if each is not None}
     for path, each in files.items():
         save_weights(path, each)
-    values = {name: getattr(outcome, name) for name in ("noise", "method", "notices", "seconds")}
-    return Output(values, outcome.curves, list(files))
+    names = ("noise", "method", "engine_reason", "notices", "seconds")
+    return Output({name: getattr(outcome, name) for name in names}, outcome.curves, list(files))
 
 
-def _load_trained(vae: VAE, cell: Cell, stage: str, store: Store) -> Record | None:
-    """Give `vae` the weights that this stage learnt, if the cell has such a stage."""
-    spec = training_spec(cell, stage)
+def _load_trained(vae: VAE, candidate: Candidate, stage: str, store: Store) -> Record | None:
+    """Give `vae` the weights that this stage learnt, if the candidate has such a stage."""
+    spec = plan.training_spec(candidate, stage)
     if spec is None:
         return None
     record = store.get(spec)
@@ -131,56 +134,59 @@ def _load_trained(vae: VAE, cell: Cell, stage: str, store: Store) -> Record | No
     return record
 
 
-def _prior_network(cell: Cell, store: Store) -> VAE:
-    vae = cell.network()
-    _load_trained(vae, cell, "prior", store)
+def _prior_network(candidate: Candidate, store: Store) -> VAE:
+    vae = candidate.network()
+    _load_trained(vae, candidate, "prior", store)
     return vae
 
 
-def remove_checkpoints(cells: list[Cell], stage: str, store: Store) -> None:
-    """Free the space of finished trainings. One that failed keeps its last good checkpoint."""
-    for spec in filter(None, (training_spec(cell, stage) for cell in cells)):
-        leftovers = list(store.task_folder(spec).glob("checkpoint*.bin"))
-        if leftovers and (record := store.get(spec)) and record.status == "done":
-            for path in leftovers:
+def close_trainings(trainings: list[TaskGroup], store: Store) -> list[str]:
+    """Free the finished trainings' checkpoints, and tell which engines took their steps, and why.
+
+    One that failed keeps its last good checkpoint.
+    """
+    engines = []
+    for spec in (spec for group in trainings for spec in group.specs):
+        if (record := store.get(spec)) and record.status == "done":
+            engines.append(engine_of(record))
+            for path in store.task_folder(spec).glob("checkpoint*.bin"):
                 path.unlink(missing_ok=True)
+    return list(dict.fromkeys(engines))
 
 
-def certificate_tasks(cells: list[Cell], store: Store, labels: dict[str, str]) -> list[Task]:
-    return [
-        Task(certificate_spec(cell), labels[model_folder(cell)], partial(_certify, cell, store))
-        for cell in cells
-    ]
+def certificate_task(candidate: Candidate, store: Store, labels: dict[str, str]) -> Task:
+    label = labels[plan.model_folder(candidate)]
+    return Task(plan.certificate_spec(candidate), label, partial(_certify, candidate, store))
 
 
-def _certify(cell: Cell, store: Store, context: TaskContext) -> Output:
+def _certify(candidate: Candidate, store: Store, context: TaskContext) -> Output:
     context.folder  # noqa: B018  (takes the lock, so that two runs never write one model's files)
     context.progress(0)
-    vae, sigmas = _prior_network(cell, store), cell.settings.sigmas
+    register_likelihood(type(candidate.likelihood))
+    s, identity, vae = candidate.settings, candidate.identity, _prior_network(candidate, store)
     prior = weights_of(vae)
-    record = _load_trained(vae, cell, "posterior", store)
+    record = _load_trained(vae, candidate, "posterior", store)
     posterior = weights_of(vae)
-    learnt = tuple(record.values["noise"]) if record and not cell.settings.is_baseline else sigmas
-    seeds = seeds_for(cell.identity)
-    certified = draw_weights(vae, posterior, sigmas, seeds["weights"])
-    device, folder = choose_device(context.device), store.folder / model_folder(cell)
+    learnt = tuple(record.values["noise"]) if record and not s.is_baseline else s.sigmas
+    certified = draw_weights(vae, posterior, s.sigmas, seeds_for(identity)["weights"])
+    device, folder = choose_device(context.device), store.folder / plan.model_folder(candidate)
     each = None
-    if record and NOISE in evidence_files(cell.identity["settings"]):
+    if record and NOISE in evidence_files(identity["settings"]):
         each = load_weights(store.task_folder(record.spec) / NOISE)
-    networks = Networks(vae, prior, posterior, certified, learnt, each)
-    remarks = {"notices": notices_of(cell), "device": describe_device(device)}
-    content = write_certificate(
-        folder, cell.identity, networks, cell.images, cell.split, device, remarks
-    )
+    networks = vae, prior, posterior, certified, learnt, each
+    subject = Subject(identity, candidate.images, candidate.split, *networks)
+    remarks = {"notices": plan.notices_of(candidate), "device": describe_device(device)}
+    content = write_certificate(folder, subject, device, remarks)
     vae.load_state_dict(certified)
     files = [folder / name for name in (CERTIFICATE, *content["files"])]
-    return Output(content, _pictures(vae, cell, seeds, device), files)
+    return Output(content, _pictures(vae, candidate, device), files)
 
 
-def _pictures(vae: VAE, cell: Cell, seeds: dict[str, int], device: torch.device) -> dict[str, Any]:
-    part = "train" if cell.images.dataset.test is None else "test"
-    images = cell.images.for_scoring(part, seeds["pixels"])
+def _pictures(vae: VAE, candidate: Candidate, device: torch.device) -> dict[str, Any]:
+    seeds = seeds_for(candidate.identity)
+    part = "train" if candidate.images.dataset.test is None else "test"
+    images = candidate.images.for_scoring(part, seeds["pixels"])
     assert images is not None
-    pool = cell.split.bound if part == "train" else range(len(images))
+    pool = candidate.split.bound if part == "train" else range(len(images))
     chosen = list(pool[:: max(1, len(pool) // PICTURES)][:PICTURES])
-    return pictures(vae, images[chosen], seeds["test"], device)
+    return pictures(vae, images[chosen], candidate.likelihood, seeds["test"], device)

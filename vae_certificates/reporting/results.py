@@ -16,11 +16,11 @@ import pandas as pd
 
 from gibbsvi.bounds import format_up
 from gibbsvi.runs import Record, Store, digest
-from vae_certificates.certification.claims import claim
-from vae_certificates.certification.tried import count_tried
+from vae_certificates.certification.claims import BOUNDS, claim
 from vae_certificates.experiment.folder import STAGES
 from vae_certificates.experiment.labels import BASELINES, label_models
 from vae_certificates.experiment.settings import LATER_SETTINGS, later_settings_for
+from vae_certificates.experiment.tried import count_tried
 
 _SUMMARY = ("train_nats", "test_nats", "test_se_nats", "rate_nats")
 _FACTS = ("loss_range", "log_ratio", "distance", "stochastic_kl", "constant_decoder_nats")
@@ -65,19 +65,21 @@ class Results:
     table: pd.DataFrame
     tried: int
     notices: list[str]
-
-    @property
-    def weakness(self) -> str | None:
-        """A warning, if some certificates promise less than ignoring the image achieves."""
-        return _weakness(self.table)
+    weakness: str | None  # a warning, if certificates promise less than ignoring the image achieves
 
 
-def read_results(store: Store) -> Results:
-    """Read a run, finished or not."""
-    return make_results(store, read_models(store))
+def same_loss(table: pd.DataFrame) -> list[str]:
+    """The columns in which rows must agree for their losses to be compared."""
+    return [name for name in ("data_digest", "binarisation", "likelihood") if name in table]
+
+
+def likelihood_of(row: Any) -> str:
+    """Words to add to the name of a row's data, unless its likelihood is the default."""
+    return "" if pd.isna(name := row.get("likelihood")) else f", {name} likelihood"
 
 
 def read_models(store: Store) -> list[Model]:
+    """Those of a run, finished or not."""
     entries = store.plan["models"]
     labels = label_models(entries)
     specs = {digest(e[stage]): e[stage] for e in entries for stage in STAGES if e[stage]}
@@ -93,8 +95,9 @@ def make_results(store: Store, models: list[Model]) -> Results:
     rows = [row for model in models for row in _rows(model)]
     best = _best_rows(store, models, tried) if tried > 1 else []
     table = _frame([*rows, *best])
-    notices = [*store.plan["notices"], *_notices(models, tried - len(rows)), _weakness(table)]
-    return Results(store, models, table, tried, list(filter(None, notices)))
+    weakness = _weakness(table)
+    notices = [*store.plan["notices"], *_notices(models, tried - len(rows)), weakness]
+    return Results(store, models, table, tried, list(filter(None, notices)), weakness)
 
 
 def _weakness(table: pd.DataFrame) -> str | None:
@@ -150,7 +153,7 @@ def _row(model: Model, claimed: dict[str, Any]) -> dict[str, Any]:
     content = model.certificate
     assert content is not None
     sampled = content.get("stochastic", {})
-    network = sampled if claimed["bound"] == "averaged" else content
+    network = sampled if BOUNDS[claimed["bound"]].stochastic else content
     return {
         **_description(model),
         **{name: claimed[name] for name in COLUMNS if name in claimed and name != "dataset"},
@@ -176,7 +179,7 @@ def _best_rows(store: Store, models: list[Model], tried: int) -> list[dict[str, 
             continue
         with np.load(store.folder / model.entry["folder"] / "evidence.npz") as archive:
             evidence = dict(archive)
-        risk = digest([content["data"], content["settings"]["p_min"]])
+        risk = digest([content["data"], *map(content["settings"].get, ("p_min", "likelihood"))])
         for bound in content["settings"]["bound"]:
             row = _row(model, claim(bound, evidence, content, share))
             candidates.setdefault(risk, []).append(row)

@@ -1,5 +1,6 @@
 """The account of delta: every pair of model and bound that a run's folder shows was asked for.
 
+The lowest of M certificates holds only if each was computed at delta / M, so M must not shrink.
 `tried/` lists each pair before any result is seen. The plan, the records and the models' folders
 name them too, so that the count does not fall when some of these are deleted.
 """
@@ -11,33 +12,39 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from gibbsvi.runs import Store, digest
+from gibbsvi.runs import Store, atomic_write, digest
 from gibbsvi.runs.records import Damaged, unseal
-from vae_certificates.experiment.folder import TRIED
+from vae_certificates.certification.identity import draw_key
 
-IDENTITY = ("settings", "data", "split", "own_model")
+TRIED = "tried"
 _UNREADABLE = (Damaged, OSError, KeyError, TypeError, ValueError, AttributeError, RecursionError)
 
 
-def draw_key(identity: Mapping[str, Any]) -> str:
-    """Names a model's draw. Asking for other bounds on the same model does not draw again."""
-    settings = {name: value for name, value in identity["settings"].items() if name != "bound"}
-    return digest({**{name: identity[name] for name in IDENTITY}, "settings": settings})
-
-
-def candidates(identity: Mapping[str, Any]) -> list[str]:
+def pair_names(identity: Mapping[str, Any]) -> list[str]:
     """A name for each of a model's bounds, from its identity, its spec or its certificate."""
     return [f"{draw_key(identity)[:24]}-{bound}" for bound in identity["settings"]["bound"]]
+
+
+def note_tried(store: Store) -> None:
+    """Enter each model and bound of the plan in the account, before any result is seen.
+
+    One small file each, never removed: later runs, even simultaneous ones, can only add to it.
+    """
+    for model in store.plan["models"]:
+        entry = json.dumps({"format": 1, "folder": model["folder"]}) + "\n"
+        for name in model["candidates"]:
+            if not (path := store.folder / TRIED / f"{name}.json").exists():
+                atomic_write(path, entry.encode(), sync=False)
 
 
 def count_tried(store: Store) -> int:
     """The pairs of model and bound ever asked for in this folder, whatever became of them."""
     specs = [*_recorded_specs(store), *(model["certificate"] for model in store.plan["models"])]
-    shown = {name for spec in specs if spec["stage"] == "certificate" for name in candidates(spec)}
+    shown = {name for spec in specs if spec["stage"] == "certificate" for name in pair_names(spec)}
     certified = set()
     for path in store.folder.glob("models/*/certificate.json"):
         with suppress(*_UNREADABLE):
-            certified.update(candidates(json.loads(path.read_bytes())))
+            certified.update(pair_names(json.loads(path.read_bytes())))
     listed = {path.stem for path in (store.folder / TRIED).glob("[!.]*.json")}
     return max(len(listed | shown | certified), len(shown) + _count_uncertified(specs))
 
