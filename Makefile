@@ -37,7 +37,7 @@ bench: $(VENV)/.has-bench ## Time both engines beside their peers, on the CPU
 gpu: $(VENV)/.has-dev ## Run the GPU tests and benchmark, and estimate the experiment's time
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no CUDA GPU.')"
 	$(BENCHMARK) tests benchmarks -m gpu $(ARGS)
-	$(BIN)/python studies/vae_experiment.py --device cuda --estimate
+	$(BIN)/python benchmarks/vae_estimate.py --device cuda
 
 experiment: $(VENV)/.has-base ## Run the VAE paper's whole experiment; try ARGS="--stop-after 9m"
 	$(BIN)/python studies/vae_experiment.py --out "$(OUT)/vae_experiment" $(ARGS)

@@ -11,8 +11,8 @@ _MODULES = {
     "gibbsvi.fitting.table": "gibbsvi.table_fit",
     "gibbsvi.inference.pymc.models": "gibbsvi.inference.pymc_models",
     "vae_certificates.certification.verification": "vae_certificates.verification",
+    "vae_certificates.api": "vae_certificates.experiment",
     "vae_certificates.experiment.folder": "vae_certificates.folder",
-    "vae_certificates.experiment.run": "vae_certificates.experiment",
 }
 
 

@@ -118,7 +118,7 @@ def certificates():
         row("Control", failures("control: bound-set loss")),
         phrase("which is {} for 784 pixels", record("mnist").loss_range),
     ]
-    near_copies = [  # studies/vae_near_copies.py only prints them
+    near_copies = [  # scripts/vae_near_copies.py only prints them
         "| MNIST | 0 of 60 | 60 of 60 | 54 of 60 |",
         "| `omniglot-rebuilt` | 0 of 60 | 60 of 60 | 58 of 60 |",
         "| Fashion-MNIST | 0 of 60 | 56 of 60 | 26 of 60 |",

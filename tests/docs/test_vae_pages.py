@@ -4,7 +4,6 @@ import inspect
 import json
 import re
 import shlex
-import tomllib
 from dataclasses import fields
 from pathlib import Path
 
@@ -16,11 +15,11 @@ from gibbsvi import bounds
 from gibbsvi.runs import run_cli
 from vae_certificates.cli import app
 from vae_certificates.devices import own_random_state
-from vae_certificates.experiment.candidate import build_cells
+from vae_certificates.experiment.candidate import build_candidates
 from vae_certificates.experiment.grid import read_grid
 from vae_certificates.experiment.labels import label_models
 from vae_certificates.experiment.plan import make_plan
-from vae_certificates.experiment.settings import Settings, check_setting
+from vae_certificates.experiment.settings import Settings
 
 DOCS = Path(__file__).parents[2] / "docs"
 GUIDE = (DOCS / "certificates.md").read_text("utf-8")
@@ -125,11 +124,10 @@ def test_the_training_example(run_example):
 
 def test_the_size_and_the_labels_of_the_papers_grid():
     small = {"dataset": "strokes", "size": 10, "hidden": 2, "latents": 2}
-    preset = Path(vae_certificates.__file__).parent / "presets" / "paper-mnist.toml"
-    cells = build_cells(read_grid(tomllib.loads(preset.read_text()) | small), None)
-    assert f"{len(cells)} models" in REFERENCE
-    labels = label_models(make_plan("paper", cells)["models"]).values()
-    assert len(set(labels)) == len(cells)
+    models = build_candidates(read_grid(vae_certificates.read_preset("paper-mnist") | small), None)
+    assert f"{len(models)} models" in REFERENCE
+    labels = label_models(make_plan("paper", models)["models"]).values()
+    assert len(set(labels)) == len(models)
     assert not [label for label in labels if "start" in label]  # all start alike
 
 
@@ -138,7 +136,8 @@ def test_every_setting_has_its_default_in_the_reference(field):
     (text,) = re.findall(
         rf"^\| `{field.name}` \| ?(?:`([\"\d][^`]*)` )?\|", REFERENCE, re.MULTILINE
     )
-    assert (check_setting(field.name, json.loads(text)) if text else None) == field.default
+    check = field.metadata.get("check", lambda name, value: value)
+    assert (check(field.name, json.loads(text)) if text else None) == field.default
 
 
 @pytest.mark.parametrize("package", [vae_certificates, bounds])

@@ -19,7 +19,7 @@ def study(monkeypatch):
 
 
 def test_the_audit_runs_and_resumes(study, tmp_path, monkeypatch):
-    audit = study("vae_audit")
+    audit = study("audit_certificates")
     monkeypatch.setattr(audit, "FRESH_IMAGES", 200)
     monkeypatch.setattr(audit, "IMAGES", 200)
     places = {"out": tmp_path / "out", "results": tmp_path, "execution": Execution(jobs=1)}
@@ -36,7 +36,7 @@ def test_the_audit_runs_and_resumes(study, tmp_path, monkeypatch):
 def test_the_audit_tells_a_bound_that_fails_too_often(study, failures, verdict):
     slack = [-1.0] * failures + [1.0] * (300 - failures)
     trials = pd.DataFrame({"bound": "kl", "delta": 0.05, "slack": slack, "risk": 9, "se": 0.1})
-    row = study("vae_audit").summarise(trials, 0).iloc[0]
+    row = study("audit_certificates").summarise(trials, 0).iloc[0]
     assert (row["failures"], row["verdict"]) == (failures, verdict)
 
 

@@ -28,6 +28,7 @@ RUN_ELSEWHERE = {
     "methods.md",
     "pymc.md",
     "rate-studies.md",
+    "vae-reference.md",
     "reference.md",
     "vae-training.md",
 }

@@ -5,7 +5,7 @@ posterior on the product bound itself. A bound fails when it is below the true r
 estimated from fresh images. The loss on the bound set, with nothing added, is the control: it is
 no certificate, and the audit has to say so.
 
-    python scripts/vae_audit.py
+    python scripts/audit_certificates.py
 """
 
 import sys
