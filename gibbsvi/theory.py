@@ -52,7 +52,7 @@ def oracle_bound(
     if METHODS[method].kind != "gibbs":
         check_pairing(method, options, problem, continuous=True)
     complexity = oracle_value(
-        problem._space, excess, value * n, method, options, bool(problem.continuous)
+        problem.free_prior, excess, value * n, method, options, bool(problem.continuous)
     )
     return complexity + value * problem.loss_range**2 / 8
 
@@ -81,13 +81,13 @@ def prior_mass(problem: Problem, radii: Iterable[float], seed: int = 0) -> Prior
     These masses are too small to sample directly. SMC instead targets exp(-b excess) * prior, with
     b = p / 2r, under which the set is likely: its prior mass is Z * E[exp(b excess); excess <= r].
     """
-    excess, space = _excess(problem), problem._space
+    excess, prior = _excess(problem), problem.free_prior
     r = np.unique([check_number("a radius", value, low=1e-12) for value in radii])
     if len(r) < 4:
         raise InputError("prior_mass needs at least four different radii")
-    b = torch.from_numpy(max(1, space.dimension / 2) / r)
+    b = torch.from_numpy(max(1, prior.dimension / 2) / r)
     rng = np.random.default_rng(check_seed(seed))
-    _, risks, log_z, report = run_smc(risk_target(space, excess, b), rng, 16_000)
+    _, risks, log_z, report = run_smc(risk_target(prior, excess, b), rng, 16_000)
     beyond = risks - torch.from_numpy(r)[:, None, None]
     shares = torch.where(beyond <= 0, b[:, None, None] * beyond, -math.inf).exp()
     means = shares.mean(-1).numpy()
@@ -107,15 +107,15 @@ def prior_mass(problem: Problem, radii: Iterable[float], seed: int = 0) -> Prior
 
 def extended_prior_mass(problem: Problem, sd: float) -> tuple[float, float]:
     """E_q excess and KL(q || prior) for q = N(theta*, sd^2 I), as in the extended condition."""
-    excess, space = _excess(problem), problem._space
+    excess, prior = _excess(problem), problem.free_prior
     sd = check_number("sd", sd, low=0, low_open=True)
     if problem.theta_star is None:
         raise InputError("the extended prior-mass condition needs the Problem's theta_star")
-    if space.gaussian is None or not space.is_identity:
+    if prior.gaussian is None or not prior.is_identity:
         raise InputError(
             "the extended condition is computed for a Gaussian prior; a Gaussian has infinite KL "
             "to a prior of bounded support. oracle_bound takes any prior."
         )
-    q = problem.theta_star[None], sd * torch.eye(space.dimension, dtype=torch.float64)[None]
-    draws = gaussian_draws(space, *q, np.random.default_rng(0), 2**14)
-    return float(excess(draws).mean()), float(penalties.kl(q, space.gaussian))
+    q = problem.theta_star[None], sd * torch.eye(prior.dimension, dtype=torch.float64)[None]
+    draws = gaussian_draws(prior, *q, np.random.default_rng(0), 2**14)
+    return float(excess(draws).mean()), float(penalties.kl(q, prior.gaussian))

@@ -109,21 +109,21 @@ def _penalty(method: str, mean: Tensor, chol: Tensor, centre: Tensor, root: Tens
 
 
 class Gaussians:
-    """The objectives of one case, for Gaussians in the free coordinates of `space`."""
+    """The objectives of one case, for Gaussians in the free coordinates of `prior`."""
 
-    def __init__(self, case: Case, space: Any, true: Reference) -> None:
-        self.case, self.space, self.true, self.p = case, space, true, len(case.truth)
-        self.posterior = space.to_free(torch.tensor(true.draws[4::8]))
+    def __init__(self, case: Case, prior: Any, true: Reference) -> None:
+        self.case, self.prior, self.true, self.p = case, prior, true, len(case.truth)
+        self.posterior = prior.to_free(torch.tensor(true.draws[4::8]))
 
     def log_density(self, u: Tensor) -> Tensor:
-        return self.space.log_prior(u) - total_loss(self.case, self.space.to_theta(u))
+        return self.prior.log_prior(u) - total_loss(self.case, self.prior.to_theta(u))
 
     def objective(self, method: str, mean: Tensor, chol: Tensor, nodes: Tensor) -> Tensor:
         """What a method maximises, with a term for each node. For vi-* its mean is the ELBO."""
         u = mean + nodes @ chol.T
         if method.startswith("gvi"):
-            penalty = _penalty(method, mean, chol, *self.space.gaussian)
-            return -total_loss(self.case, self.space.to_theta(u)) - penalty
+            penalty = _penalty(method, mean, chol, *self.prior.gaussian)
+            return -total_loss(self.case, self.prior.to_theta(u)) - penalty
         entropy = chol.diagonal().log().sum() + self.p * math.log(2 * math.pi * math.e) / 2
         return self.log_density(u) + entropy
 
@@ -149,7 +149,7 @@ class Gaussians:
     def best(self, method: str) -> tuple[Tensor, Tensor] | None:
         """Climb from the two best of many Gaussians that cover parts of the true posterior."""
         u, nodes = self.posterior[self.posterior.isfinite().all(1)], _nodes(128, self.p, 0)
-        starts = [] if self.space.gaussian is None else [(self.space.centre, self.space.scale / 2)]
+        starts = [] if self.prior.gaussian is None else [(self.prior.centre, self.prior.scale / 2)]
         for point in u[len(u) // 10 :: max(1, len(u) // 5)]:
             order = ((u - point) / u.std(0)).norm(dim=1).argsort()
             starts += [(u[order[:k]].mean(0), u[order[:k]].std(0)) for k in (len(u) // 8, len(u))]

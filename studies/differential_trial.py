@@ -70,7 +70,7 @@ def fit_verdict(case: Case, method: str, true: Reference | None) -> Verdict | No
     """None where the method's target, the moments in free coordinates, has no fair reference."""
     gaussians = None
     if method not in SAMPLERS and true is not None:
-        gaussians = Gaussians(case, gibbsvi.Problem(case.loss, case.torch_prior())._space, true)
+        gaussians = Gaussians(case, gibbsvi.Problem(case.loss, case.torch_prior()).free_prior, true)
         if method.startswith("dvi") and not gaussians.can_match_moments():
             return None
     fit = fit_case(case, method)

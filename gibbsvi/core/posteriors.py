@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.core.prior import Space
+from gibbsvi.core.prior import Prior
 
 CHAINS = 4
 MAX_DRAWS = 1_000_000
@@ -29,17 +29,17 @@ class Posteriors:
 
     @staticmethod
     def of(
-        space: Space,
+        prior: Prior,
         u: Tensor,
         converged: np.ndarray,
         diagnostics: dict[str, np.ndarray],
         log_normalizer: np.ndarray | None = None,
     ) -> Posteriors:
-        return Posteriors(space.to_theta(u), converged, diagnostics, log_normalizer, free=u)
+        return Posteriors(prior.to_theta(u), converged, diagnostics, log_normalizer, free=u)
 
-    def free_draws(self, space: Space) -> Tensor:
+    def free_draws(self, prior: Prior) -> Tensor:
         """(r, m, p), in free coordinates."""
-        return (space.to_free(self.draws) if self.free is None else self.free).flatten(1, 2)
+        return (prior.to_free(self.draws) if self.free is None else self.free).flatten(1, 2)
 
     @property
     def free_energy(self) -> np.ndarray | None:
@@ -63,12 +63,12 @@ def sobol_normal(rng: np.random.Generator, *shape: int) -> Tensor:
 
 
 def gaussian_draws(
-    space: Space, mean: Tensor, chol: Tensor, rng: np.random.Generator, draws: int
+    prior: Prior, mean: Tensor, chol: Tensor, rng: np.random.Generator, draws: int
 ) -> Tensor:
     """Randomised quasi-Monte-Carlo draws of theta from Gaussians in free coordinates."""
-    z = sobol_normal(rng, len(mean), CHAINS, draws // CHAINS, space.dimension)
+    z = sobol_normal(rng, len(mean), CHAINS, draws // CHAINS, prior.dimension)
     z = z[:, :, rng.permutation(draws // CHAINS)]
-    return space.to_theta(mean[:, None, None] + z @ chol[:, None].mT)
+    return prior.to_theta(mean[:, None, None] + z @ chol[:, None].mT)
 
 
 def choose(probabilities: Tensor, uniform: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ def _seeded(seed: int) -> Iterator[None]:
         yield
 
 
-class Space:
+class Prior:
     """A prior and its free coordinates. `gaussian` is (mean, chol) where the prior on u is one."""
 
     def __init__(self, prior: dist.Distribution) -> None:
@@ -115,22 +115,22 @@ class Space:
             ) from error
 
     def __reduce__(self) -> tuple[type, tuple[dist.Distribution]]:
-        return Space, (self._prior,)
+        return Prior, (self._prior,)
 
     def _survey(self) -> None:
         with _seeded(0):
             self._chart: Chart = chart_of(self._prior)
         self.continuous, self.gaussian = self._chart.continuous, None
-        probe = self.sample(np.random.default_rng(0), 512)
-        self.dimension: int = probe.shape[1]
-        theta = self.to_theta(probe)
-        if not (theta.isfinite().all() and self.log_prior(probe).isfinite().all()):
+        draws = self.sample(np.random.default_rng(0), 512)
+        self.dimension: int = draws.shape[1]
+        theta = self.to_theta(draws)
+        if not (theta.isfinite().all() and self.log_prior(draws).isfinite().all()):
             raise InputError(
                 "the prior draws values that are not finite, lie outside the support that it "
                 "declares, or have no density"
             )
         self.is_identity = self._chart.is_identity
-        low, centre, high = probe.quantile(torch.tensor([0.16, 0.5, 0.84]).double(), dim=0)
+        low, centre, high = draws.quantile(torch.tensor([0.16, 0.5, 0.84]).double(), dim=0)
         self.centre, self.scale = centre, (high - low) / 2
         if self._chart.foreign:
             self._check_total_mass()

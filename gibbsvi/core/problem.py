@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.core.prior import Space
+from gibbsvi.core.prior import Prior
 from gibbsvi.runs import InputError, check_number
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ Exponent = Callable[[str, str, float], float | None]
 
 
 @dataclass(frozen=True)
-class Known:
+class ClosedForms:
     """Closed forms of a built-in problem. All are batched and take free coordinates.
 
     `stats` is the stack of data sets, (r, n, k), or what `summarise` makes of it.
@@ -71,7 +71,7 @@ class Problem:
     continuous: bool | None = None
     name: str = "custom"
     # Not an argument, so dataclasses.replace drops closed forms that would no longer be true.
-    _known: Known = field(default=Known(), init=False, repr=False)
+    closed_forms: ClosedForms = field(default=ClosedForms(), init=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("loss", "simulate", "excess_risk", "renyi"):
@@ -85,7 +85,7 @@ class Problem:
                 raise InputError("prior_mass must be three numbers, (c, d, r0)")
             for letter, number in zip(("c", "d", "r0"), self.prior_mass, strict=True):
                 check_number(f"{letter} of prior_mass", number, low=1e-300, high=1e300)
-        shape = self._space.to_theta(self._space.centre).shape
+        shape = self.free_prior.to_theta(self.free_prior.centre).shape
         if self.theta_star is not None:
             star = torch.atleast_1d(torch.as_tensor(self.theta_star, dtype=torch.float64))
             if star.shape != shape or not star.isfinite().all():
@@ -93,13 +93,13 @@ class Problem:
             object.__setattr__(self, "theta_star", star)
 
     @cached_property
-    def _space(self) -> Space:
-        return Space(self.prior)
+    def free_prior(self) -> Prior:
+        return Prior(self.prior)
 
 
-def with_known(problem: Problem, known: Known) -> Problem:
+def with_closed_forms(problem: Problem, forms: ClosedForms) -> Problem:
     """Attach closed forms to a problem that has just been built."""
-    object.__setattr__(problem, "_known", known)
+    object.__setattr__(problem, "closed_forms", forms)
     return problem
 
 

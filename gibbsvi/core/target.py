@@ -13,8 +13,8 @@ from torch import Tensor
 from gibbsvi.core.losses.batching import Batched, Blocks, Forgiving, Loss, mean_loss
 from gibbsvi.core.losses.checks import is_row_wise
 from gibbsvi.core.losses.compiled.blocks import CompiledBlocks, compiled
-from gibbsvi.core.prior import Space
-from gibbsvi.core.problem import Known, Problem
+from gibbsvi.core.prior import Prior
+from gibbsvi.core.problem import ClosedForms, Problem
 from gibbsvi.runs import InputError
 
 MAX_COMPILED = 24  # in more dimensions a built-in risk's matrix product beats the compiled loop
@@ -28,8 +28,8 @@ class Target:
     only the data and the losses, whose cost grows with n, are on the chosen device.
     """
 
-    space: Space
-    known: Known
+    prior: Prior
+    forms: ClosedForms
     continuous: bool
     beta: Tensor  # (r,)
     index: np.ndarray  # (r,): each posterior's data set
@@ -59,10 +59,10 @@ class Target:
 
     def start_draws(self, rng: np.random.Generator, *shape: int) -> Tensor:
         """Draws (r, *shape, p) from the density that tempering starts at: here, the prior."""
-        return self.space.sample(rng, len(self), *shape)
+        return self.prior.sample(rng, len(self), *shape)
 
     def log_start(self, u: Tensor) -> Tensor:
-        return self.space.log_prior(u)
+        return self.prior.log_prior(u)
 
     def risk(self, u: Tensor) -> Tensor:
         """Empirical risks (r, m). A NaN counts as infinite and is noted in `nan_losses`."""
@@ -81,7 +81,7 @@ class Target:
 
     def _slopes(self, u: Tensor, flat: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         risk, slope = self.risk_blocks.evaluate(u, self.index, gradient=True)
-        prior, prior_slope = self.space.prior_score(u.detach())
+        prior, prior_slope = self.prior.prior_score(u.detach())
         values, slopes = -self.beta[:, None] * risk, -self.beta[:, None, None] * slope
         density = prior + values
         if flat is None:
@@ -101,7 +101,7 @@ class Target:
             return values, slopes
         broken = dead & density.isfinite()
         if broken.any():
-            nudge = 1e-9 * (u.abs() + self.space.scale)
+            nudge = 1e-9 * (u.abs() + self.prior.scale)
             slopes = torch.where(broken[..., None], self._slopes(u + nudge, flat)[2], slopes)
             dead = ~(values + slopes.sum(-1)).isfinite()
             heights = density.masked_fill(~(broken & dead), -torch.inf).amax(1)
@@ -150,10 +150,10 @@ def _unpacking(closed_form: Callable[[Tensor, Tensor, Tensor], Tensor], p: int) 
     return function
 
 
-def _in_free_coordinates(risk: Batched, space: Space) -> Batched:
-    if space.is_identity:
+def _in_free_coordinates(risk: Batched, prior: Prior) -> Batched:
+    if prior.is_identity:
         return risk
-    return lambda u, data: risk(space.to_theta(u.cpu()).to(u.device), data)
+    return lambda u, data: risk(prior.to_theta(u.cpu()).to(u.device), data)
 
 
 def _by_columns(data: np.ndarray) -> Tensor:
@@ -175,33 +175,33 @@ def make_target(
     problem: Problem, data: np.ndarray, lam: float, continuous: bool, device: str = "cpu"
 ) -> Target:
     """The posteriors of a problem on a stack of data sets, (r, n, k)."""
-    known, space = problem._known, problem._space
+    forms, prior = problem.closed_forms, problem.free_prior
     stats = _by_columns(data)
-    own = known.risk is None
-    additive = known.summarise is None and (not own or is_row_wise(problem, data[0]))
-    stats = (stats if known.summarise is None else known.summarise(stats)).to(device)
-    risk = known.risk or _in_free_coordinates(mean_loss(problem.loss), space)
+    own = forms.risk is None
+    additive = forms.summarise is None and (not own or is_row_wise(problem, data[0]))
+    stats = (stats if forms.summarise is None else forms.summarise(stats)).to(device)
+    risk = forms.risk or _in_free_coordinates(mean_loss(problem.loss), prior)
     gaussian = None
-    if known.gaussian_risk is not None:
-        function = _unpacking(known.gaussian_risk, space.dimension)
+    if forms.gaussian_risk is not None:
+        function = _unpacking(forms.gaussian_risk, prior.dimension)
         gaussian = Blocks(function, stats, additive, width=stats.shape[2])
     count, n, _ = data.shape
     beta = torch.full((count,), lam * n, dtype=torch.float64)
     blocks = Blocks(risk, stats, additive)
-    if additive and device == "cpu" and (own or space.dimension <= MAX_COMPILED):
-        blocks = compiled(blocks, problem.loss, space, continuous)
+    if additive and device == "cpu" and (own or prior.dimension <= MAX_COMPILED):
+        blocks = compiled(blocks, problem.loss, prior, continuous)
     notes, loss = _no_notes(count), problem.loss if own and additive else None
-    return Target(space, known, continuous, beta, np.arange(count), blocks, gaussian, *notes, loss)
+    return Target(prior, forms, continuous, beta, np.arange(count), blocks, gaussian, *notes, loss)
 
 
 def risk_target(
-    space: Space, risk: Callable[[Tensor], Tensor], beta: Tensor, continuous: bool = True
+    prior: Prior, risk: Callable[[Tensor], Tensor], beta: Tensor, continuous: bool = True
 ) -> Target:
     """Densities exp(-beta * risk(theta)) * prior of a risk without data, one for each beta."""
-    function = _in_free_coordinates(lambda theta, _: risk(theta), space)
-    blocks = Blocks(function, torch.zeros(1, 1, 1), additive=False, width=space.dimension)
+    function = _in_free_coordinates(lambda theta, _: risk(theta), prior)
+    blocks = Blocks(function, torch.zeros(1, 1, 1), additive=False, width=prior.dimension)
     index = np.zeros(len(beta), int)
-    return Target(space, Known(), continuous, beta, index, blocks, None, *_no_notes(1))
+    return Target(prior, ClosedForms(), continuous, beta, index, blocks, None, *_no_notes(1))
 
 
 def resolve_device(name: str | None) -> str:

@@ -56,17 +56,17 @@ def _risk_metrics(of: Subject, rng: np.random.Generator) -> tuple[dict[str, Tens
     by_fold = population.excess_by_fold(draws, of.star)
     excess = by_fold.mean(0)
     found = {"excess_risk": excess.mean(-1)}
-    if of.fits.gaussian is not None and of.problem._known.gaussian_excess is not None:
-        found["excess_risk"] = of.problem._known.gaussian_excess(*of.fits.gaussian)
+    if of.fits.gaussian is not None and of.problem.closed_forms.gaussian_excess is not None:
+        found["excess_risk"] = of.problem.closed_forms.gaussian_excess(*of.fits.gaussian)
     if of.radius is not None:
         found["mass_outside"] = (excess > of.radius).double().mean(-1)
     return found, by_fold.mean((2, 3)).T
 
 
 def _distance_metrics(of: Subject) -> dict[str, Tensor]:
-    identify = of.problem._known.identify
+    identify = of.problem.closed_forms.identify
     draws = of.fits.draws if identify is None else identify(of.fits.draws)
-    gaussian = of.fits.gaussian if identify is None and of.target.space.is_identity else None
+    gaussian = of.fits.gaussian if identify is None and of.target.prior.is_identity else None
     found = {"variance": (draws - draws.mean((1, 2), keepdim=True)).square().mean((2, 3))}
     if gaussian is not None:
         mean, variances = gaussian[0], gaussian[1].square().sum(-1)
@@ -97,7 +97,7 @@ def _likelihood_metrics(of: Subject) -> dict[str, Tensor]:
 
 def _log_normalizer(target: Target, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """log Z and its numerical error: the closed form, else quadrature if p = 1, else SMC."""
-    if target.known.posterior is not None or target.space.dimension == 1:
+    if target.forms.posterior is not None or target.prior.dimension == 1:
         fits = exact(target, rng, draws=CHAINS)
         assert fits.log_normalizer is not None
         return fits.log_normalizer, fits.diagnostics.get("quadrature_error", np.zeros(len(target)))
@@ -125,7 +125,7 @@ def measure(of: Subject, names: Collection[str], rng: np.random.Generator) -> di
 
     energy, beta = of.fits.free_energy, of.target.beta.numpy()
     if "objective" in names and energy is not None and of.star is not None:
-        at_star = of.target.risk(of.target.space.to_free(of.star).expand(len(beta), 1, -1))
+        at_star = of.target.risk(of.target.prior.to_free(of.star).expand(len(beta), 1, -1))
         arrays["objective"] = energy / beta - at_star[:, 0].numpy()
         sampled = of.fits.diagnostics if of.fits.gaussian is None else {}
         arrays["objective.error"] = sampled.get("log_normalizer_se", sd_error) / beta

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.core.prior import Space
+from gibbsvi.core.prior import Prior
 from gibbsvi.core.target import Target, risk_target
 from gibbsvi.inference.exact import exact
 from gibbsvi.inference.methods import MAX_FULL_COVARIANCE, METHODS, dominating_penalty, family_of
@@ -35,17 +35,17 @@ def has_oracle(method: str, options: Mapping[str, Any]) -> bool:
     return METHODS[method].kind == "gibbs" or dominating_penalty(method, options) is not None
 
 
-def has_gradient(space: Space, excess: Callable[[Tensor], Tensor]) -> bool:
+def has_gradient(prior: Prior, excess: Callable[[Tensor], Tensor]) -> bool:
     """Whether torch can differentiate a risk, which may have been written in NumPy or SciPy."""
     try:
         with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
-            return excess(space.to_theta(space.centre[None]).clone().requires_grad_()).requires_grad
+            return excess(prior.to_theta(prior.centre[None]).clone().requires_grad_()).requires_grad
     except (RuntimeError, TypeError):
         return False
 
 
 def _over_all(target: Target, rng: np.random.Generator, effort: int) -> float:
-    if target.space.dimension == 1:
+    if target.prior.dimension == 1:
         fit = exact(target, rng, draws=4)
         assert fit.log_normalizer is not None
         return float(fit.diagnostics["quadrature_error"][0] - fit.log_normalizer[0])
@@ -58,7 +58,7 @@ def _start(target: Target, from_mode: bool, rng: np.random.Generator, effort: in
         modes = find_modes(target, rng, 4)
         best = int(modes.log_mass.argmax())
         return modes.mean[:, best], modes.chol[:, best]
-    u = run_smc(target, rng, effort // 4 + 8 * target.space.dimension)[0].flatten(1, 2)
+    u = run_smc(target, rng, effort // 4 + 8 * target.prior.dimension)[0].flatten(1, 2)
     mean, covariance = moments(u, torch.full_like(u[..., 0], 1 / u.shape[1]))
     return mean, steady_cholesky(covariance)
 
@@ -71,7 +71,7 @@ def _over_gaussians(
     rng: np.random.Generator,
     effort: int,
 ) -> float:
-    p, only = target.space.dimension, np.arange(1)
+    p, only = target.prior.dimension, np.arange(1)
     best = Candidates.at(start[0], restrict(start[1], family))
     rescale = penalty is not penalties.kl
     if rescale:  # narrower than the prior, so that the penalty is finite
@@ -84,7 +84,7 @@ def _over_gaussians(
 
 
 def oracle_value(
-    space: Space,
+    prior: Prior,
     excess: Callable[[Tensor], Tensor],
     beta: float,
     method: str,
@@ -97,14 +97,14 @@ def oracle_value(
     `smooth` says that the loss is continuous, so that its risk has a mode to start from.
     """
     betas = torch.tensor([beta], dtype=torch.float64)
-    target = risk_target(space, excess, betas, continuous=has_gradient(space, excess))
+    target = risk_target(prior, excess, betas, continuous=has_gradient(prior, excess))
     rng, family = np.random.default_rng(0), family_of(method, options)
-    from_mode = smooth and target.continuous and space.dimension > MAX_SMC_DIMENSION
+    from_mode = smooth and target.continuous and prior.dimension > MAX_SMC_DIMENSION
     if family is None and not from_mode:
         return (
             _over_all(replace(target, continuous=smooth and target.continuous), rng, effort) / beta
         )
-    family = family or ("full" if space.dimension <= MAX_FULL_COVARIANCE else "diagonal")
+    family = family or ("full" if prior.dimension <= MAX_FULL_COVARIANCE else "diagonal")
     penalty, start = dominating_penalty(method, options), _start(target, from_mode, rng, effort)
     assert penalty is not None
     return _over_gaussians(target, start, family, penalty, rng, effort) / beta

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from gibbsvi.core.losses.batching import pointwise
-from gibbsvi.core.prior import Space
+from gibbsvi.core.prior import Prior
 from gibbsvi.core.problem import Problem, simulate
 from gibbsvi.core.target import Target, make_target, risk_target
 from gibbsvi.evaluation.oracle import has_gradient
@@ -39,17 +39,17 @@ def _lowest_point(target: Target, warm: Target, rng: np.random.Generator, partic
 
 
 def _zero_of(
-    space: Space, excess: Callable[[Tensor], Tensor], rng: np.random.Generator
+    prior: Prior, excess: Callable[[Tensor], Tensor], rng: np.random.Generator
 ) -> tuple[Tensor, float]:
     """Where a given excess risk is least, and how far that is from zero, as it should not be."""
     beta = torch.tensor([COLD], dtype=torch.float64)
-    target = risk_target(space, excess, beta, continuous=has_gradient(space, excess))
+    target = risk_target(prior, excess, beta, continuous=has_gradient(prior, excess))
     for particles in (0, 400) if target.continuous else (400,):
         u = _lowest_point(target, target, rng, particles)
         least = abs(float(target.risk(u[:, None])))
         if least < 1 / COLD:
             break
-    return space.to_theta(u)[0], least
+    return prior.to_theta(u)[0], least
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ class Population:
     def kind(self) -> str:
         if self.problem.excess_risk is not None:
             return "exact"
-        return "estimated" if self.problem._known.population is None else "table"
+        return "estimated" if self.problem.closed_forms.population is None else "table"
 
     def __getstate__(self) -> dict[str, object]:
         """A worker draws the sample for itself rather than receive it."""
@@ -73,7 +73,7 @@ class Population:
 
     @cached_property
     def rows(self) -> np.ndarray:
-        table = self.problem._known.population
+        table = self.problem.closed_forms.population
         if table is not None:
             return table
         rows = simulate(self.problem, derive_seed("reference", self.seed), self.size)
@@ -94,7 +94,7 @@ class Population:
         return self._target(self.rows[picked], 1)
 
     def _relative_risks(self, target: Target, theta: Tensor, origin: Tensor) -> Tensor:
-        u = self.problem._space.to_free(torch.cat([origin[None], theta.flatten(end_dim=-2)]))
+        u = self.problem.free_prior.to_free(torch.cat([origin[None], theta.flatten(end_dim=-2)]))
         risks = target.risk_blocks(u.expand(len(target), -1, -1), target.index)
         return (risks[:, 1:] - risks[:, :1]).unflatten(1, theta.shape[:-1])
 
@@ -111,7 +111,7 @@ class Population:
             replace(self._small, beta=beta * self._small.beta) for beta in (COLD, 8.0 * SMALL)
         )
         u = _lowest_point(cold, warm, np.random.default_rng(0), 400)
-        return self.problem._space.to_theta(u)[0]
+        return self.problem.free_prior.to_theta(u)[0]
 
     def cheap_excess(self, star: Tensor | None) -> Callable[[Tensor], Tensor]:
         """The excess risk for a bound, which needs its shape at many points but not its minimiser.
@@ -131,13 +131,13 @@ class Population:
         particles = 4000 if each <= SMALL else 0 if self.continuous else 200
         warm = self._target(self.rows, parts, 8.0 * each)
         u = _lowest_point(self._target(self.rows, parts, COLD), warm, rng, particles)
-        return self.problem._space.to_theta(u)
+        return self.problem.free_prior.to_theta(u)
 
     def minimise(self) -> tuple[Tensor, float]:
         """An estimate of theta*, and a generous estimate of the error it puts in excess risks."""
         rng = np.random.default_rng(derive_seed("minimiser", self.seed))
         if self.problem.excess_risk is not None:
-            return _zero_of(self.problem._space, pointwise(self.problem.excess_risk), rng)
+            return _zero_of(self.problem.free_prior, pointwise(self.problem.excess_risk), rng)
         if self.kind == "table":
             searches = torch.cat([self._minimisers(1, rng) for _ in range(3)])
             risks = self.excess_by_fold(searches, searches[0])[0]

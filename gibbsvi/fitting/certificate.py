@@ -68,11 +68,11 @@ class Fitted(NamedTuple):
     def of(
         problem: Problem, data: np.ndarray, target: Target, fit: Posteriors, seed: int
     ) -> Fitted:
-        u = fit.free_draws(target.space)[:, :0]
+        u = fit.free_draws(target.prior)[:, :0]
         risks = u[..., 0]
         if problem.loss_range is not None:
-            drawn = target.space.sample(np.random.default_rng(0), 1, WITNESSES)
-            u = fit.free_draws(target.space)
+            drawn = target.prior.sample(np.random.default_rng(0), 1, WITNESSES)
+            u = fit.free_draws(target.prior)
             u = torch.cat([u[:, :: max(1, u.shape[1] // WITNESSES)], drawn], 1)
             risks = target.for_search().risk(u)
         return Fitted(problem, data, fit, seed, u, risks)
@@ -88,18 +88,18 @@ def _gaussian(
     check: Callable[[torch.Tensor], None],
 ) -> Certificate:
     assert fit.gaussian is not None
-    if target.space.gaussian is None:
+    if target.prior.gaussian is None:
         raise InputError(
             "a Gaussian fit is certified only under a Gaussian or uniform prior: use smc"
         )
     mean, chol = fit.gaussian
-    kl = float(penalties.kl(fit.gaussian, target.space.gaussian).clamp(min=0))
+    kl = float(penalties.kl(fit.gaussian, target.prior.gaussian).clamp(min=0))
     terms = {"kl": kl, "sampling_delta": 0.0 if target.gaussian_blocks else delta / 2}
     if target.gaussian_blocks:
         empirical = float(target.gaussian_risk(mean, chol))
         ceiling = float(np.clip(empirical / scale, 0, 1))
     else:
-        z = standard_normal(rng, 1, FRESH_DRAWS, target.space.dimension)
+        z = standard_normal(rng, 1, FRESH_DRAWS, target.prior.dimension)
         points = mean[:, None] + z @ chol.mT
         check(points)
         empirical = float(target.risk(points).mean())
@@ -120,7 +120,7 @@ def _log_z_floor(
     mean, covariance = moments(u, torch.full_like(u[..., 0], 1 / u.shape[1]))
     chol = steady_cholesky(covariance)
     proposal = Mixture.around(
-        target.space, mean[:, None], chol[:, None], torch.zeros(1, 1).double()
+        target.prior, mean[:, None], chol[:, None], torch.zeros(1, 1).double()
     )
     points = proposal.sample(rng, FRESH_DRAWS)
     check(points)
@@ -134,7 +134,7 @@ def _checked_target(source: Fitted, lam: float) -> Target:
     if not fit.draws.isfinite().all() or fit.diagnostics.get("nan_losses", np.zeros(1)).any():
         raise InputError("the fit failed, so there is no posterior to certify")
     target = make_target(problem, source.data[None], lam, continuous=False)
-    if problem._known.risk is None and target.row_wise_loss is None:
+    if problem.closed_forms.risk is None and target.row_wise_loss is None:
         raise InputError(
             "a certificate needs a loss of each row alone, and this one depends on where the row "
             f"stands: {OWN_COLUMN}. The rows must still be independent."
@@ -157,7 +157,7 @@ def certify(source: Fitted, lam: float, method: str, delta: float) -> Certificat
             "or use a bounded loss such as Welsch's; a likelihood has a Renyi bound in rate_study."
         )
     scale, n, target = problem.loss_range, len(data), _checked_target(source, lam)
-    u = fit.free_draws(target.space)
+    u = fit.free_draws(target.prior)
 
     def check(points: torch.Tensor) -> None:
         check_range_at(problem, data[None], points)
@@ -168,7 +168,7 @@ def certify(source: Fitted, lam: float, method: str, delta: float) -> Certificat
     if fit.gaussian is not None:
         found = _gaussian(target, fit, n, scale, delta, rng, check)
     else:
-        if method == "exact" and problem._known.posterior and fit.log_normalizer is not None:
+        if method == "exact" and problem.closed_forms.posterior and fit.log_normalizer is not None:
             share, log_z = 0.0, float(fit.log_normalizer[0])
         else:
             share, log_z = delta / 2, _log_z_floor(target, u, delta / 2, rng, check)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gibbsvi.core.losses.checks import probe
+from gibbsvi.core.losses.checks import check_loss
 from gibbsvi.core.problem import Family, Problem, as_data, simulate
 from gibbsvi.core.schedules import parse_schedule
 from gibbsvi.core.target import make_target, resolve_device
@@ -61,7 +61,7 @@ class Fit:
         """A bound on the posterior's mean risk that holds with probability at least 1 - delta."""
         found = certify(self._source, self.lam, self.method, delta)
         # fit_table has seen to its copies, and a table problem's rows are drawn with replacement.
-        of_a_table = "loss" in (self._source.problem._known.source or {})
+        of_a_table = "loss" in (self._source.problem.closed_forms.source or {})
         if not of_a_table and (notice := repeats_notice(self._source.data)):
             warnings.warn(notice, stacklevel=2)
         if not self.converged and found.bound == "catoni":
@@ -86,7 +86,7 @@ def check_seed(seed: Any) -> int:
 
 def _check_layout(problem: Problem, rows: np.ndarray) -> None:
     """A built-in problem's closed forms are true only of rows laid out like its own."""
-    if problem._known.source is None or problem.simulate is None:
+    if problem.closed_forms.source is None or problem.simulate is None:
         return
     own = simulate(problem, 0, 64)
     if rows.shape[1] != own.shape[1]:
@@ -133,7 +133,7 @@ def fit(
     options, rows = method_options(method, options, DRAWS), as_data(data).copy()
     value, seed = check_lam(lam, len(rows)), check_seed(seed)
     _check_layout(problem, rows)
-    continuous = probe(problem, rows)
+    continuous = check_loss(problem, rows)
     check_pairing(method, options, problem, continuous)
 
     with enough_memory("Ask for fewer draws, or use fewer rows or a lighter method."):
@@ -141,7 +141,7 @@ def fit(
         found = run_method(method, target, derive_seed("fit", seed), options)
     draws = found.draws[0].flatten(0, 1).numpy().copy()
     mean, covariance = draws.mean(0), np.atleast_2d(np.cov(draws.T))
-    if found.gaussian is not None and problem._space.is_identity:
+    if found.gaussian is not None and problem.free_prior.is_identity:
         mean, chol = (part[0].numpy() for part in found.gaussian)
         covariance = chol @ chol.T
     diagnostics = {name: float(values[0]) for name, values in found.diagnostics.items()}

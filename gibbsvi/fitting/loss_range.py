@@ -30,7 +30,9 @@ def check_range_at(problem: Problem, data: np.ndarray, u: Tensor) -> None:
     Points where the loss overflows or raises are passed over. A fit flags those that matter.
     """
     top = problem.loss_range
-    if top is None or problem._known.source is not None:  # a built-in loss has its range by proof
+    if (
+        top is None or problem.closed_forms.source is not None
+    ):  # a built-in loss has its range by proof
         return
 
     def overshoot(theta: Tensor, x: Tensor) -> Tensor:
@@ -38,7 +40,7 @@ def check_range_at(problem: Problem, data: np.ndarray, u: Tensor) -> None:
         return ((losses - top / 2).abs() - top * (0.5 + ROUNDING)).clamp(min=0)
 
     with warnings.catch_warnings(action="ignore"):
-        index, theta = np.arange(len(data)), problem._space.to_theta(u)
+        index, theta = np.arange(len(data)), problem.free_prior.to_theta(u)
         if u.shape[:2].numel() * data.shape[1] > WORTH_COMPILING:
             target = make_target(replace(problem, loss=overshoot), data, 1.0, continuous=False)
             outside = target.for_search().risk_blocks(u, index) > 0
@@ -52,10 +54,10 @@ def check_range_at(problem: Problem, data: np.ndarray, u: Tensor) -> None:
 
 def check_range_under_prior(problem: Problem, data: np.ndarray) -> None:
     """The same for the prior's draws and its tails, on one data set's extreme rows and others."""
-    space, rng = problem._space, np.random.default_rng(0)
-    u = space.sample(rng, PRIOR_DRAWS)
+    prior, rng = problem.free_prior, np.random.default_rng(0)
+    u = prior.sample(rng, PRIOR_DRAWS)
     stretch = log_uniform(rng, STRETCH, PRIOR_DRAWS // 2, 1)
-    u[::2] = space.centre + stretch * (u[::2] - space.centre)
+    u[::2] = prior.centre + stretch * (u[::2] - prior.centre)
     extreme = np.union1d(data.argmin(0), data.argmax(0))
     rows = np.union1d(extreme, rng.permutation(len(data))[:PRIOR_ROWS])
     check_range_at(problem, data[rows][None], u[None])

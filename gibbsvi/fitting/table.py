@@ -148,7 +148,7 @@ def fit_table(
         test_risk = float(test.risk(torch.from_numpy(fitted.draws)[None]).mean())
     names = ["(intercept)", *read.feature_names]
     coefficients = pd.DataFrame(scaling.in_table_units(fitted.draws), columns=names)
-    settings = {**(problem._known.source or {}), "target": read.target_name, "seed": seed}
+    settings = {**(problem.closed_forms.source or {}), "target": read.target_name, "seed": seed}
     settings |= {"lam": fitted.lam, "method": fitted.method, "test_fraction": test_fraction}
     certificate = fitted.certificate(delta)
     notices = (*read.notices, *notices)

@@ -36,9 +36,9 @@ def discrepancy_vi(
     target: Target, rng: np.random.Generator, *, draws: int, family: str, order: float = 0.0
 ) -> Posteriors:
     size = max(draws, 4096)
-    closed_form = target.known.posterior
+    closed_form = target.forms.posterior
     posterior = closed_form(target, rng, size) if closed_form else smc(target, rng, draws=size)
-    u = posterior.free_draws(target.space)
+    u = posterior.free_draws(target.prior)
     weights = torch.full_like(u[..., 0], 1 / u.shape[1])
     mean, chol = _match(u, weights, family)
     change = torch.zeros_like(target.beta)
@@ -53,10 +53,10 @@ def discrepancy_vi(
             if not (change > TOLERANCE).any():
                 break
     effective = (1 / weights.square().sum(1)).numpy()
-    enough = effective >= DRAWS_PER_DIMENSION * target.space.dimension
+    enough = effective >= DRAWS_PER_DIMENSION * target.prior.dimension
     converged = posterior.converged & (change.numpy() <= TOLERANCE) & enough
     report, energy = {**posterior.diagnostics, "tilted_ess": effective}, None
-    theta = gaussian_draws(target.space, mean, chol, rng, draws)
+    theta = gaussian_draws(target.prior, mean, chol, rng, draws)
     if target.continuous or target.gaussian_blocks is not None:
         energy, report["elbo_error"] = variational_energy(target, mean, chol, rng)
         converged &= report["elbo_error"] <= ELBO_ERROR

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from gibbsvi.core.posteriors import CHAINS, Posteriors, choose, stratified
-from gibbsvi.core.prior import Space, squared_length, whiten
+from gibbsvi.core.prior import Prior, squared_length, whiten
 from gibbsvi.core.target import Target
 from gibbsvi.inference.numerics.proposal import moments, steady_cholesky
 from gibbsvi.inference.search.audit import suspects
@@ -36,8 +36,8 @@ MAX_SETTLED = 8  # levels at which cells are left as they are
 TOLERANCE, ACCEPTABLE = 1e-3, 2e-2  # in log Z, and in mean and sd as shares of the sd
 
 
-def _place(space: Space, v: Tensor) -> Tensor:
-    return space.centre + space.scale * v.sinh()
+def _place(prior: Prior, v: Tensor) -> Tensor:
+    return prior.centre + prior.scale * v.sinh()
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class _Cells:
 
 def _weighed(target: Target, index: np.ndarray, width: float) -> _Cells:
     v = torch.from_numpy((index + 0.5) * width - HALF_WIDTH)
-    u = _place(target.space, v)
-    prior = target.space.log_prior(u) + (width * target.space.scale * v.cosh()).log().sum(-1)
+    u = _place(target.prior, v)
+    prior = target.prior.log_prior(u) + (width * target.prior.scale * v.cosh()).log().sum(-1)
     # The grid reaches where losses overflow. A NaN counts against the fit only elsewhere.
     risk = target.for_search().risk_blocks(u[None], target.index)[0]
     target.nan_losses[target.index] += int((risk.isnan() & (prior > -20)).sum())
@@ -67,15 +67,15 @@ def _weighed(target: Target, index: np.ndarray, width: float) -> _Cells:
     return _Cells(index, width, log_mass.numpy())
 
 
-def _hiding(space: Space, modes: Modes, log_z: float, cells: _Cells) -> tuple[np.ndarray, float]:
+def _hiding(prior: Prior, modes: Modes, log_z: float, cells: _Cells) -> tuple[np.ndarray, float]:
     """The cells around heavy modes that are narrower than a cell, and those modes' share of Z."""
     least = min(log_z, float(modes.log_mass.max())) - HEAVY  # a coarse grid can overrate Z
     heavy = modes.log_mass[0] > max(least, -1e300)
-    centre = ((modes.mean[0, heavy] - space.centre) / space.scale).asinh()
-    chol = modes.chol[0, heavy] / (space.scale * centre.cosh())[..., None]
+    centre = ((modes.mean[0, heavy] - prior.centre) / prior.scale).asinh()
+    chol = modes.chol[0, heavy] / (prior.scale * centre.cosh())[..., None]
     narrowest = torch.linalg.svdvals(chol.nan_to_num(0, 0, 0))[:, -1]
     hidden = (narrowest < cells.width) | (centre.abs() > HALF_WIDTH).any(1)
-    blur = cells.width**2 / 9 * torch.eye(space.dimension)
+    blur = cells.width**2 / 9 * torch.eye(prior.dimension)
     around = np.zeros(len(cells.index), bool)
     for mean, root in zip(centre[hidden], chol[hidden], strict=True):
         distance = whiten(cells.v, mean, steady_cholesky(root @ root.T + blur))
@@ -110,7 +110,7 @@ def _integrate(
     target: Target, modes: Modes, rng: np.random.Generator, draws: int
 ) -> tuple[Tensor, float, float]:
     """Draws in free coordinates, log Z and its error estimate, for a single posterior."""
-    space, p = target.space, target.space.dimension
+    prior, p = target.prior, target.prior.dimension
     halves = np.array(list(itertools.product((0, 1), repeat=p)))
     first = np.indices((FIRST_CELLS[p],) * p).reshape(p, -1).T
     cells = before = _weighed(target, first, 2 * HALF_WIDTH / FIRST_CELLS[p])
@@ -127,7 +127,7 @@ def _integrate(
             shifts = torch.cat([mean - previous[1], sd - previous[2]]).abs() / sd.repeat(2)
             error = max(abs(log_z - previous[0]), float(shifts.nan_to_num(torch.inf).max()))
         resolved = 1 / float(weights.square().sum()) >= RESOLUTION[p]
-        hiding, hidden = _hiding(space, modes, log_z, cells)
+        hiding, hidden = _hiding(prior, modes, log_z, cells)
         done = resolved and max(error, hidden) <= TOLERANCE
         if done or level == 36 or len(settled) == MAX_SETTLED:
             break
@@ -154,7 +154,7 @@ def _integrate(
     widths = np.repeat([part.width for part in parts], [len(part.index) for part in parts])
     chosen = choose(weights, stratified(rng, 1, draws)[0])
     within = (rng.random((draws, p)) - 0.5) * widths[chosen.numpy(), None]
-    return _place(space, v[chosen] + torch.from_numpy(within)), log_z, error
+    return _place(prior, v[chosen] + torch.from_numpy(within)), log_z, error
 
 
 def quadrature(target: Target, rng: np.random.Generator, draws: int) -> Posteriors:
@@ -164,8 +164,8 @@ def quadrature(target: Target, rng: np.random.Generator, draws: int) -> Posterio
     points, log_z, error = zip(*fits, strict=True)
     u, errors = torch.stack(points).unflatten(1, (CHAINS, -1)), np.array(error)
     report = {"quadrature_error": errors}
-    return Posteriors.of(target.space, u, errors <= ACCEPTABLE, report, np.array(log_z))
+    return Posteriors.of(target.prior, u, errors <= ACCEPTABLE, report, np.array(log_z))
 
 
 def exact(target: Target, rng: np.random.Generator, *, draws: int) -> Posteriors:
-    return (target.known.posterior or quadrature)(target, rng, draws)
+    return (target.forms.posterior or quadrature)(target, rng, draws)

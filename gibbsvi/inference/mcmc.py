@@ -62,7 +62,7 @@ class _Attempts:
         self.target, self.rng = target, rng
         count, self.length, self.wanted = len(target), draws // CHAINS, ess
         self.u = torch.empty(
-            count, CHAINS, self.length, target.space.dimension, dtype=torch.float64
+            count, CHAINS, self.length, target.prior.dimension, dtype=torch.float64
         )
         names = ("ess", "r_hat", "thinning", "hamiltonian", "missed_mass", "funnel")
         self.report = {name: np.zeros(count) for name in names}
@@ -84,7 +84,7 @@ class _Attempts:
         self.report["funnel"][rows] = modes.unsliced
         if widen:
             modes = widened(self.target.take(rows), modes, self.rng)
-        mixture = Mixture.around(self.target.space, modes.mean, modes.chol, modes.log_mass)
+        mixture = Mixture.around(self.target.prior, modes.mean, modes.chol, modes.log_mass)
         return self.propose(rows, mixture, modes, (1, 3))
 
     def propose(
@@ -129,9 +129,9 @@ def mcmc(
     attempts = _Attempts(target, rng, draws, ESS_SHARE * draws if ess is None else ess)
     rows, mixture, modes = attempts.independent(np.arange(len(target)), starts)
     if len(rows):
-        widen = target.space.dimension > FEW_DIMENSIONS
+        widen = target.prior.dimension > FEW_DIMENSIONS
         rows, mixture, modes = attempts.independent(rows, MORE_STARTS * starts, widen)
-    for _ in range(TILINGS if target.space.dimension <= tiling.MAX_DIMENSION else 0):
+    for _ in range(TILINGS if target.prior.dimension <= tiling.MAX_DIMENSION else 0):
         if len(rows):
             mixture = tiling.tiled(target.take(rows), mixture, rng)
             rows, mixture, modes = attempts.propose(rows, mixture, modes, (1, 3, 10))
@@ -143,4 +143,4 @@ def mcmc(
         )
         for name, values in found.items():
             report[name][rows] = np.maximum(report[name][rows], values)
-    return Posteriors.of(target.space, attempts.u, attempts.done & ~attempts.search_failed, report)
+    return Posteriors.of(target.prior, attempts.u, attempts.done & ~attempts.search_failed, report)

@@ -105,7 +105,9 @@ def method_options(name: str, given: Mapping[str, Any], draws: int) -> dict[str,
 
 def revision_of(name: str, problem: Problem | Family) -> int:
     """The revision of the code that fits a problem. Closed forms have needed no correction."""
-    if isinstance(problem, Family) or (name == "exact" and problem._known.posterior is not None):
+    if isinstance(problem, Family) or (
+        name == "exact" and problem.closed_forms.posterior is not None
+    ):
         return 1
     return METHODS[name].revision
 
@@ -126,24 +128,24 @@ def check_pairing(
     name: str, options: Mapping[str, Any], problem: Problem, continuous: bool
 ) -> None:
     """Refuse a method that cannot serve a problem, and name one that can."""
-    kind, known, space = METHODS[name].kind, problem._known, problem._space
-    p = space.dimension
-    if name == "exact" and known.posterior is None and p > 2:
+    kind, forms, prior = METHODS[name].kind, problem.closed_forms, problem.free_prior
+    p = prior.dimension
+    if name == "exact" and forms.posterior is None and p > 2:
         raise InputError(f"exact needs a closed form or p <= 2, and here p = {p}: use smc")
     if name == "mcmc" and not continuous:
         raise InputError(
             "mcmc needs gradients, and this loss is discontinuous or has none: use smc"
         )
-    if kind in ("vi", "gvi") and not continuous and known.gaussian_risk is None:
+    if kind in ("vi", "gvi") and not continuous and forms.gaussian_risk is None:
         raise InputError(
             f"{name} needs gradients, and this loss is discontinuous or has none: "
             "use smc, or dvi-kl for a Gaussian approximation"
         )
-    if kind in ("vi", "dvi") and not space.continuous:
+    if kind in ("vi", "dvi") and not prior.continuous:
         raise InputError(f"{name} needs a prior whose density has no jumps or gaps: use smc")
-    if kind == "gvi" and space.gaussian is None:
+    if kind == "gvi" and prior.gaussian is None:
         raise InputError(f"{name} needs a Gaussian prior: use vi-full, which takes any prior")
-    if name == "gvi-wasserstein" and not space.is_identity:
+    if name == "gvi-wasserstein" and not prior.is_identity:
         raise InputError(f"{name} needs a Gaussian prior: use gvi-renyi, which takes a uniform one")
     if family_of(name, options) == "full" and p > MAX_FULL_COVARIANCE:
         raise InputError(

@@ -222,4 +222,4 @@ def smc(
     needed = ESS_NEEDED * draws if ess is None else ess
     u, _, log_z, report = run_smc(target, rng, draws, needed)
     converged = _mixed(report, needed) & (report["log_normalizer_se"] <= MAX_LOG_Z_ERROR)
-    return Posteriors.of(target.space, u, converged, report, log_z)
+    return Posteriors.of(target.prior, u, converged, report, log_z)

@@ -44,10 +44,10 @@ COOLING = 6.0
 
 
 def _prior_start(target: Target, family: str) -> Candidates:
-    space, count = target.space, len(target)
-    chol = torch.diag(space.scale) if space.gaussian is None else space.gaussian[1]
+    prior, count = target.prior, len(target)
+    chol = torch.diag(prior.scale) if prior.gaussian is None else prior.gaussian[1]
     return Candidates.at(
-        space.centre.expand(count, -1), restrict(chol.expand(count, -1, -1), family)
+        prior.centre.expand(count, -1), restrict(chol.expand(count, -1, -1), family)
     )
 
 
@@ -65,7 +65,7 @@ def _mode_starts(
     Returns them, their posteriors' numbers, and for which posteriors the search failed.
     """
     modes = find_modes(target, rng, starts)
-    found, p = modes.log_mass.isfinite(), target.space.dimension
+    found, p = modes.log_mass.isfinite(), target.prior.dimension
     found[:, starts * (4 if p <= 2 else 1) :] = False
     broad = _prior_start(target, family)
     energy = energy_of(target, penalties.kl, nodes)(broad.mean, broad.chol, np.arange(len(target)))
@@ -81,7 +81,7 @@ def _cooled_starts(
     target: Target, family: str, rng: np.random.Generator, starts: int
 ) -> tuple[Candidates, np.ndarray]:
     """The end of the path from the prior, and narrow candidates at the best points along it."""
-    count, p = len(target), target.space.dimension
+    count, p = len(target), target.prior.dimension
     path, everyone = _prior_start(target, family), np.arange(count)
     levels = max(1, int(math.log(max(float(target.beta.max()), 1), COOLING)))
     visited = []
@@ -120,7 +120,7 @@ def _settle(
 ) -> np.ndarray:
     """Double the nodes until the optimum stays put. Returns how far it last moved, in sds."""
     rows, moved = np.arange(len(target)), np.zeros(len(target))
-    p, rescale = target.space.dimension, penalty is not penalties.kl
+    p, rescale = target.prior.dimension, penalty is not penalties.kl
     for doubling in range(1, MAX_DOUBLINGS + 1):
         if doubling > 1 and p * size << doubling > MAX_NODE_VALUES:
             break
@@ -149,7 +149,7 @@ def vi(
     penalty: Penalty = penalties.kl,
 ) -> Posteriors:
     """The best Gaussian of a family that several starts find, for each posterior."""
-    count, p, rescale = len(target), target.space.dimension, penalty is not penalties.kl
+    count, p, rescale = len(target), target.prior.dimension, penalty is not penalties.kl
     nodes = None if target.gaussian_blocks else cubature(rng, node_count(p), p, count)
     failed = np.zeros(count, bool)
     if target.continuous:
@@ -179,7 +179,7 @@ def vi(
         report["elbo_error"] = tail_error(target, best.mean, best.chol)
     converged &= report.get("elbo_error", 0) <= ELBO_ERROR
     return Posteriors(
-        gaussian_draws(target.space, best.mean, best.chol, rng, draws),
+        gaussian_draws(target.prior, best.mean, best.chol, rng, draws),
         converged,
         report,
         gaussian=(best.mean, best.chol),

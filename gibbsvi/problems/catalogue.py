@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from gibbsvi.core.problem import Family, Problem, with_known
+from gibbsvi.core.problem import Family, Problem, with_closed_forms
 from gibbsvi.problems import classifier, decoys, gaussian, growing, robust, threshold
 from gibbsvi.runs import InputError, check_choice, check_keys, check_number
 
@@ -70,4 +70,4 @@ def builtin(name: str, /, **options: Any) -> Any:
     source = {"name": name, **{key: "inf" if v == math.inf else v for key, v in values.items()}}
     if isinstance(made, Family):
         return replace(made, name=name, source=source)
-    return with_known(replace(made, name=name), replace(made._known, source=source))
+    return with_closed_forms(replace(made, name=name), replace(made.closed_forms, source=source))

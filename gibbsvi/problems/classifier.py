@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gibbsvi.core.posteriors import Posteriors
-from gibbsvi.core.problem import Problem, with_known
+from gibbsvi.core.problem import Problem, with_closed_forms
 from gibbsvi.core.target import Target
 from gibbsvi.problems.common import margin_exponent, normal_prior, truth
 from gibbsvi.problems.linear_losses import zero_one
@@ -64,13 +64,13 @@ def _classifier(p: int, flip: float, noise: float) -> Problem:
 
     prior = normal_prior(p, 1.0)
     problem = Problem(loss.loss, prior, simulate, excess, 1.0, theta_star=star, continuous=False)
-    known = replace(
-        loss.known(),
+    forms = replace(
+        loss.closed_forms(),
         posterior=_planar_posterior if p == 2 else None,
         identify=direction,
         exponent=margin_exponent(2 if noise else 1) if p > 1 else None,
     )
-    return with_known(problem, known)
+    return with_closed_forms(problem, forms)
 
 
 def linear_classifier(p: int = 2, eta: float = 0.1) -> Problem:

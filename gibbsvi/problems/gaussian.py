@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gibbsvi.core.posteriors import Posteriors, gaussian_draws
-from gibbsvi.core.problem import Known, Problem, with_known
+from gibbsvi.core.problem import ClosedForms, Problem, with_closed_forms
 from gibbsvi.core.target import Target
 from gibbsvi.inference.numerics import penalties
 from gibbsvi.problems.common import (
@@ -35,18 +35,18 @@ def _gaussian_risk(mean: Tensor, chol: Tensor, gram: Tensor) -> Tensor:
 
 
 def _posterior(target: Target, rng: np.random.Generator, draws: int) -> Posteriors:
-    prior = target.space.gaussian
+    prior = target.prior.gaussian
     assert prior is not None
     scaled, prior_precision = target.beta[:, None, None] * target.stats, prior[1].cholesky_inverse()
     covariance = torch.linalg.cholesky(scaled[:, :-1, :-1] + prior_precision).cholesky_inverse()
     mean = (covariance @ (scaled[:, :-1, -1] + prior_precision @ prior[0])[..., None])[..., 0]
     chol = torch.linalg.cholesky(covariance)
     energy = _gaussian_risk(mean, chol, scaled) + penalties.kl((mean, chol), prior)
-    theta = gaussian_draws(target.space, mean, chol, rng, draws)
+    theta = gaussian_draws(target.prior, mean, chol, rng, draws)
     return Posteriors(theta, np.ones(len(target), bool), {}, -energy.numpy(), (mean, chol))
 
 
-def _closed_forms(gram: Callable[[Tensor], Tensor], star: Tensor, design: Tensor) -> Known:
+def _closed_forms(gram: Callable[[Tensor], Tensor], star: Tensor, design: Tensor) -> ClosedForms:
     """`design` is a root of the risk's Hessian."""
 
     def gaussian_excess(mean: Tensor, chol: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def _closed_forms(gram: Callable[[Tensor], Tensor], star: Tensor, design: Tensor
             ((mean - star) @ design).square().sum(1) + (design.T @ chol).square().sum((1, 2))
         ) / 2
 
-    return Known(
+    return ClosedForms(
         summarise=gram,
         risk=_risk,
         gaussian_risk=_gaussian_risk,
@@ -83,7 +83,7 @@ def gaussian_location(p: int = 1, signal: float = 1.0, prior_sd: float = 1.0) ->
         renyi=lambda theta, alpha: alpha * (theta - star).square().sum() / 2,
         continuous=True,
     )
-    return with_known(problem, _closed_forms(gram, star, torch.eye(p, dtype=torch.float64)))
+    return with_closed_forms(problem, _closed_forms(gram, star, torch.eye(p, dtype=torch.float64)))
 
 
 def gaussian_regression(
@@ -108,7 +108,7 @@ def gaussian_regression(
         renyi=renyi,
         continuous=True,
     )
-    return with_known(problem, _closed_forms(lambda x: x.mT @ x / x.shape[1], star, design))
+    return with_closed_forms(problem, _closed_forms(lambda x: x.mT @ x / x.shape[1], star, design))
 
 
 def correlated_regression(

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.special import ndtr
 
-from gibbsvi.core.problem import Known
+from gibbsvi.core.problem import ClosedForms
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class LinearLoss:
         variance = (spread * spread).sum(1).clamp(min=1e-200)
         return self.smoothed(self.argument(mean[:, None], x)[:, 0], variance).mean(-1)
 
-    def known(self) -> Known:
-        return Known(risk=self.risk, gaussian_risk=self.gaussian_risk)
+    def closed_forms(self) -> ClosedForms:
+        return ClosedForms(risk=self.risk, gaussian_risk=self.gaussian_risk)
 
 
 def _positive_part(mean: Tensor, sd: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gibbsvi.core.prior import log_det, whiten
-from gibbsvi.core.problem import Known, Problem, with_known
+from gibbsvi.core.problem import ClosedForms, Problem, with_closed_forms
 from gibbsvi.problems import linear_losses
 from gibbsvi.problems.common import (
     feature_root,
@@ -53,13 +53,13 @@ def welsch_location(
         theta_star=star,
         continuous=True,
     )
-    known = Known(
+    forms = ClosedForms(
         risk=risk,
         gaussian_risk=lambda mean, chol, x: 1 - _blurred_bump(x, mean, chol, h * h).mean(1),
         gaussian_excess=gaussian_excess,
         exponent=regular_exponent(p),
     )
-    return with_known(problem, known)
+    return with_closed_forms(problem, forms)
 
 
 def _regression(
@@ -74,7 +74,9 @@ def _regression(
 
     prior, simulate = normal_prior(len(star), prior_sd), regression_data(star, root, s)
     problem = Problem(loss.loss, prior, simulate, excess, 1.0, theta_star=star, continuous=True)
-    return with_known(problem, replace(loss.known(), exponent=regular_exponent(len(star))))
+    return with_closed_forms(
+        problem, replace(loss.closed_forms(), exponent=regular_exponent(len(star)))
+    )
 
 
 def welsch_regression(

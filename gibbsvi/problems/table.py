@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gibbsvi.core.problem import Problem, with_known
+from gibbsvi.core.problem import Problem, with_closed_forms
 from gibbsvi.problems import linear_losses
 from gibbsvi.problems.catalogue import LIMITS
 from gibbsvi.problems.classifier import direction
@@ -66,8 +66,8 @@ def linear_model(
     problem = Problem(form.loss, prior, loss_range=1.0, continuous=form.continuous, name=title)
     options = {"loss": name, "prior_sd": prior_sd} | ({} if form.classifies else {"h": h})
     identify = direction if form.classifies else None
-    known = replace(form.known(), source=options, notices=table.notices, identify=identify)
-    return table, with_known(problem, known)
+    forms = replace(form.closed_forms(), source=options, notices=table.notices, identify=identify)
+    return table, with_closed_forms(problem, forms)
 
 
 def table_problem(
@@ -95,6 +95,8 @@ def table_problem(
         table, loss, h, prior_sd, target=target, features=features, header=header, decimal=decimal
     )
     rows = Scaling.learn(read, slice(None)).rows(read)
-    source = {"name": "table", **(problem._known.source or {}), "data": digest(rows)}
+    source = {"name": "table", **(problem.closed_forms.source or {}), "data": digest(rows)}
     resampled = replace(problem, simulate=lambda rng, n: rows[rng.integers(len(rows), size=n)])
-    return with_known(resampled, replace(problem._known, source=source, population=rows))
+    return with_closed_forms(
+        resampled, replace(problem.closed_forms, source=source, population=rows)
+    )

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.special import ndtr, ndtri
 
 from gibbsvi.core.posteriors import CHAINS, Posteriors, choose, stratified
-from gibbsvi.core.problem import Known, Problem, with_known
+from gibbsvi.core.problem import ClosedForms, Problem, with_closed_forms
 from gibbsvi.core.target import Target
 from gibbsvi.problems.common import margin_exponent
 
@@ -87,11 +87,11 @@ def threshold(kappa: float = 1.0, h: float = 0.6) -> Problem:
         prior_mass=(top, 1 / kappa, top),
         continuous=False,
     )
-    known = Known(
+    forms = ClosedForms(
         summarise=_staircase,
         risk=_risk,
         gaussian_risk=_gaussian_risk,
         posterior=posterior,
         exponent=margin_exponent(kappa),
     )
-    return with_known(problem, known)
+    return with_closed_forms(problem, forms)

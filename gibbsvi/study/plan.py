@@ -25,7 +25,7 @@ BLOCK_VALUES = 2**23  # of data or draws, held by one task
 def identity_and_plan(settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
     """What would make every stored record wrong if it changed, and what is wanted."""
     problem = settings.problem
-    source = problem.source if isinstance(problem, Family) else problem._known.source
+    source = problem.source if isinstance(problem, Family) else problem.closed_forms.source
     imports: dict[str, str] = {}
     if source is None:
         names = [f.name for f in dataclasses.fields(problem) if f.init and f.name != "name"]
@@ -61,7 +61,11 @@ def _truth_spec(settings: Settings) -> dict[str, Any] | None:
 
 def _reference(settings: Settings) -> dict[str, int]:
     problem = settings.problem
-    if isinstance(problem, Family) or problem.excess_risk or problem._known.population is not None:
+    if (
+        isinstance(problem, Family)
+        or problem.excess_risk
+        or problem.closed_forms.population is not None
+    ):
         return {}
     return {"reference_size": settings.reference_size}
 
@@ -70,7 +74,7 @@ def _block(settings: Settings, method: str, n: int) -> int:
     """The most replicates that one task may fit."""
     if isinstance(settings.problem, Family):
         return 100
-    p, options = settings.problem._space.dimension, settings.methods[method]
+    p, options = settings.problem.free_prior.dimension, settings.methods[method]
     values = max(n * settings.columns, 4 * p * max(options["draws"], p))
     most = 5 if method == "pymc" else 100
     return next((size for size in (100, 25, 5) if size <= min(most, BLOCK_VALUES / values)), 1)
@@ -110,7 +114,7 @@ def _cell(settings: Settings, method: str, schedule: Schedule, n: int) -> dict[s
 
 def _conjectures(settings: Settings) -> list[dict[str, Any]]:
     problem = settings.problem
-    exponent = problem.exponent if isinstance(problem, Family) else problem._known.exponent
+    exponent = problem.exponent if isinstance(problem, Family) else problem.closed_forms.exponent
     rows = []
     for method in settings.methods:
         for schedule in settings.lam:
@@ -131,18 +135,20 @@ def _notices(settings: Settings) -> list[str]:
     problem = settings.problem
     if not isinstance(problem, Problem):
         return []
-    notices = list(problem._known.notices)
+    notices = list(problem.closed_forms.notices)
     if problem.loss_range is None:
         other = " The Rényi divergence has its own, for λ < 1." if problem.renyi else ""
         notices.append(f"The loss is unbounded, so Catoni's bound does not apply.{other}")
-    if not problem._space.is_identity and any(METHODS[m].kind != "gibbs" for m in settings.methods):
+    if not problem.free_prior.is_identity and any(
+        METHODS[m].kind != "gibbs" for m in settings.methods
+    ):
         notices.append(
             "The prior's support is constrained, so variational fits are Gaussian in a coordinate "
             "that maps the real line onto it."
         )
     if "renyi" in settings.shown and any(lam(n) >= 1 for lam in settings.lam for n in settings.n):
         notices.append("The Rényi divergence has order λ, so it is left out wherever λ ≥ 1.")
-    if problem._known.population is not None:
+    if problem.closed_forms.population is not None:
         notices.append("The table is the population. Risks are relative to the best θ found on it.")
     elif problem.excess_risk is None:
         notices.append(f"The risk is estimated on {settings.reference_size:,} independent rows.")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gibbsvi.core.losses.checks import OWN_COLUMN, check_pointwise, is_row_wise, probe
+from gibbsvi.core.losses.checks import OWN_COLUMN, check_loss, check_pointwise, is_row_wise
 from gibbsvi.core.problem import Family, Problem, simulate
 from gibbsvi.core.schedules import Schedule, parse_schedule
 from gibbsvi.fitting.fit import check_lam, check_seed
@@ -82,7 +82,7 @@ def _examine(problem: Problem, largest: int, seed: int) -> tuple[bool, int]:
             raise InputError(f"excess_risk(theta_star) must be 0, not {at_star:.4g}")
     if problem.renyi is not None:
         check_pointwise("renyi(theta, alpha)", problem.renyi, problem, 0.5)
-    continuous = probe(problem, data)
+    continuous = check_loss(problem, data)
     bounded = problem.loss_range is not None or problem.renyi is not None
     if (bounded or problem.excess_risk is None) and not is_row_wise(problem, data):
         raise InputError(

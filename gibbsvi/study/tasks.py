@@ -74,7 +74,7 @@ class ProblemWork:
         )
         effort = 512 if estimated else 4096
         infimum = oracle_value(
-            problem._space,
+            problem.free_prior,
             excess,
             lam * n,
             spec["method"],
@@ -107,7 +107,7 @@ class ProblemWork:
         target = make_target(problem, data, lam, self.population.continuous, device)
         seed = derive_seed("fit", self.seed, method, n, lam, spec["start"])
         fits = run_method(method, target, seed, spec["options"])
-        u = fits.free_draws(target.space)
+        u = fits.free_draws(target.prior)
         check_range_at(problem, data, u[:, :: max(1, u.shape[1] // CHECKED_DRAWS)])
         del data, u
         subject = Subject(self.population, self.star, target, fits, lam, spec.get("radius"))

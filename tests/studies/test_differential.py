@@ -91,7 +91,7 @@ def test_the_rules_for_gaussians_notice_the_wrong_well_and_a_wrong_elbo(two_well
     case, true = two_wells
     fit = trials.fit_case(case, method)
     problem, data, found, *rest = fit._source
-    judge = Gaussians(case, problem._space, true)
+    judge = Gaussians(case, problem.free_prior, true)
     assert not judge.faults(fit)
     assert "the ELBO is" in judge.faults(replace(fit, elbo=fit.elbo - 0.5))[0]
     mean, chol = torch.zeros(1, 1).double(), torch.full((1, 1, 1), 0.7).double()

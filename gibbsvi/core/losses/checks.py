@@ -82,10 +82,10 @@ def ignores_order(loss: Loss, theta: Tensor, x: Tensor) -> bool:
 
 def is_row_wise(problem: Problem, data: np.ndarray) -> bool:
     """Whether the loss sees only its own row, as far as the prior's centre and two draws show."""
-    space = problem._space
-    u = torch.cat([space.centre[None], space.sample(np.random.default_rng(0), 2)])
+    prior = problem.free_prior
+    u = torch.cat([prior.centre[None], prior.sample(np.random.default_rng(0), 2)])
     with np.errstate(all="ignore"):
-        return ignores_order(problem.loss, space.to_theta(u), torch.tensor(data))
+        return ignores_order(problem.loss, prior.to_theta(u), torch.tensor(data))
 
 
 def check_range(losses: Tensor, loss_range: float, theta: Tensor | None = None) -> None:
@@ -102,8 +102,8 @@ def check_range(losses: Tensor, loss_range: float, theta: Tensor | None = None) 
 
 def check_pointwise(what: str, function: Callable[..., Any], problem: Problem, *extra: Any) -> None:
     """Check a function of theta that must give one number that is not negative."""
-    space = problem._space
-    for theta in space.to_theta(space.sample(np.random.default_rng(0), 8)):
+    prior = problem.free_prior
+    for theta in prior.to_theta(prior.sample(np.random.default_rng(0), 8)):
         value = _call(what, function, theta, *extra)
         if value.numel() != 1 or not value.item() >= -1e-9:
             raise InputError(
@@ -135,24 +135,24 @@ def _jumps(risk: Callable[[Tensor], Tensor], start: Tensor, end: Tensor) -> bool
     return bool((stays & (gaps[-1] > 1e-6 * values.abs().amax(1) + 1e-9)).any())
 
 
-def probe(problem: Problem, data: np.ndarray) -> bool:
+def check_loss(problem: Problem, data: np.ndarray) -> bool:
     """Return whether the loss is continuous. Raise InputError if it breaks its contract."""
-    space = problem._space
+    prior = problem.free_prior
     rows = np.linspace(0, len(data) - 1, min(len(data), ROWS)).astype(int)
     x = torch.from_numpy(data[rows])
-    u = space.sample(np.random.default_rng(0), POINTS)
-    _check_losses(problem, space.to_theta(u), x)
+    u = prior.sample(np.random.default_rng(0), POINTS)
+    _check_losses(problem, prior.to_theta(u), x)
     if problem.continuous is not None:
         return problem.continuous
 
     # A wide prior would hide a jump among huge losses, so half of the segments are short.
-    near = space.centre + (u - space.centre) / space.scale.clamp(min=1)
-    ends = torch.cat([u[: 2 * SEGMENTS], near[: 2 * SEGMENTS]]).view(-1, 2, space.dimension)
+    near = prior.centre + (u - prior.centre) / prior.scale.clamp(min=1)
+    ends = torch.cat([u[: 2 * SEGMENTS], near[: 2 * SEGMENTS]]).view(-1, 2, prior.dimension)
     risk = mean_loss(problem.loss)
     try:
         with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
             return not _jumps(
-                lambda u: risk(space.to_theta(u)[None], x[None])[0], ends[:, 0], ends[:, 1]
+                lambda u: risk(prior.to_theta(u)[None], x[None])[0], ends[:, 0], ends[:, 1]
             )
     except RuntimeError:  # the loss has no gradient: it compares, or it leaves torch
         return False

@@ -52,7 +52,7 @@ def energy_of(target: Target, penalty: Penalty, nodes: Tensor | None) -> Energy:
 
     Nodes are (m, p), or (r, m, p) with a set for each posterior.
     """
-    space = target.space
+    prior = target.prior
 
     def energy(mean: Tensor, chol: Tensor, rows: np.ndarray) -> Tensor:
         some = target.take(rows)
@@ -61,10 +61,10 @@ def energy_of(target: Target, penalty: Penalty, nodes: Tensor | None) -> Energy:
         else:
             points = mean[:, None] + (nodes if nodes.ndim == 2 else nodes[rows]) @ chol.mT
             value = some.beta * some.risk_blocks(points, some.index).mean(1)
-        if space.gaussian is not None:
-            return value + penalty((mean, chol), space.gaussian)
-        entropy = log_det(chol) + space.dimension * math.log(2 * math.pi * math.e) / 2
-        return value - entropy - space.log_prior(points).mean(1)
+        if prior.gaussian is not None:
+            return value + penalty((mean, chol), prior.gaussian)
+        entropy = log_det(chol) + prior.dimension * math.log(2 * math.pi * math.e) / 2
+        return value - entropy - prior.log_prior(points).mean(1)
 
     return energy
 
@@ -77,7 +77,7 @@ def variational_energy(
     A Gaussian that was fitted to something else may have most of this in its tails. So the nodes
     double, and the error is the spread of the last three values.
     """
-    p, rows = target.space.dimension, np.arange(len(target))
+    p, rows = target.prior.dimension, np.arange(len(target))
     if target.gaussian_blocks:
         return energy_of(target, penalties.kl, None)(mean, chol, rows).numpy(), np.zeros(len(rows))
     values = np.full((3, len(rows)), np.nan)
@@ -97,7 +97,7 @@ def variational_energy(
 
 def tail_error(target: Target, mean: Tensor, chol: Tensor) -> np.ndarray:
     """The nats that a cliff beyond the nodes adds to the objective, judged along a few rays."""
-    p, radii = target.space.dimension, torch.tensor(RADII).double()
+    p, radii = target.prior.dimension, torch.tensor(RADII).double()
     rays = torch.eye(p).double()
     if p == 2:
         rays = torch.cat([rays, torch.tensor([[1, 1], [1, -1]]) / 2**0.5])

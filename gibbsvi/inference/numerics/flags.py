@@ -41,7 +41,7 @@ def _nan_gradients(target: Target, fits: Posteriors) -> np.ndarray:
     heights, flagged = target.broken_heights[target.index], np.zeros(len(target))
     rows = np.flatnonzero(heights > -np.inf)
     if len(rows):
-        u = fits.free_draws(target.space)[rows]
+        u = fits.free_draws(target.prior)[rows]
         density = target.for_search().take(rows).log_density(u[:, :: max(1, u.shape[1] // 64)])
         flagged[rows] = heights[rows] > density.sort().values[:, 1].numpy() - MARGIN
     return flagged
@@ -49,23 +49,23 @@ def _nan_gradients(target: Target, fits: Posteriors) -> np.ndarray:
 
 def _beyond_floats(target: Target, fits: Posteriors) -> np.ndarray:
     """The share of draws at the last float of the support, if it matters to the loss."""
-    space, shares = target.space, np.zeros(len(target))
-    if space.is_identity:
+    prior, shares = target.prior, np.zeros(len(target))
+    if prior.is_identity:
         return shares
     theta = inner = _some_draws(fits)
-    for end, short_of_it in zip(*space.ends, strict=True):
+    for end, short_of_it in zip(*prior.ends, strict=True):
         inner = torch.where(theta == end, short_of_it, inner)
     rows = np.flatnonzero((inner != theta).any(2).any(1))
     if len(rows):
         some = target.for_search().take(rows)
-        change = some.risk(space.to_free(theta[rows])) - some.risk(space.to_free(inner[rows]))
+        change = some.risk(prior.to_free(theta[rows])) - some.risk(prior.to_free(inner[rows]))
         shares[rows] = (some.beta[:, None] * change.abs() > 0.01).double().mean(1)
     return shares * (shares > 0.01)
 
 
 def _cancelled_prior(target: Target, fits: Posteriors) -> np.ndarray:
-    u = fits.free_draws(target.space)
-    spread = target.space.log_prior(u[:, :: max(1, u.shape[1] // 16)]).nan_to_num(0, 0, 0).std(1)
+    u = fits.free_draws(target.prior)
+    spread = target.prior.log_prior(u[:, :: max(1, u.shape[1] // 16)]).nan_to_num(0, 0, 0).std(1)
     return (spread * STEEPER > 1e-3).double().numpy()
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gibbsvi.core.posteriors import choose
-from gibbsvi.core.prior import Space, log_det, squared_length, standard_normal, whiten
+from gibbsvi.core.prior import Prior, log_det, squared_length, standard_normal, whiten
 
 PRIOR_SHARE = 0.02
 BLOCK = 2**20  # values held at once, of all points against all components
@@ -62,20 +62,20 @@ def steady_cholesky(covariance: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Mixture:
-    space: Space
+    prior: Prior
     mean: Tensor  # (r, s, p)
     chol: Tensor  # (r, s, p, p)
     shares: Tensor  # (r, s + 1); the prior is last
 
     @staticmethod
-    def around(space: Space, mean: Tensor, chol: Tensor, log_mass: Tensor) -> Mixture:
+    def around(prior: Prior, mean: Tensor, chol: Tensor, log_mass: Tensor) -> Mixture:
         shares = (1 - PRIOR_SHARE) * log_mass.softmax(1)
         return Mixture(
-            space, mean, chol, torch.nn.functional.pad(shares, (0, 1), value=PRIOR_SHARE)
+            prior, mean, chol, torch.nn.functional.pad(shares, (0, 1), value=PRIOR_SHARE)
         )
 
     def take(self, rows: np.ndarray) -> Mixture:
-        return Mixture(self.space, self.mean[rows], self.chol[rows], self.shares[rows])
+        return Mixture(self.prior, self.mean[rows], self.chol[rows], self.shares[rows])
 
     def sample(self, rng: np.random.Generator, size: int) -> Tensor:
         count, components, p = self.mean.shape
@@ -86,14 +86,14 @@ class Mixture:
             other = self.mean[:, k, None] + z @ self.chol[:, k].mT
             points = torch.where((which == k)[..., None], other, points)
         from_prior = which == components
-        points[from_prior] = self.space.sample(rng, int(from_prior.sum()))
+        points[from_prior] = self.prior.sample(rng, int(from_prior.sum()))
         return points
 
     def log_parts(self, points: Tensor) -> Tensor:
         """Each component's log share plus log density: (r, m, p) -> (r, s + 1, m)."""
         radius = squared_length(whiten(points[:, None], self.mean, self.chol))
         students = student_log_density(radius, self.chol)
-        parts = torch.cat([students, self.space.log_prior(points)[:, None]], 1)
+        parts = torch.cat([students, self.prior.log_prior(points)[:, None]], 1)
         return parts + self.shares.log()[..., None]
 
     def log_density(self, points: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ BROAD = 4.0  # every fourth tile is this much wider, to reach what the draws hav
 
 
 def tiled(target: Target, first: Mixture, rng: np.random.Generator) -> Mixture:
-    count, p, mixture = len(target), target.space.dimension, first
+    count, p, mixture = len(target), target.prior.dimension, first
     size, tiles, search = DRAWS * p, TILES * p, target.for_search()
     widths = torch.where(torch.arange(tiles) % 4 == 0, BROAD, 1.0)[:, None, None]
     for _ in range(ROUNDS):
@@ -42,7 +42,7 @@ def tiled(target: Target, first: Mixture, rng: np.random.Generator) -> Mixture:
         chol = steady_cholesky(2 * offsets.mT @ offsets / offsets.shape[2]) * widths
         shares = torch.full((count, tiles), (1 - STAYS) / tiles, dtype=torch.float64)
         mixture = Mixture(
-            target.space,
+            target.prior,
             torch.cat([centres, first.mean], 1),
             torch.cat([chol, first.chol], 1),
             torch.cat([shares, STAYS * first.shares], 1),

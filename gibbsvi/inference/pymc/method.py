@@ -41,7 +41,7 @@ def _nuts(pm: Any, target: Target, rng: np.random.Generator, draws: int) -> Samp
     def log_density(z: Tensor) -> Tensor:
         u = centre + frame @ z
         risk = target.risk_blocks.function(u[None, None].to(stats.device), stats)
-        return target.space.log_prior(u) - beta * risk[0, 0].cpu()
+        return target.prior.log_prior(u) - beta * risk[0, 0].cpu()
 
     with pm.Model() as model:
         pm.Potential("density", TorchDensity(log_density, True)(pm.Flat("z", shape=len(centre))))
@@ -54,17 +54,17 @@ def _nuts(pm: Any, target: Target, rng: np.random.Generator, draws: int) -> Samp
 def _smc(pm: Any, target: Target, rng: np.random.Generator, draws: int) -> Sample:
     from gibbsvi.inference.pymc.ops import TorchDensity
 
-    space, beta = target.space, float(target.beta[0])
-    prior = TorchDensity(space.log_prior, False)
+    prior, beta = target.prior, float(target.beta[0])
+    density = TorchDensity(prior.log_prior, False)
     loss = TorchDensity(lambda u: -beta * target.risk(u[None, None])[0, 0], False)
     with pm.Model() as model:
         u = pm.CustomDist(
             "u",
-            logp=lambda value: pm.math.ones_like(value) * prior(value) / space.dimension,
-            shape=(space.dimension,),
+            logp=lambda value: pm.math.ones_like(value) * density(value) / prior.dimension,
+            shape=(prior.dimension,),
         )
         pm.Potential("loss", loss(u))
-    start = space.sample(rng, CHAINS, draws // CHAINS).numpy()
+    start = prior.sample(rng, CHAINS, draws // CHAINS).numpy()
     return sample_smc(model, rng, draws, [{"u": island} for island in start])
 
 
@@ -84,4 +84,4 @@ def pymc(target: Target, rng: np.random.Generator, *, draws: int) -> Posteriors:
         target, u, report["ess"], suspects(target, u.flatten(1, 2), rng), rng
     )
     log_z = None if target.continuous else np.array([fit.log_normalizer for fit in fits])
-    return Posteriors.of(target.space, u, np.array([fit.converged for fit in fits]), report, log_z)
+    return Posteriors.of(target.prior, u, np.array([fit.converged for fit in fits]), report, log_z)

@@ -37,7 +37,7 @@ def _rough_modes(target: Target, u: Tensor | None, rng: np.random.Generator) -> 
 
     Valleys among the draws u (r, m, p) need no looking into.
     """
-    space, count, p = target.space, len(target), target.space.dimension
+    prior, count, p = target.prior, len(target), target.prior.dimension
     most = STARTS if p <= 2 else 2
     points, owner = valleys(target, rng, most)
     if u is not None:
@@ -46,14 +46,14 @@ def _rough_modes(target: Target, u: Tensor | None, rng: np.random.Generator) -> 
         points, owner = points[away], owner[away]
     slots = max(1, np.bincount(owner, minlength=1).max()) * len(WIDTHS)
     modes = Modes(
-        space.centre.repeat(count, slots, 1),
-        torch.diag(space.scale).repeat(count, slots, 1, 1),
+        prior.centre.repeat(count, slots, 1),
+        torch.diag(prior.scale).repeat(count, slots, 1, 1),
         torch.full((count, slots), -torch.inf, dtype=torch.float64),
         torch.zeros_like(target.beta),
     )
     if not len(owner):
         return modes
-    reach = space.scale.maximum((points - space.centre).abs().amax(1, keepdim=True))
+    reach = prior.scale.maximum((points - prior.centre).abs().amax(1, keepdim=True))
     for _ in range(STEPS):
         steps = log_uniform(rng, (WIDTHS[-1], WIDTHS[0]), len(owner), TRIES, 1) * reach[:, None]
         steps[:, 0] = 0
@@ -127,7 +127,7 @@ def missed_by_chains(
     flat = u.flatten(1, 2)
     risk = target.risk(flat)
     islands, _ = bridge(target, Particles(u, risk.view(u.shape[:-1]), target.beta), rng)
-    density = target.space.log_prior(flat) - target.beta[:, None] * risk
+    density = target.prior.log_prior(flat) - target.beta[:, None] * risk
     level = islands.mean(1).numpy(), (islands.std(1) / math.sqrt(u.shape[1])).numpy()
     missed = missed_mass(target, flat, density, level, ess, modes, rng)
     several = (modes.log_mass > -1e300).sum(1) > 1

@@ -147,7 +147,7 @@ def with_slices(
     search: Target, modes: Modes, draws: Tensor | None, rng: np.random.Generator
 ) -> Modes:
     """The modes, with slices in the place of those that lie deep in a funnel's neck."""
-    space, count, second = search.space, len(search), torch.zeros_like(search.beta)
+    prior, count, second = search.prior, len(search), torch.zeros_like(search.beta)
     axis, start = _find_axes(search, modes, draws, rng)
     rows = np.flatnonzero(axis >= 0)
     size = MAX_SLICES if len(rows) else 0
@@ -155,7 +155,7 @@ def with_slices(
     log_mass = torch.full((count, size), -torch.inf, dtype=torch.float64)
     if len(rows):
         start, own, each = start[rows], axis[rows], torch.arange(len(rows))
-        low, high = (space.centre[own] + side * REACH * space.scale[own] for side in (-1, 1))
+        low, high = (prior.centre[own] + side * REACH * prior.scale[own] for side in (-1, 1))
         low, high = low.minimum(start[each, own]), high.maximum(start[each, own])
         for number in (SURVEY, SURVEY, size):
             values = low[:, None] + (high - low)[:, None] * torch.linspace(0, 1, number).double()

@@ -35,7 +35,7 @@ class Guided(Target):
         return self.guide.log_density(u.flatten(1, -2)).view(u.shape[:-1])
 
     def risk(self, u: Tensor) -> Tensor:
-        detour = (self.log_start(u) - self.space.log_prior(u)).nan_to_num(torch.inf, torch.inf)
+        detour = (self.log_start(u) - self.prior.log_prior(u)).nan_to_num(torch.inf, torch.inf)
         return super().risk(u) + detour / self.beta[:, None]
 
 
@@ -60,4 +60,4 @@ def guided(target: Target, modes: Modes, earlier: Tensor) -> Guided:
         torch.cat([modes.chol, chol[:, None]], 1),
     )
     parts = {part.name: getattr(target, part.name) for part in fields(Target)}
-    return Guided(**parts, guide=Mixture(target.space, mean, chol, shares))
+    return Guided(**parts, guide=Mixture(target.prior, mean, chol, shares))

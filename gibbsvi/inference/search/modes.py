@@ -53,11 +53,11 @@ def spread_out(points: Tensor, scores: Tensor, count: int) -> Tensor:
 
 def _prior_starts(target: Target, rng: np.random.Generator, starts: int) -> Tensor:
     """The prior's centre, and promising draws that lie far apart: (r, starts, p)."""
-    space, count = target.space, len(target)
-    candidates = space.sample(rng, count, CANDIDATES_PER_START * starts)
-    picks = spread_out(candidates / space.scale, target.log_density(candidates), starts - 1)
+    prior, count = target.prior, len(target)
+    candidates = prior.sample(rng, count, CANDIDATES_PER_START * starts)
+    picks = spread_out(candidates / prior.scale, target.log_density(candidates), starts - 1)
     drawn = candidates.take_along_dim(picks[..., None], 1)
-    return torch.cat([space.centre.expand(count, 1, -1), drawn], 1)
+    return torch.cat([prior.centre.expand(count, 1, -1), drawn], 1)
 
 
 def _crossings(
@@ -67,7 +67,7 @@ def _crossings(
 
     First each coordinate alone is switched between the prior's centre and the risk's minimiser.
     """
-    centre, best, p = target.space.centre, modes.mean[:, :1], target.space.dimension
+    centre, best, p = target.prior.centre, modes.mean[:, :1], target.prior.dimension
     lowest = lowest[:, None]
     switched = torch.where((best - centre).abs() < (best - lowest).abs(), lowest, centre)
     alone = torch.eye(p, dtype=torch.bool)[rng.permutation(p)[: 4 * size]]
@@ -90,7 +90,7 @@ def _round(
 
     Returns all posteriors' modes, each one's lowest point of the risk, and who has several peaks.
     """
-    space, count, p = target.space, len(target), target.space.dimension
+    prior, count, p = target.prior, len(target), target.prior.dimension
     low, low_owner = valleys(target.take(rows), rng, starts)
     owner = np.concatenate([rows.repeat(origins.shape[1]), rows[low_owner]])
     flat = torch.arange(len(owner)) >= len(owner) - len(low)
@@ -119,8 +119,8 @@ def _round(
     several = np.bincount(rows[low_owner], minlength=count) > (2 if p <= 2 else starts)
     for peaks in found:
         peaks = peaks.take(elsewhere(peaks, modes))
-        widest = torch.maximum(space.scale, (peaks.point - space.centre).abs()).log().sum(1) + p
-        if space.gaussian is None or p <= 2:
+        widest = torch.maximum(prior.scale, (peaks.point - prior.centre).abs()).log().sum(1) + p
+        if prior.gaussian is None or p <= 2:
             several[peaks.owner] = True
         plausible = peaks.height + widest > modes.log_mass[peaks.owner, 0] - NEGLIGIBLE
         modes = with_peaks(target, modes, peaks.take(plausible))
@@ -141,7 +141,7 @@ def _with_twins(target: Target, modes: Modes) -> Modes:
             break
         which, twins = same.nonzero()[:, 0], twins[same]
         scale = images(modes.chol[used].norm(dim=-1)).abs()[same]
-        height = target.space.log_prior(twins) - risks[which, 0]
+        height = target.prior.log_prior(twins) - risks[which, 0]
         peaks = Peaks(owner[which.numpy()], twins, height, scale)
         peaks = peaks.take(elsewhere(peaks, modes))
         modes = with_peaks(target, modes, peaks)
@@ -157,7 +157,7 @@ def find_modes(
 
     `draws` (r, m, p) of the posteriors, if there are any yet, help to tell a funnel.
     """
-    p, search, rows = target.space.dimension, target.for_search(), np.arange(len(target))
+    p, search, rows = target.prior.dimension, target.for_search(), np.arange(len(target))
     origins = _prior_starts(target, rng, starts)
     modes, lowest, several = _round(search, rows, origins, None, rng, starts)
     rows, size, new = rows[several], max(starts, LATER_STARTS), torch.zeros_like(target.beta)

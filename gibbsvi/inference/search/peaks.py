@@ -108,8 +108,8 @@ def _climb(
 
 def ascend(target: Target, owner: np.ndarray, origin: Tensor, flat: Tensor) -> Peaks:
     """Climb at the prior's scale, or at that of the start's distance where it lies far out."""
-    space = target.space
-    scale = torch.maximum(space.scale, (origin - space.centre).abs() / 8)
+    prior = target.prior
+    scale = torch.maximum(prior.scale, (origin - prior.centre).abs() / 8)
     scale[flat] = scale[flat].amax(1, keepdim=True).clamp(max=1).maximum(scale[flat])
     return _climb(target, owner, origin, scale, flat, 100)
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.core.prior import Space, standard_normal
+from gibbsvi.core.prior import Prior, standard_normal
 from gibbsvi.core.target import Target
 
 WIDER = (1.0, 1e3)  # times the prior's scale
@@ -32,14 +32,14 @@ def log_uniform(rng: np.random.Generator, ends: tuple[float, float], *shape: int
     return torch.from_numpy(rng.uniform(math.log(ends[0]), math.log(ends[1]), shape)).exp()
 
 
-def wide_draws(space: Space, rng: np.random.Generator, count: int, size: int) -> Tensor:
+def wide_draws(prior: Prior, rng: np.random.Generator, count: int, size: int) -> Tensor:
     """(count, size, p). Every third leaves some coordinates at the prior's centre."""
-    z, half = standard_normal(rng, count, size, space.dimension), size // 2
-    z[:, :half] *= space.scale * log_uniform(rng, WIDER, count, half, 1)
+    z, half = standard_normal(rng, count, size, prior.dimension), size // 2
+    z[:, :half] *= prior.scale * log_uniform(rng, WIDER, count, half, 1)
     z[:, half:] *= log_uniform(rng, ABSOLUTE, count, size - half, 1)
-    if space.dimension > 1:
+    if prior.dimension > 1:
         z[:, ::3] *= torch.from_numpy(rng.random(z[:, ::3].shape) < 0.5)
-    return space.centre + z
+    return prior.centre + z
 
 
 def _locations(rows: Tensor, usual: Tensor, rng: np.random.Generator, size: int) -> Tensor:
@@ -92,34 +92,34 @@ def _regressions(rows: Tensor, usual: Tensor, rng: np.random.Generator, size: in
 
 
 def _from_data(target: Target, rng: np.random.Generator, size: int) -> Tensor:
-    space, stats = target.space, target.risk_blocks.stats
+    prior, stats = target.prior, target.risk_blocks.stats
     _, n, k = stats.shape
     picked = torch.from_numpy(rng.permutation(n)[: 128 + 4 * k]).to(stats.device)
-    rows, usual = stats[:, picked].cpu().double()[target.index], space.to_theta(space.centre)
+    rows, usual = stats[:, picked].cpu().double()[target.index], prior.to_theta(prior.centre)
     guesses = [_locations(rows, usual, rng, size), *_regressions(rows, usual, rng, size // 4)]
-    u = space.to_free(torch.cat(guesses, 1))
-    u = torch.where(u.isfinite(), u, space.centre)
+    u = prior.to_free(torch.cat(guesses, 1))
+    u = torch.where(u.isfinite(), u, prior.centre)
     return u * (1 + 1e-9 * standard_normal(rng, *u.shape))  # losses have cusps at the data
 
 
-def _lattice(space: Space) -> Tensor:
+def _lattice(prior: Prior) -> Tensor:
     """(LATTICE, p): points spread evenly over the prior and its near tails, for p <= 2."""
     steps = torch.arange(LATTICE).double() + 0.5
     uniform = torch.stack([steps / LATTICE, (steps * (5**0.5 - 1) / 2).frac()], 1)
-    return space.centre + space.scale * TAILS * (2 * uniform[:, : space.dimension] - 1)
+    return prior.centre + prior.scale * TAILS * (2 * uniform[:, : prior.dimension] - 1)
 
 
-def _sweep(space: Space, rng: np.random.Generator) -> Tensor:
+def _sweep(prior: Prior, rng: np.random.Generator) -> Tensor:
     """(SWEEP, p): opposite points at evenly rising distances, which leave no gap if p = 1."""
-    z = standard_normal(rng, SWEEP // 2, space.dimension)
-    z *= space.dimension**0.5 / z.norm(dim=1, keepdim=True)
+    z = standard_normal(rng, SWEEP // 2, prior.dimension)
+    z *= prior.dimension**0.5 / z.norm(dim=1, keepdim=True)
     z *= torch.from_numpy(np.geomspace(*REACH, SWEEP // 2))[:, None]
-    return space.centre + space.scale * torch.cat([z, -z])
+    return prior.centre + prior.scale * torch.cat([z, -z])
 
 
 def _lowest(target: Target, points: Tensor, risks: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """By risk, but last where the prior is so thin that not even a risk of 0 would make up."""
-    heights, prior = -target.beta[:, None] * risks, target.space.log_prior(points)
+    heights, prior = -target.beta[:, None] * risks, target.prior.log_prior(points)
     best = (heights + prior).nan_to_num(-torch.inf).amax(1, keepdim=True)
     ceiling = 2 * heights.amax(1, keepdim=True).clamp(min=0)  # where losses can be negative
     hopeless = (best - MARGIN - ceiling - prior).nan_to_num(0, 0, 0).clamp(min=0)
@@ -132,17 +132,17 @@ def valleys(target: Target, rng: np.random.Generator, most: int) -> tuple[Tensor
 
     The lowest scout is taken, and every other from which the way to it never rises is dropped.
     """
-    effort = most * (2 if target.space.dimension <= 2 else 1)
-    points = wide_draws(target.space, rng, len(target), 10 * effort)
-    if target.space.dimension <= 2:
-        points = torch.cat([points, _lattice(target.space).expand(len(target), -1, -1)], 1)
-    if target.known.summarise is None:
+    effort = most * (2 if target.prior.dimension <= 2 else 1)
+    points = wide_draws(target.prior, rng, len(target), 10 * effort)
+    if target.prior.dimension <= 2:
+        points = torch.cat([points, _lattice(target.prior).expand(len(target), -1, -1)], 1)
+    if target.forms.summarise is None:
         points = torch.cat([points, _from_data(target, rng, 4 * effort)], 1)
     risks = target.risk(points)
     lost = np.flatnonzero(risks.amin(1) >= PLATEAU * risks.median(1).values)
     points, risks = _lowest(target, points, risks, CONTENDERS * effort)
     if len(lost):
-        more = _sweep(target.space, rng).expand(len(lost), -1, -1)
+        more = _sweep(target.prior, rng).expand(len(lost), -1, -1)
         pooled = torch.cat([risks[lost], target.take(lost).risk(more)], 1)
         points[lost], risks[lost] = _lowest(
             target.take(lost), torch.cat([points[lost], more], 1), pooled, risks.shape[1]

@@ -47,8 +47,8 @@ def shoulders(
     top = some.log_density(centre[:, None])
     fall = top - _heights(some, centre, WIDTHS[0] * steps)
     room = WIDTHS[-1].expand(len(owner))
-    if search.space.gaussian is not None:  # then no mass spreads much further than the prior's
-        reach = search.space.scale.maximum((centre - search.space.centre).abs())
+    if search.prior.gaussian is not None:  # then no mass spreads much further than the prior's
+        reach = search.prior.scale.maximum((centre - search.prior.centre).abs())
         room = room.minimum(3 * (reach / root.norm(dim=-1)).amax(1))
     most = spread * (room.log()[:, None] + 0.5) + SLIGHT  # what widening can make up for
     slow = (fall < most.minimum(SLOW * spread * WIDTHS[0] ** 2 / 2)).any(1)

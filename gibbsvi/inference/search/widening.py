@@ -22,7 +22,7 @@ NODES_PER_DIMENSION = 8
 
 def widened(target: Target, modes: Modes, rng: np.random.Generator) -> Modes:
     """The same modes and masses, with means and factors close to those of variational fits."""
-    used, p = modes.log_mass.isfinite(), target.space.dimension
+    used, p = modes.log_mass.isfinite(), target.prior.dimension
     owners = target.take(used.nonzero()[:, 0].numpy())
     mean, frame = modes.mean[used], modes.chol[used]
     nodes = cubature(rng, 64 + NODES_PER_DIMENSION * p, p)

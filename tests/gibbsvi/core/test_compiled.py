@@ -92,7 +92,7 @@ def check_against_torch(loss, continuous, n=53, prior=NORMAL):
     data, index = rng.normal(size=(3, n, 4)), np.array([2, 0, 2])
     blocks = make_target(problem, data, 1.0, continuous).risk_blocks
     u = torch.tensor(2 * rng.normal(size=(3, 9, 3)), requires_grad=True)
-    theta = problem._space.to_theta(u)
+    theta = problem.free_prior.to_theta(u)
     wanted = torch.stack(
         [loss(t, torch.tensor(data[i])).double().mean() for i, ts in zip(index, theta) for t in ts]  # noqa: B905
     ).view(3, 9)
@@ -126,7 +126,7 @@ def test_every_row_counts_once(loss, n):
 def test_slopes_pass_through_the_transform_of_a_constrained_prior(prior):
     problem = gibbsvi.Problem(SMOOTH["welsch"], prior)
     target = make_target(problem, np.random.default_rng(0).normal(size=(1, 30, 4)), 1.0, True)
-    u = problem._space.sample(np.random.default_rng(1), 1, 2).requires_grad_()
+    u = problem.free_prior.sample(np.random.default_rng(1), 1, 2).requires_grad_()
     assert isinstance(target.risk_blocks, CompiledBlocks)
     assert torch.autograd.gradcheck(lambda u: target.risk_blocks(u, target.index), u)
 
@@ -283,7 +283,7 @@ def test_torch_has_the_last_word_where_the_kernel_is_not_finite(monkeypatch, pri
     blocks = make_target(problem, data, 1.0, continuous=True).risk_blocks
     assert isinstance(blocks, CompiledBlocks)
     theta = torch.tensor([[1, 2000, 3], [4000, 5, 6000]]).double()[..., None].repeat(1, 1, 3)
-    u = problem._space.to_free(theta)
+    u = problem.free_prior.to_free(theta)
     wanted = Blocks.evaluate(blocks, u, index, gradient=True)
     torch.testing.assert_close(blocks.evaluate(u, index, gradient=True), wanted)
     torch.testing.assert_close(blocks(u, index), wanted[0])

@@ -100,7 +100,9 @@ def test_draws_that_missed_the_mass_do_not_get_the_posteriors_certificate():
     problem = gibbsvi.Problem(bounded, dist.Normal(0.0, 3.0), loss_range=1.0)
     fit = gibbsvi.fit(problem, NOISE[:2000] / 4, 0.3, "smc", draws=400)
     assert fit.certificate().risk < 0.2
-    astray = Posteriors.of(problem._space, fit._source.posteriors.draws + 4, np.ones(1, bool), {})
+    astray = Posteriors.of(
+        problem.free_prior, fit._source.posteriors.draws + 4, np.ones(1, bool), {}
+    )
     object.__setattr__(fit, "_source", fit._source._replace(posteriors=astray))
     with pytest.raises(gibbsvi.InputError, match="missed its mass"):
         fit.certificate()

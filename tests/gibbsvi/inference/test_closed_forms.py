@@ -93,7 +93,7 @@ def test_built_in_risks_are_means_of_the_plain_loss(name, p):
     mean = torch.tensor(rng.normal(size=(1, p))) / p**0.5
     chol = (torch.tensor(rng.normal(size=(1, p, p))).tril(-1) / p + 0.4 * torch.eye(p)) / p**0.5
     u = mean + torch.tensor(rng.normal(size=(20_000, p))) @ chol[0].T
-    losses = torch.vmap(problem.loss, (0, None))(problem._space.to_theta(u), torch.tensor(data))
+    losses = torch.vmap(problem.loss, (0, None))(problem.free_prior.to_theta(u), torch.tensor(data))
     risks = losses.mean(1)
     torch.testing.assert_close(target.risk(u[None])[0], risks)
     error = float(risks.std()) / len(u) ** 0.5

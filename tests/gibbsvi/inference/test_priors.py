@@ -12,7 +12,7 @@ from torch.distributions import AffineTransform as Affine
 from torch.distributions import TransformedDistribution as Transformed
 
 import gibbsvi
-from gibbsvi.core.prior import Space
+from gibbsvi.core.prior import Prior
 
 
 class Blend:
@@ -118,14 +118,14 @@ if hasattr(dist, "GeneralizedPareto"):
 @pytest.mark.parametrize("name", LAWS)
 def test_draws_and_density_are_those_of_the_law(name):
     prior, law = LAWS[name]
-    space = Space(prior)
-    theta = space.to_theta(space.sample(np.random.default_rng(1), 4000))[:, 0].numpy()
+    free = Prior(prior)
+    theta = free.to_theta(free.sample(np.random.default_rng(1), 4000))[:, 0].numpy()
     assert stats.kstest(theta, law.cdf).pvalue > 1e-4
 
-    u = space.centre + space.scale * torch.linspace(-12, 12, 48_001).double().sinh()[:, None]
-    density = space.log_prior(u).exp().nan_to_num().numpy()
+    u = free.centre + free.scale * torch.linspace(-12, 12, 48_001).double().sinh()[:, None]
+    density = free.log_prior(u).exp().nan_to_num().numpy()
     for point in np.quantile(theta, [0.1, 0.5, 0.9]):
-        below = space.to_theta(u)[:, 0].numpy() <= point
+        below = free.to_theta(u)[:, 0].numpy() <= point
         mass = integrate.trapezoid(density * below, u[:, 0].numpy())
         assert mass == pytest.approx(law.cdf(point), abs=2e-3)
     assert integrate.trapezoid(density, u[:, 0].numpy()) == pytest.approx(1, abs=2e-3)
@@ -134,8 +134,8 @@ def test_draws_and_density_are_those_of_the_law(name):
 def test_a_prior_on_vectors_keeps_each_coordinate_on_its_own_support():
     parts = dist.transforms.CatTransform([dist.ExpTransform(), Affine(5.0, 1.0)], dim=-1)
     box = dist.Independent(dist.Uniform(torch.zeros(2), torch.ones(2)), 1)
-    space = pickle.loads(pickle.dumps(Space(Transformed(box, parts))))
-    ends = space.to_theta(pair(-40, 40)[:, None].expand(2, 2))
+    free = pickle.loads(pickle.dumps(Prior(Transformed(box, parts))))
+    ends = free.to_theta(pair(-40, 40)[:, None].expand(2, 2))
     np.testing.assert_allclose(ends, [[1, 5], [math.e, 6]])
 
 
@@ -215,7 +215,7 @@ def test_a_loss_that_still_changes_where_theta_cannot_is_flagged():
 )
 def test_an_own_prior_that_contradicts_itself_is_refused(changes, message):
     with pytest.raises(gibbsvi.InputError, match=message):
-        Space(type("Slip", (HalfT,), changes)())
+        Prior(type("Slip", (HalfT,), changes)())
 
 
 def test_a_prior_is_as_it_was_when_the_problem_was_made():

@@ -7,7 +7,7 @@ from torch import distributions as dist
 
 import gibbsvi
 from gibbsvi import InputError, Problem
-from gibbsvi.core.losses.checks import probe
+from gibbsvi.core.losses.checks import check_loss
 from gibbsvi.inference import smc
 from gibbsvi.inference.numerics import gaussian_descent
 from gibbsvi.inference.numerics.diagnostics import chain_diagnostics, well_mixed
@@ -45,7 +45,7 @@ def in_numpy(theta, x):
     ],
 )
 def test_continuity_is_detected(loss, continuous, width):
-    assert probe(Problem(loss, dist.Normal(0.0, width)), DATA) is continuous
+    assert check_loss(Problem(loss, dist.Normal(0.0, width)), DATA) is continuous
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def assert_flagged(problem, lam, method, **options):
 
 @pytest.mark.parametrize("method", ["exact", "smc", "mcmc", "vi-full", "dvi-kl"])
 def test_a_nan_where_the_posterior_lives_is_flagged(method):
-    """No prior draw of the probe lands in the hole, which covers the posterior's mode."""
+    """No prior draw of the loss checks lands in the hole, which covers the posterior's mode."""
     centre = DATA[:, 0].mean() + 3
 
     def holed(theta, x):

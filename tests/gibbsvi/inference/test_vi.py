@@ -20,7 +20,7 @@ GRID, STEP = np.linspace(-14, 14, 14_001, retstep=True)
 def as_users_own(problem):
     """The same loss and prior, without the closed forms."""
     own = replace(problem, name="own")
-    assert own._known.gaussian_risk is None
+    assert own.closed_forms.gaussian_risk is None
     return own
 
 

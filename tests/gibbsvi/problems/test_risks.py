@@ -32,12 +32,12 @@ def problem(request):
 
 
 def prior_draws(problem, count):
-    return problem._space.sample(np.random.default_rng(1), count)
+    return problem.free_prior.sample(np.random.default_rng(1), count)
 
 
 def test_excess_risk_is_the_mean_loss_above_that_of_theta_star(problem):
     x = torch.from_numpy(problem.simulate(np.random.default_rng(0), 200_000))
-    for theta in problem._space.to_theta(prior_draws(problem, 3)):
+    for theta in problem.free_prior.to_theta(prior_draws(problem, 3)):
         gaps = problem.loss(theta, x) - problem.loss(problem.theta_star, x)
         se = float(gaps.std()) / math.sqrt(len(x))
         assert float(problem.excess_risk(theta)) == pytest.approx(float(gaps.mean()), abs=4 * se)
@@ -49,7 +49,7 @@ def test_batched_risk_is_the_mean_of_the_plain_loss(problem):
     u = prior_draws(problem, 5)
     batched = make_target(problem, data, 1.0, problem.continuous).risk(u.expand(2, -1, -1))
     plain = [
-        [float(problem.loss(theta, x).double().mean()) for theta in problem._space.to_theta(u)]
+        [float(problem.loss(theta, x).double().mean()) for theta in problem.free_prior.to_theta(u)]
         for x in torch.from_numpy(data)
     ]
     np.testing.assert_allclose(batched, plain, rtol=1e-10, atol=1e-12)
@@ -64,7 +64,7 @@ def test_a_gaussian_fit_reports_the_mean_excess_risk_of_its_draws():
         grid = torch.cartesian_prod(*[torch.from_numpy(nodes)] * 2)
         values = torch.vmap(problem.excess_risk)(mean + grid @ chol[0].T).numpy()
         expected = values @ np.outer(weights, weights).ravel() / (2 * math.pi)
-        assert float(problem._known.gaussian_excess(mean, chol)) == pytest.approx(expected)
+        assert float(problem.closed_forms.gaussian_excess(mean, chol)) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("alpha", [0.1, 0.5, 0.9])

@@ -13,7 +13,7 @@ from gibbsvi.core.losses.batching import Blocks
 from gibbsvi.core.losses.compiled.kernels import Kernel
 from gibbsvi.core.losses.compiled.terms import gradient
 from gibbsvi.core.losses.compiled.tracing import trace
-from gibbsvi.core.prior import Space
+from gibbsvi.core.prior import Prior
 from gibbsvi.runs import derive_seed
 
 CHECK_POINTS, CHECK_ROWS = 6, 71
@@ -23,19 +23,19 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 class CompiledBlocks(Blocks):
     """Stands in for the blocks of a mean loss. A discontinuous loss has no `sloped` kernel."""
 
-    def __init__(self, blocks: Blocks, space: Space, plain: Kernel, sloped: Kernel | None) -> None:
+    def __init__(self, blocks: Blocks, prior: Prior, plain: Kernel, sloped: Kernel | None) -> None:
         super().__init__(blocks.function, blocks.stats, additive=True)
-        self.space, self.plain, self.sloped = space, plain, sloped
+        self.prior, self.plain, self.sloped = prior, plain, sloped
         self.columns = blocks.stats.mT.numpy()
 
     def evaluate(self, points: Tensor, index: np.ndarray, gradient: bool) -> tuple[Tensor, Tensor]:
         kernel = self.sloped if gradient else self.plain
         if kernel is None:
             return super().evaluate(points, index, gradient)
-        chained = gradient and not self.space.is_identity
+        chained = gradient and not self.prior.is_identity
         with torch.set_grad_enabled(chained):
             u = points.detach().requires_grad_(chained)
-            theta = self.space.to_theta(u)
+            theta = self.prior.to_theta(u)
         found = kernel(theta.detach().numpy(), self.columns, index)
         means = torch.from_numpy(found)
         values, slopes = means[..., 0], means[..., 1:]
@@ -73,12 +73,12 @@ def _by_torch(loss: Loss, theta: Tensor, data_sets: Tensor, continuous: bool) ->
 
 
 def _checked_kernels(
-    loss: Loss, space: Space, stats: Tensor, continuous: bool
+    loss: Loss, prior: Prior, stats: Tensor, continuous: bool
 ) -> tuple[Kernel, Kernel | None]:
     """Kernels for the loss and for its gradient. Raises if they cannot be made, or differ."""
-    u = space.sample(np.random.default_rng(derive_seed("check")), CHECK_POINTS)
-    u[::2] = space.centre + (u[::2] - space.centre) / space.scale.clamp(min=1)
-    theta = space.to_theta(u)
+    u = prior.sample(np.random.default_rng(derive_seed("check")), CHECK_POINTS)
+    u[::2] = prior.centre + (u[::2] - prior.centre) / prior.scale.clamp(min=1)
+    theta = prior.to_theta(u)
     rows = stats[0, torch.linspace(0, stats.shape[1] - 1, CHECK_ROWS, dtype=torch.float64).long()]
     formula, sizes = trace(loss, theta[0], rows[:2], continuous), (theta.shape[1], rows.shape[1])
     # Each extreme row is a data set of its own, so that a huge loss hides no other.
@@ -101,11 +101,11 @@ def _checked_kernels(
     return plain, checked(Kernel([formula, *gradient(formula, sizes[0])], *sizes))
 
 
-def compiled(blocks: Blocks, loss: Loss, space: Space, continuous: bool) -> Blocks:
+def compiled(blocks: Blocks, loss: Loss, prior: Prior, continuous: bool) -> Blocks:
     """Faster blocks for the mean of a loss over `blocks.stats`, or else the same blocks."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            kernels = _checked_kernels(loss, space, blocks.stats, continuous)
+            kernels = _checked_kernels(loss, prior, blocks.stats, continuous)
     except Exception:  # whatever stopped the trace, torch computes the same numbers
         return blocks
-    return CompiledBlocks(blocks, space, *kernels)
+    return CompiledBlocks(blocks, prior, *kernels)
