@@ -77,14 +77,17 @@ def status(folder: Path, /) -> int:
 @app.command(name="list")
 def list_all() -> None:
     """Describe the built-in problems, the methods, the metrics and the presets."""
-    from gibbsvi.inference.methods import METHODS
+    from gibbsvi.inference.catalogue import METHODS
     from gibbsvi.problems.catalogue import PROBLEMS, default_options, describe
     from gibbsvi.study.metric_names import METRICS
     from gibbsvi.study.presets import presets
 
     sections: dict[str, dict[str, tuple[str, dict[str, object]]]] = {
         "Problems": {name: (describe(name), default_options(name)) for name in PROBLEMS},
-        "Methods": {name: (m.description, dict(m.options)) for name, m in METHODS.items()},
+        "Methods": {
+            name: (method.description, {key: o.default for key, o in method.options.items()})
+            for name, method in METHODS.items()
+        },
         "Metrics": {name: (text, {}) for name, text in METRICS.items()},
         "Presets": {name: (text, {}) for name, text in presets().items()},
     }

@@ -15,12 +15,12 @@ from gibbsvi.core.losses.batching import pointwise
 from gibbsvi.core.posteriors import CHAINS, gaussian_draws
 from gibbsvi.core.problem import Problem
 from gibbsvi.core.target import risk_target
-from gibbsvi.evaluation.oracle import has_oracle, oracle_value
+from gibbsvi.evaluation.oracle import oracle_value
 from gibbsvi.fitting.fit import DRAWS, check_lam, check_seed
-from gibbsvi.inference.methods import METHODS, check_pairing, method_options
+from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.inference.numerics import penalties
 from gibbsvi.inference.smc import run_smc
-from gibbsvi.runs import InputError, check_choice, check_number
+from gibbsvi.runs import InputError, check_number
 from gibbsvi.study.slopes import slope_weights
 
 __all__ = ["PriorMass", "extended_prior_mass", "oracle_bound", "prior_mass"]
@@ -39,21 +39,22 @@ def oracle_bound(
 
     It bounds the method's expected excess risk. q ranges over what the method searches.
     """
-    excess, method = _excess(problem), check_choice("method", method, METHODS)
+    excess, chosen = _excess(problem), METHODS.find(method).choose(options, DRAWS)
     n = check_number("n", n, low=1, integer=True)
-    value, options = check_lam(lam, n), method_options(method, options, DRAWS)
+    value, bound = check_lam(lam, n), chosen.minimises(chosen.chosen)
     if problem.loss_range is None:
         raise InputError(
             "Catoni's bound needs a bounded loss: give the Problem a loss_range. "
             "For a likelihood, rate_study bounds the metric `renyi` instead."
         )
-    if not has_oracle(method, options):
-        raise InputError(f"{method} minimises no PAC-Bayes bound here: use vi-full or gvi-chi2")
-    if METHODS[method].kind != "gibbs":
-        check_pairing(method, options, problem, continuous=True)
-    complexity = oracle_value(
-        problem.free_prior, excess, value * n, method, options, bool(problem.continuous)
-    )
+    if bound is None:
+        raise InputError(
+            f"{chosen.name} minimises no PAC-Bayes bound here: use vi-full or gvi-chi2"
+        )
+    if chosen.variational:
+        chosen.check(problem, continuous=True)
+    smooth = bool(problem.continuous)
+    complexity = oracle_value(problem.free_prior, excess, value * n, bound, smooth)
     return complexity + value * problem.loss_range**2 / 8
 
 

@@ -14,7 +14,6 @@ from differential_reference import Reference, reference
 from differential_rules import Gaussians, outside_support, sampler_faults
 
 import gibbsvi
-from gibbsvi.core.target import make_target
 from gibbsvi.runs import InputError
 
 OUTCOMES = ("right", "flagged", "refused", "crashed", "wrong and converged", "no reference")
@@ -49,7 +48,7 @@ def loss_verdict(case: Case) -> Verdict:
     wanted = torch.cat([risks[:, None], *slopes], 1).detach().numpy()
 
     problem = gibbsvi.Problem(case.loss, torch.distributions.Normal(torch.zeros(size), 1.0))
-    target = make_target(problem, case.data[None], case.lam, case.continuous)
+    target = problem.target(case.data[None], case.lam, case.continuous)
     value, slope = target.risk_blocks.evaluate(theta[None], target.index, case.continuous)
     found = torch.cat([value.T, *(slope if case.continuous else ())], 1).numpy()
     magnitude = 1 + np.nan_to_num(abs(wanted), posinf=0).max(1, keepdims=True)

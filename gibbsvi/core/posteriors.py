@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gibbsvi.core.prior import Prior
+from gibbsvi.runs import check_number
 
 CHAINS = 4
 MAX_DRAWS = 1_000_000
@@ -45,6 +46,12 @@ class Posteriors:
     def free_energy(self) -> np.ndarray | None:
         """beta * E_q risk + KL(q || prior), which is -log Z for the Gibbs posterior itself."""
         return self.variational_energy if self.log_normalizer is None else -self.log_normalizer
+
+
+def check_draws(draws: object) -> int:
+    """A number of draws, rounded up to fill every chain alike."""
+    wanted = check_number("draws", draws, low=100, high=MAX_DRAWS, integer=True)
+    return wanted + -wanted % CHAINS
 
 
 def stratified(rng: np.random.Generator, count: int, draws: int) -> Tensor:

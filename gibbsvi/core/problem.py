@@ -5,40 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gibbsvi.core.estimators import ClosedForms, make_target
+from gibbsvi.core.losses.checks import check_loss
 from gibbsvi.core.prior import Prior
+from gibbsvi.core.target import Target
 from gibbsvi.runs import InputError, check_number
-
-if TYPE_CHECKING:
-    from gibbsvi.core.posteriors import Posteriors
-    from gibbsvi.core.target import Target
-
-Exponent = Callable[[str, str, float], float | None]
-"""(method, metric, a) -> the exponent expected at lam = n^-a, or None where there is no claim."""
-
-
-@dataclass(frozen=True)
-class ClosedForms:
-    """Closed forms of a built-in problem. All are batched and take free coordinates.
-
-    `stats` is the stack of data sets, (r, n, k), or what `summarise` makes of it.
-    """
-
-    source: Mapping[str, Any] | None = None  # the name and options, which identify stored results
-    summarise: Callable[[Tensor], Tensor] | None = None
-    risk: Callable[[Tensor, Tensor], Tensor] | None = None  # (r, m, p), stats -> (r, m)
-    gaussian_risk: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # mean, chol, stats
-    gaussian_excess: Callable[[Tensor, Tensor], Tensor] | None = None  # mean, chol
-    posterior: Callable[[Target, np.random.Generator, int], Posteriors] | None = None
-    identify: Callable[[Tensor], Tensor] | None = None  # removes what the loss cannot see of theta
-    population: np.ndarray | None = None  # all rows, where the population is a finite table
-    exponent: Exponent | None = None
-    notices: tuple[str, ...] = ()  # what a report on this problem must say
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +73,15 @@ class Problem:
     def free_prior(self) -> Prior:
         return Prior(self.prior)
 
+    def check_loss(self, data: np.ndarray) -> bool:
+        """Return whether the loss is continuous. Raise InputError if it breaks its contract."""
+        return check_loss(self.loss, self.free_prior, data, self.loss_range, self.continuous)
+
+    def target(self, data: np.ndarray, lam: float, continuous: bool, device: str = "cpu") -> Target:
+        """The posteriors on a stack of data sets, (r, n, k)."""
+        forms = self.closed_forms
+        return make_target(self.loss, self.free_prior, forms, data, lam, continuous, device)
+
 
 def with_closed_forms(problem: Problem, forms: ClosedForms) -> Problem:
     """Attach closed forms to a problem that has just been built."""
@@ -110,7 +96,7 @@ class Family:
     name: str
     methods: tuple[str, ...]
     excess: Callable[[str, int, float, np.random.Generator], float]  # method, n, lam, generator
-    exponent: Exponent
+    exponent: Callable[[str, str, float], float | None]
     bound: Callable[[int, float], float] | None = None
     source: Mapping[str, Any] | None = None
     random: bool = False  # otherwise `excess` is already the mean over data sets

@@ -10,14 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.core.losses.batching import Batched, Blocks, Forgiving, Loss, mean_loss
-from gibbsvi.core.losses.checks import is_row_wise
-from gibbsvi.core.losses.compiled.blocks import CompiledBlocks, compiled
+from gibbsvi.core.losses.batching import Batched, Blocks, Forgiving, Loss
+from gibbsvi.core.losses.compiled.blocks import CompiledBlocks
+from gibbsvi.core.posteriors import Posteriors
 from gibbsvi.core.prior import Prior
-from gibbsvi.core.problem import ClosedForms, Problem
 from gibbsvi.runs import InputError
-
-MAX_COMPILED = 24  # in more dimensions a built-in risk's matrix product beats the compiled loop
 
 
 @dataclass(frozen=True)
@@ -29,14 +26,14 @@ class Target:
     """
 
     prior: Prior
-    forms: ClosedForms
     continuous: bool
     beta: Tensor  # (r,)
     index: np.ndarray  # (r,): each posterior's data set
     risk_blocks: Blocks
-    gaussian_blocks: Blocks | None
     nan_losses: np.ndarray  # NaNs met by `risk`, for each data set
     broken_heights: np.ndarray  # the highest log density at which a gradient was not finite
+    gaussian_blocks: Blocks | None = None  # the closed form of a Gaussian's mean risk
+    summarised: bool = False  # whether `stats` is a summary of the data, and not its rows
     row_wise_loss: Loss | None = None  # a user's loss that is evaluated on rows in pieces
 
     def __len__(self) -> int:
@@ -52,7 +49,7 @@ class Target:
 
     def for_search(self, note_gradients: bool = True) -> Self:
         """The same posteriors, where a loss that is NaN or raises is only a dead end."""
-        nans, heights = _no_notes(len(self.nan_losses))
+        nans, heights = no_notes(len(self.nan_losses))
         blocks = Forgiving(getattr(self.risk_blocks, "blocks", self.risk_blocks))
         heights = self.broken_heights if note_gradients else heights
         return replace(self, risk_blocks=blocks, nan_losses=nans, broken_heights=heights)
@@ -142,66 +139,28 @@ class Target:
         return self.gaussian_blocks(packed[:, None], self.index)[:, 0]
 
 
-def _unpacking(closed_form: Callable[[Tensor, Tensor, Tensor], Tensor], p: int) -> Batched:
-    def function(packed: Tensor, stats: Tensor) -> Tensor:
-        mean, chol = packed[:, 0, :p], packed[:, 0, p:].unflatten(1, (p, p))
-        return closed_form(mean, chol, stats)[:, None]
-
-    return function
+Sampler = Callable[..., Posteriors]
+"""(target, rng, draws) -> draws of the posteriors themselves."""
 
 
-def _in_free_coordinates(risk: Batched, prior: Prior) -> Batched:
-    if prior.is_identity:
-        return risk
-    return lambda u, data: risk(prior.to_theta(u.cpu()).to(u.device), data)
-
-
-def _by_columns(data: np.ndarray) -> Tensor:
-    """A copy with contiguous columns, as losses read them.
-
-    Columns start an odd number of cache lines apart. At n = 2^j they would all evict one another.
-    """
-    count, n, k = data.shape
-    columns = torch.empty(count, k, 8 * (-(-n // 8) | 1), dtype=torch.float64)[..., :n]
-    columns.numpy()[:] = data.transpose(0, 2, 1)
-    return columns.mT
-
-
-def _no_notes(count: int) -> tuple[np.ndarray, np.ndarray]:
+def no_notes(count: int) -> tuple[np.ndarray, np.ndarray]:
     return np.zeros(count, int), np.full(count, -np.inf)
 
 
-def make_target(
-    problem: Problem, data: np.ndarray, lam: float, continuous: bool, device: str = "cpu"
-) -> Target:
-    """The posteriors of a problem on a stack of data sets, (r, n, k)."""
-    forms, prior = problem.closed_forms, problem.free_prior
-    stats = _by_columns(data)
-    own = forms.risk is None
-    additive = forms.summarise is None and (not own or is_row_wise(problem, data[0]))
-    stats = (stats if forms.summarise is None else forms.summarise(stats)).to(device)
-    risk = forms.risk or _in_free_coordinates(mean_loss(problem.loss), prior)
-    gaussian = None
-    if forms.gaussian_risk is not None:
-        function = _unpacking(forms.gaussian_risk, prior.dimension)
-        gaussian = Blocks(function, stats, additive, width=stats.shape[2])
-    count, n, _ = data.shape
-    beta = torch.full((count,), lam * n, dtype=torch.float64)
-    blocks = Blocks(risk, stats, additive)
-    if additive and device == "cpu" and (own or prior.dimension <= MAX_COMPILED):
-        blocks = compiled(blocks, problem.loss, prior, continuous)
-    notes, loss = _no_notes(count), problem.loss if own and additive else None
-    return Target(prior, forms, continuous, beta, np.arange(count), blocks, gaussian, *notes, loss)
+def in_free_coordinates(risk: Batched, prior: Prior) -> Batched:
+    if prior.is_identity:
+        return risk
+    return lambda u, data: risk(prior.to_theta(u.cpu()).to(u.device), data)
 
 
 def risk_target(
     prior: Prior, risk: Callable[[Tensor], Tensor], beta: Tensor, continuous: bool = True
 ) -> Target:
     """Densities exp(-beta * risk(theta)) * prior of a risk without data, one for each beta."""
-    function = _in_free_coordinates(lambda theta, _: risk(theta), prior)
+    function = in_free_coordinates(lambda theta, _: risk(theta), prior)
     blocks = Blocks(function, torch.zeros(1, 1, 1), additive=False, width=prior.dimension)
     index = np.zeros(len(beta), int)
-    return Target(prior, ClosedForms(), continuous, beta, index, blocks, None, *_no_notes(1))
+    return Target(prior, continuous, beta, index, blocks, *no_notes(1))
 
 
 def resolve_device(name: str | None) -> str:

@@ -14,9 +14,8 @@ from gibbsvi.core.losses.batching import pointwise
 from gibbsvi.core.posteriors import CHAINS, Posteriors
 from gibbsvi.core.problem import Problem
 from gibbsvi.core.target import Target
+from gibbsvi.evaluation.oracle import log_normalizer
 from gibbsvi.evaluation.population import Population
-from gibbsvi.inference.exact import exact
-from gibbsvi.inference.smc import run_smc
 
 CREDIBLE = 0.95
 SCORED_DRAWS = 8  # for each chain, where scoring a draw means a pass over the population
@@ -95,14 +94,12 @@ def _likelihood_metrics(of: Subject) -> dict[str, Tensor]:
     return found | ({"renyi": divergence(of.lam).mean(-1)} if of.lam < 1 else {})
 
 
-def _log_normalizer(target: Target, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """log Z and its numerical error: the closed form, else quadrature if p = 1, else SMC."""
-    if target.forms.posterior is not None or target.prior.dimension == 1:
-        fits = exact(target, rng, draws=CHAINS)
-        assert fits.log_normalizer is not None
-        return fits.log_normalizer, fits.diagnostics.get("quadrature_error", np.zeros(len(target)))
-    _, _, log_z, report = run_smc(target, rng, 2000)
-    return log_z, report["log_normalizer_se"]
+def _log_normalizer(of: Subject, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    if (posterior := of.problem.closed_forms.posterior) is None:
+        return log_normalizer(of.target, rng, 2000)
+    log_z = posterior(of.target, rng, CHAINS).log_normalizer
+    assert log_z is not None
+    return log_z, np.zeros(len(log_z))
 
 
 def measure(of: Subject, names: Collection[str], rng: np.random.Generator) -> dict[str, np.ndarray]:
@@ -130,6 +127,6 @@ def measure(of: Subject, names: Collection[str], rng: np.random.Generator) -> di
         sampled = of.fits.diagnostics if of.fits.gaussian is None else {}
         arrays["objective.error"] = sampled.get("log_normalizer_se", sd_error) / beta
     if "kl_to_posterior" in names and of.fits.variational_energy is not None:
-        log_z, arrays["kl_to_posterior.error"] = _log_normalizer(of.target, rng)
+        log_z, arrays["kl_to_posterior.error"] = _log_normalizer(of, rng)
         arrays["kl_to_posterior"] = of.fits.variational_energy + log_z
     return arrays

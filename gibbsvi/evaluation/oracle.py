@@ -7,32 +7,29 @@ inference on the population risk, and since any q gives a valid bound, an imperf
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gibbsvi.core.posteriors import CHAINS
 from gibbsvi.core.prior import Prior
 from gibbsvi.core.target import Target, risk_target
-from gibbsvi.inference.exact import exact
-from gibbsvi.inference.methods import MAX_FULL_COVARIANCE, METHODS, dominating_penalty, family_of
+from gibbsvi.inference.exact import quadrature
+from gibbsvi.inference.method import Bound
 from gibbsvi.inference.numerics import penalties
-from gibbsvi.inference.numerics.energy import Penalty, cubature, energy_of
+from gibbsvi.inference.numerics.energy import cubature, energy_of
 from gibbsvi.inference.numerics.gaussian_descent import Candidates, descend, restrict
 from gibbsvi.inference.numerics.penalties import Gaussian
 from gibbsvi.inference.numerics.proposal import moments, steady_cholesky
 from gibbsvi.inference.search.modes import find_modes
 from gibbsvi.inference.smc import run_smc
+from gibbsvi.inference.vi import MAX_FULL_COVARIANCE
 
 MAX_SMC_DIMENSION = 20  # above it SMC is slow, and the best Gaussian stands in for the best q
-
-
-def has_oracle(method: str, options: Mapping[str, Any]) -> bool:
-    """Whether the method minimises a PAC-Bayes bound, so that the oracle inequality covers it."""
-    return METHODS[method].kind == "gibbs" or dominating_penalty(method, options) is not None
 
 
 def has_gradient(prior: Prior, excess: Callable[[Tensor], Tensor]) -> bool:
@@ -44,13 +41,16 @@ def has_gradient(prior: Prior, excess: Callable[[Tensor], Tensor]) -> bool:
         return False
 
 
-def _over_all(target: Target, rng: np.random.Generator, effort: int) -> float:
+def log_normalizer(
+    target: Target, rng: np.random.Generator, particles: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """log Z and its numerical error: by quadrature if p = 1, else by SMC."""
     if target.prior.dimension == 1:
-        fit = exact(target, rng, draws=4)
-        assert fit.log_normalizer is not None
-        return float(fit.diagnostics["quadrature_error"][0] - fit.log_normalizer[0])
-    _, _, log_z, report = run_smc(target, rng, effort)
-    return float(2 * report["log_normalizer_se"][0] - log_z[0])
+        fits = quadrature(target, rng, CHAINS)
+        assert fits.log_normalizer is not None
+        return fits.log_normalizer, fits.diagnostics["quadrature_error"]
+    _, _, log_z, report = run_smc(target, rng, particles)
+    return log_z, report["log_normalizer_se"]
 
 
 def _start(target: Target, from_mode: bool, rng: np.random.Generator, effort: int) -> Gaussian:
@@ -64,16 +64,13 @@ def _start(target: Target, from_mode: bool, rng: np.random.Generator, effort: in
 
 
 def _over_gaussians(
-    target: Target,
-    start: Gaussian,
-    family: str,
-    penalty: Penalty,
-    rng: np.random.Generator,
-    effort: int,
+    target: Target, start: Gaussian, bound: Bound, rng: np.random.Generator, effort: int
 ) -> float:
+    largest = "full" if target.prior.dimension <= MAX_FULL_COVARIANCE else "diagonal"
+    family, penalty = bound.family or largest, partial(bound.penalty, **bound.arguments)
     p, only = target.prior.dimension, np.arange(1)
     best = Candidates.at(start[0], restrict(start[1], family))
-    rescale = penalty is not penalties.kl
+    rescale = bound.penalty is not penalties.kl
     if rescale:  # narrower than the prior, so that the penalty is finite
         best.chol /= 2
     if target.continuous:
@@ -87,24 +84,22 @@ def oracle_value(
     prior: Prior,
     excess: Callable[[Tensor], Tensor],
     beta: float,
-    method: str,
-    options: Mapping[str, Any],
+    bound: Bound,
     smooth: bool,
     effort: int = 4096,
 ) -> float:
-    """The infimum over the distributions that a method searches, erring upward.
+    """The infimum of the bound that a method minimises, erring upward.
 
     `smooth` says that the loss is continuous, so that its risk has a mode to start from.
     """
     betas = torch.tensor([beta], dtype=torch.float64)
     target = risk_target(prior, excess, betas, continuous=has_gradient(prior, excess))
-    rng, family = np.random.default_rng(0), family_of(method, options)
-    from_mode = smooth and target.continuous and prior.dimension > MAX_SMC_DIMENSION
-    if family is None and not from_mode:
-        return (
-            _over_all(replace(target, continuous=smooth and target.continuous), rng, effort) / beta
-        )
-    family = family or ("full" if prior.dimension <= MAX_FULL_COVARIANCE else "diagonal")
-    penalty, start = dominating_penalty(method, options), _start(target, from_mode, rng, effort)
-    assert penalty is not None
-    return _over_gaussians(target, start, family, penalty, rng, effort) / beta
+    rng, smooth = np.random.default_rng(0), smooth and target.continuous
+    from_mode = smooth and prior.dimension > MAX_SMC_DIMENSION
+    if bound.family is None and not from_mode:
+        log_z, error = log_normalizer(replace(target, continuous=smooth), rng, effort)
+        errors = 1 if prior.dimension == 1 else 2  # SMC's is a standard error, and no limit
+        return float(errors * error[0] - log_z[0]) / beta
+    return (
+        _over_gaussians(target, _start(target, from_mode, rng, effort), bound, rng, effort) / beta
+    )

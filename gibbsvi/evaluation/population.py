@@ -18,7 +18,7 @@ from torch import Tensor
 from gibbsvi.core.losses.batching import pointwise
 from gibbsvi.core.prior import Prior
 from gibbsvi.core.problem import Problem, simulate
-from gibbsvi.core.target import Target, make_target, risk_target
+from gibbsvi.core.target import Target, risk_target
 from gibbsvi.evaluation.oracle import has_gradient
 from gibbsvi.inference.search.modes import find_modes
 from gibbsvi.inference.smc import run_smc
@@ -82,7 +82,7 @@ class Population:
     def _target(self, rows: np.ndarray, parts: int, beta: float = 1.0) -> Target:
         each = len(rows) // parts
         data = rows[: each * parts].reshape(parts, each, -1)
-        return make_target(self.problem, data, beta / each, self.continuous)
+        return self.problem.target(data, beta / each, self.continuous)
 
     @cached_property
     def _folds(self) -> Target:

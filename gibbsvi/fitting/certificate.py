@@ -28,8 +28,9 @@ from gibbsvi.core.losses.checks import OWN_COLUMN
 from gibbsvi.core.posteriors import Posteriors
 from gibbsvi.core.prior import standard_normal
 from gibbsvi.core.problem import Problem
-from gibbsvi.core.target import Target, make_target
+from gibbsvi.core.target import Target
 from gibbsvi.fitting.loss_range import check_range_at, check_range_under_prior
+from gibbsvi.inference.method import Method
 from gibbsvi.inference.numerics import penalties
 from gibbsvi.inference.numerics.proposal import Mixture, moments, steady_cholesky
 from gibbsvi.runs import InputError, check_number, derive_seed
@@ -133,7 +134,7 @@ def _checked_target(source: Fitted, lam: float) -> Target:
     problem, fit = source.problem, source.posteriors
     if not fit.draws.isfinite().all() or fit.diagnostics.get("nan_losses", np.zeros(1)).any():
         raise InputError("the fit failed, so there is no posterior to certify")
-    target = make_target(problem, source.data[None], lam, continuous=False)
+    target = problem.target(source.data[None], lam, continuous=False)
     if problem.closed_forms.risk is None and target.row_wise_loss is None:
         raise InputError(
             "a certificate needs a loss of each row alone, and this one depends on where the row "
@@ -148,7 +149,7 @@ def _checked_target(source: Fitted, lam: float) -> Target:
     return target
 
 
-def certify(source: Fitted, lam: float, method: str, delta: float) -> Certificate:
+def certify(source: Fitted, lam: float, method: Method, delta: float) -> Certificate:
     problem, data, fit = source.problem, source.data, source.posteriors
     delta = check_number("delta", delta, low=0, high=1, low_open=True, high_open=True)
     if problem.loss_range is None:
@@ -168,7 +169,7 @@ def certify(source: Fitted, lam: float, method: str, delta: float) -> Certificat
     if fit.gaussian is not None:
         found = _gaussian(target, fit, n, scale, delta, rng, check)
     else:
-        if method == "exact" and problem.closed_forms.posterior and fit.log_normalizer is not None:
+        if method.is_closed(problem.closed_forms) and fit.log_normalizer is not None:
             share, log_z = 0.0, float(fit.log_normalizer[0])
         else:
             share, log_z = delta / 2, _log_z_floor(target, u, delta / 2, rng, check)

@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from gibbsvi.core.losses.checks import check_loss
 from gibbsvi.core.problem import Family, Problem, as_data, simulate
 from gibbsvi.core.schedules import parse_schedule
-from gibbsvi.core.target import make_target, resolve_device
+from gibbsvi.core.target import resolve_device
 from gibbsvi.fitting.certificate import Certificate, Fitted, certify
-from gibbsvi.inference.methods import METHODS, check_pairing, method_options, run_method
+from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.inference.numerics.flags import reasons
-from gibbsvi.runs import InputError, check_choice, check_number, derive_seed, enough_memory
+from gibbsvi.runs import InputError, check_number, derive_seed, enough_memory
 from gibbsvi.tabular.repeats import repeats_notice
 
 DRAWS = 4000
@@ -59,7 +58,7 @@ class Fit:
 
     def certificate(self, delta: float = 0.05) -> Certificate:
         """A bound on the posterior's mean risk that holds with probability at least 1 - delta."""
-        found = certify(self._source, self.lam, self.method, delta)
+        found = certify(self._source, self.lam, METHODS[self.method], delta)
         # fit_table has seen to its copies, and a table problem's rows are drawn with replacement.
         of_a_table = "loss" in (self._source.problem.closed_forms.source or {})
         if not of_a_table and (notice := repeats_notice(self._source.data)):
@@ -129,16 +128,15 @@ def fit(
         raise InputError(f"{problem.name} changes with n and has no data: use it in rate_study")
     if not isinstance(problem, Problem):
         raise InputError(f"problem must be a gibbsvi.Problem, not {type(problem).__name__}")
-    method = check_choice("method", method, METHODS)
-    options, rows = method_options(method, options, DRAWS), as_data(data).copy()
+    chosen, rows = METHODS.find(method).choose(options, DRAWS), as_data(data).copy()
     value, seed = check_lam(lam, len(rows)), check_seed(seed)
     _check_layout(problem, rows)
-    continuous = check_loss(problem, rows)
-    check_pairing(method, options, problem, continuous)
+    continuous = problem.check_loss(rows)
+    chosen.check(problem, continuous)
 
     with enough_memory("Ask for fewer draws, or use fewer rows or a lighter method."):
-        target = make_target(problem, rows[None], value, continuous, resolve_device(device))
-        found = run_method(method, target, derive_seed("fit", seed), options)
+        target = problem.target(rows[None], value, continuous, resolve_device(device))
+        found = chosen.fit(target, problem.closed_forms, derive_seed("fit", seed))
     draws = found.draws[0].flatten(0, 1).numpy().copy()
     mean, covariance = draws.mean(0), np.atleast_2d(np.cov(draws.T))
     if found.gaussian is not None and problem.free_prior.is_identity:
@@ -146,10 +144,10 @@ def fit(
         covariance = chol @ chol.T
     diagnostics = {name: float(values[0]) for name, values in found.diagnostics.items()}
     if not found.converged[0]:
-        said = " ".join([f"{method} has not converged: {diagnostics}", *reasons(diagnostics)])
+        said = " ".join([f"{chosen.name} has not converged: {diagnostics}", *reasons(diagnostics)])
         warnings.warn(said, stacklevel=2)
     return Fit(
-        method=method,
+        method=chosen.name,
         lam=value,
         draws=draws,
         mean=mean,

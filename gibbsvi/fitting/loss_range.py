@@ -16,7 +16,6 @@ from torch import Tensor
 from gibbsvi.core.losses.batching import Blocks, Forgiving, mean_loss
 from gibbsvi.core.losses.checks import ROUNDING, check_range
 from gibbsvi.core.problem import Problem
-from gibbsvi.core.target import make_target
 from gibbsvi.inference.search.scouts import log_uniform
 
 PRIOR_DRAWS, PRIOR_ROWS = 4096, 512
@@ -42,7 +41,7 @@ def check_range_at(problem: Problem, data: np.ndarray, u: Tensor) -> None:
     with warnings.catch_warnings(action="ignore"):
         index, theta = np.arange(len(data)), problem.free_prior.to_theta(u)
         if u.shape[:2].numel() * data.shape[1] > WORTH_COMPILING:
-            target = make_target(replace(problem, loss=overshoot), data, 1.0, continuous=False)
+            target = replace(problem, loss=overshoot).target(data, 1.0, continuous=False)
             outside = target.for_search().risk_blocks(u, index) > 0
         else:
             blocks = Blocks(mean_loss(overshoot), torch.tensor(data), additive=True)

@@ -14,7 +14,6 @@ import pandas as pd
 import torch
 
 from gibbsvi.bounds import format_up
-from gibbsvi.core.target import make_target
 from gibbsvi.fitting.certificate import Certificate
 from gibbsvi.fitting.fit import Fit, check_seed, fit
 from gibbsvi.problems.table import Scaling, linear_model
@@ -144,7 +143,7 @@ def fit_table(
     fitted = fit(problem, data[rows["fitting"]], lam, method, seed)
     test_risk = None
     if len(rows["testing"]):
-        test = make_target(problem, data[rows["testing"]][None], 1.0, continuous=False)
+        test = problem.target(data[rows["testing"]][None], 1.0, continuous=False)
         test_risk = float(test.risk(torch.from_numpy(fitted.draws)[None]).mean())
     names = ["(intercept)", *read.feature_names]
     coefficients = pd.DataFrame(scaling.in_table_units(fitted.draws), columns=names)

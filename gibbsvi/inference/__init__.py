@@ -1,1 +1,1 @@
-"""Inference on batches of posteriors, one file for each method. `methods` names them."""
+"""Inference on batches of posteriors, one file for each method. `catalogue` names them."""

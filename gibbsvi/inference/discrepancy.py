@@ -8,16 +8,25 @@ from reweighted draws of the posterior, exact ones where there is a closed form,
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from gibbsvi.core.posteriors import Posteriors, gaussian_draws
 from gibbsvi.core.prior import whiten
-from gibbsvi.core.target import Target
-from gibbsvi.inference.numerics.energy import ELBO_ERROR, variational_energy
+from gibbsvi.core.target import Sampler, Target
+from gibbsvi.inference.method import FAMILY, renyi_order
+from gibbsvi.inference.numerics.energy import ELBO_ERROR, NodeRule, variational_energy
 from gibbsvi.inference.numerics.proposal import moments, steady_cholesky
 from gibbsvi.inference.smc import smc
+from gibbsvi.inference.vi import (
+    gaussian_method,
+    needs_small_covariance,
+    needs_smooth_prior,
+    node_rule,
+)
 
 TOLERANCE = 1e-5
 MAX_ITERATIONS = 2000
@@ -33,11 +42,16 @@ def _match(points: Tensor, weights: Tensor, family: str) -> tuple[Tensor, Tensor
 
 
 def discrepancy_vi(
-    target: Target, rng: np.random.Generator, *, draws: int, family: str, order: float = 0.0
+    target: Target,
+    rng: np.random.Generator,
+    *,
+    draws: int,
+    family: str,
+    sampler: Sampler,
+    rule: NodeRule | None,
+    order: float = 0.0,
 ) -> Posteriors:
-    size = max(draws, 4096)
-    closed_form = target.forms.posterior
-    posterior = closed_form(target, rng, size) if closed_form else smc(target, rng, draws=size)
+    posterior = sampler(target, rng, draws=max(draws, 4096))
     u = posterior.free_draws(target.prior)
     weights = torch.full_like(u[..., 0], 1 / u.shape[1])
     mean, chol = _match(u, weights, family)
@@ -57,7 +71,25 @@ def discrepancy_vi(
     converged = posterior.converged & (change.numpy() <= TOLERANCE) & enough
     report, energy = {**posterior.diagnostics, "tilted_ess": effective}, None
     theta = gaussian_draws(target.prior, mean, chol, rng, draws)
-    if target.continuous or target.gaussian_blocks is not None:
-        energy, report["elbo_error"] = variational_energy(target, mean, chol, rng)
+    if target.continuous or rule is None:
+        energy, report["elbo_error"] = variational_energy(target, mean, chol, rule, rng)
         converged &= report["elbo_error"] <= ELBO_ERROR
     return Posteriors(theta, converged, report, gaussian=(mean, chol), variational_energy=energy)
+
+
+_method = partial(
+    gaussian_method,
+    kernel=discrepancy_vi,
+    needs=(needs_smooth_prior, needs_small_covariance),
+    estimators=lambda forms: {"sampler": forms.posterior or smc, **node_rule(forms)},
+    revision=2,
+    cost=20.0,
+)
+INCLUSIVE_KL = _method(
+    "dvi-kl", "discrepancy VI: minimises KL(posterior || q)", options={"family": FAMILY}
+)
+RENYI = _method(
+    "dvi-renyi",
+    "discrepancy VI: minimises a Renyi divergence D(q || posterior)",
+    options={"family": FAMILY, "order": renyi_order("dvi-renyi", 0.5, below=1)},
+)

@@ -20,10 +20,13 @@ from torch import Tensor
 
 from gibbsvi.core.posteriors import CHAINS, Posteriors, choose, stratified
 from gibbsvi.core.prior import Prior, squared_length, whiten
+from gibbsvi.core.problem import Problem
 from gibbsvi.core.target import Target
+from gibbsvi.inference.method import Bound, Method
 from gibbsvi.inference.numerics.proposal import moments, steady_cholesky
 from gibbsvi.inference.search.audit import suspects
 from gibbsvi.inference.search.peaks import Modes
+from gibbsvi.runs import InputError
 
 HALF_WIDTH = 16.0
 NEGLIGIBLE = 18.0  # nats below the highest cell
@@ -167,5 +170,19 @@ def quadrature(target: Target, rng: np.random.Generator, draws: int) -> Posterio
     return Posteriors.of(target.prior, u, errors <= ACCEPTABLE, report, np.array(log_z))
 
 
-def exact(target: Target, rng: np.random.Generator, *, draws: int) -> Posteriors:
-    return (target.forms.posterior or quadrature)(target, rng, draws)
+def _needs_few_dimensions(method: Method, problem: Problem, continuous: bool) -> None:
+    if problem.closed_forms.posterior is None and (p := problem.free_prior.dimension) > 2:
+        raise InputError(f"exact needs a closed form or p <= 2, and here p = {p}: use smc")
+
+
+EXACT = Method(
+    "exact",
+    "closed form, else quadrature for p <= 2",
+    quadrature,
+    needs=(_needs_few_dimensions,),
+    minimises=lambda options: Bound(),
+    revision=2,
+    has_free_energy=True,
+    takes_closed_form=True,
+    cost=0.2,
+)

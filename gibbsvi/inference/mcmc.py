@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 
 from gibbsvi.core.posteriors import CHAINS, Posteriors
+from gibbsvi.core.problem import Problem
 from gibbsvi.core.target import Target
+from gibbsvi.inference.method import ESS, STARTS, Bound, Method
 from gibbsvi.inference.numerics import hmc, tiling
 from gibbsvi.inference.numerics.diagnostics import chain_diagnostics, well_mixed
 from gibbsvi.inference.numerics.proposal import Mixture
@@ -23,6 +25,7 @@ from gibbsvi.inference.search.audit import missed_by_chains
 from gibbsvi.inference.search.modes import EXHAUSTED, find_modes
 from gibbsvi.inference.search.peaks import Modes
 from gibbsvi.inference.search.widening import widened
+from gibbsvi.runs import InputError
 
 BURN_IN = 6
 ESS_SHARE = 0.5  # the bulk ESS asked for by default, as a share of the draws
@@ -144,3 +147,21 @@ def mcmc(
         for name, values in found.items():
             report[name][rows] = np.maximum(report[name][rows], values)
     return Posteriors.of(target.prior, attempts.u, attempts.done & ~attempts.search_failed, report)
+
+
+def _needs_gradients(method: Method, problem: Problem, continuous: bool) -> None:
+    if not continuous:
+        raise InputError(
+            "mcmc needs gradients, and this loss is discontinuous or has none: use smc"
+        )
+
+
+MCMC = Method(
+    "mcmc",
+    "Metropolis moves from the modes, then HMC",
+    mcmc,
+    options={"starts": STARTS, "ess": ESS},
+    needs=(_needs_gradients,),
+    minimises=lambda options: Bound(),
+    revision=2,
+)

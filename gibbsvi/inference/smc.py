@@ -20,7 +20,9 @@ import torch
 from torch import Tensor
 
 from gibbsvi.core.posteriors import CHAINS, Posteriors, choose
+from gibbsvi.core.problem import Problem
 from gibbsvi.core.target import Target
+from gibbsvi.inference.method import ESS, Bound, Method
 from gibbsvi.inference.numerics.bridge import bridge
 from gibbsvi.inference.numerics.diagnostics import chain_diagnostics, well_mixed
 from gibbsvi.inference.numerics.smc_moves import MAX_STEP, Particles, fit_to_others, jump, move
@@ -29,6 +31,7 @@ from gibbsvi.inference.search.funnels import funnel
 from gibbsvi.inference.search.guided import Guided, guided
 from gibbsvi.inference.search.modes import EXHAUSTED
 from gibbsvi.inference.search.peaks import Modes
+from gibbsvi.runs import InputError
 
 KEEP = 0.5  # share of the effective sample that survives a rise in b
 MEMORY = 0.25  # correlation with the starting point at which moves stop
@@ -41,6 +44,7 @@ ESS_AIM, ESS_NEEDED = 0.5, 0.2  # as shares of the particles
 MIN_OVERLAP = 0.05  # below this, bridge sampling rests on too few draws; 0.5 is perfect
 GUIDED_OVERLAP = 0.4  # a path from the modes is short, and does better than a bridge to one t
 MAX_LOG_Z_ERROR = 1.0
+PARTICLES_PER_DIMENSION = 8
 SHORT_PATH = 3  # stages
 MAX_PATH_GAP = 3.0  # beyond it, the particles fell into a well late, and may not have filled it
 
@@ -223,3 +227,25 @@ def smc(
     u, _, log_z, report = run_smc(target, rng, draws, needed)
     converged = _mixed(report, needed) & (report["log_normalizer_se"] <= MAX_LOG_Z_ERROR)
     return Posteriors.of(target.prior, u, converged, report, log_z)
+
+
+def needs_particles(method: Method, problem: Problem, continuous: bool) -> None:
+    p = problem.free_prior.dimension
+    if method.chosen["draws"] < PARTICLES_PER_DIMENSION * p:
+        raise InputError(
+            f"{method.name} fits a covariance to its particles, so for p = {p} "
+            f"use draws = {PARTICLES_PER_DIMENSION * p} or more"
+        )
+
+
+SMC = Method(
+    "smc",
+    "adaptive tempered SMC; needs no gradients; gives log Z",
+    smc,
+    options={"ess": ESS},
+    needs=(needs_particles,),
+    minimises=lambda options: Bound(),
+    revision=2,
+    has_free_energy=True,
+    cost=3.0,
+)

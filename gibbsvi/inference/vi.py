@@ -14,19 +14,24 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gibbsvi.core.estimators import ClosedForms
 from gibbsvi.core.posteriors import Posteriors, gaussian_draws
 from gibbsvi.core.prior import standard_normal, whiten
+from gibbsvi.core.problem import Problem
 from gibbsvi.core.target import Target
+from gibbsvi.inference.method import STARTS, Bound, Method, Need, Options
 from gibbsvi.inference.numerics import penalties
 from gibbsvi.inference.numerics.energy import (
     ELBO_ERROR,
     MAX_DOUBLINGS,
     MAX_NODE_VALUES,
+    NodeRule,
     Penalty,
     cubature,
     energy_of,
@@ -36,11 +41,13 @@ from gibbsvi.inference.numerics.energy import (
 )
 from gibbsvi.inference.numerics.gaussian_descent import Candidates, Energy, descend, restrict
 from gibbsvi.inference.search.modes import find_modes, spread_out
+from gibbsvi.runs import InputError
 
 CLOSED_TOLERANCE = 1e-4  # tolerances are whitened slopes, so shares of a standard deviation
 NODE_TOLERANCE = 3e-3
 SETTLED, ACCEPTABLE = 0.01, 0.05
 COOLING = 6.0
+MAX_FULL_COVARIANCE = 300
 
 
 def _prior_start(target: Target, family: str) -> Candidates:
@@ -115,17 +122,18 @@ def _settle(
     fits: Candidates,
     family: str,
     penalty: Penalty,
-    size: int,
+    rule: NodeRule,
     rng: np.random.Generator,
 ) -> np.ndarray:
     """Double the nodes until the optimum stays put. Returns how far it last moved, in sds."""
     rows, moved = np.arange(len(target)), np.zeros(len(target))
     p, rescale = target.prior.dimension, penalty is not penalties.kl
+    size = node_count(p)
     for doubling in range(1, MAX_DOUBLINGS + 1):
         if doubling > 1 and p * size << doubling > MAX_NODE_VALUES:
             break
         before, after = fits.take(rows), fits.take(rows)
-        nodes = cubature(rng, size << doubling, p, len(rows))
+        nodes = rule(rng, size << doubling, p, len(rows))
         energy = energy_of(target.take(rows), penalty, nodes)
         everyone = np.arange(len(rows))
         descend(energy, after, everyone, family, NODE_TOLERANCE, rounds=4, rescale=rescale)
@@ -146,11 +154,12 @@ def vi(
     draws: int,
     starts: int,
     family: str,
+    rule: NodeRule | None,
     penalty: Penalty = penalties.kl,
 ) -> Posteriors:
     """The best Gaussian of a family that several starts find, for each posterior."""
     count, p, rescale = len(target), target.prior.dimension, penalty is not penalties.kl
-    nodes = None if target.gaussian_blocks else cubature(rng, node_count(p), p, count)
+    nodes = None if rule is None else rule(rng, node_count(p), p, count)
     failed = np.zeros(count, bool)
     if target.continuous:
         fits, owner, failed = _mode_starts(target, family, nodes, rng, starts, by_kl=not rescale)
@@ -164,24 +173,69 @@ def vi(
     order = np.lexsort((fits.value, owner))
     best = fits.take(order[np.searchsorted(owner[order], np.arange(count))])
     report = {"worse_optima": np.bincount(owner, fits.value > best.value[owner] + 0.05, count)}
-    if nodes is None:
+    if rule is None:
         energy = energy_of(target, penalty, None)
         descend(energy, best, np.arange(count), family, CLOSED_TOLERANCE, rescale=rescale)
         error = best.slope
     else:
-        report["quadrature_error"] = _settle(target, best, family, penalty, nodes.shape[1], rng)
+        report["quadrature_error"] = _settle(target, best, family, penalty, rule, rng)
         error = np.maximum(best.slope, report["quadrature_error"])
+    q = best.mean, best.chol
     report.update(gradient=best.slope, objective=best.value)
     converged, free_energy = (error <= ACCEPTABLE) & np.isfinite(best.value) & ~failed, best.value
     if rescale:
-        free_energy, report["elbo_error"] = variational_energy(target, best.mean, best.chol, rng)
-    elif nodes is not None:
-        report["elbo_error"] = tail_error(target, best.mean, best.chol)
+        free_energy, report["elbo_error"] = variational_energy(target, *q, rule, rng)
+    elif rule is not None:
+        report["elbo_error"] = tail_error(target, *q)
     converged &= report.get("elbo_error", 0) <= ELBO_ERROR
-    return Posteriors(
-        gaussian_draws(target.prior, best.mean, best.chol, rng, draws),
-        converged,
-        report,
-        gaussian=(best.mean, best.chol),
-        variational_energy=free_energy,
+    theta = gaussian_draws(target.prior, *q, rng, draws)
+    return Posteriors(theta, converged, report, gaussian=q, variational_energy=free_energy)
+
+
+def node_rule(forms: ClosedForms) -> Options:
+    """The estimator of a Gaussian's mean risk: the closed form, else cubature."""
+    return {"rule": None if forms.gaussian_risk else cubature}
+
+
+def needs_gradients(method: Method, problem: Problem, continuous: bool) -> None:
+    if not continuous and problem.closed_forms.gaussian_risk is None:
+        raise InputError(
+            f"{method.name} needs gradients, and this loss is discontinuous or has none: "
+            "use smc, or dvi-kl for a Gaussian approximation"
+        )
+
+
+def needs_smooth_prior(method: Method, problem: Problem, continuous: bool) -> None:
+    if not problem.free_prior.continuous:
+        raise InputError(f"{method.name} needs a prior whose density has no jumps or gaps: use smc")
+
+
+def needs_small_covariance(method: Method, problem: Problem, continuous: bool) -> None:
+    p, family = problem.free_prior.dimension, method.chosen.get("family")
+    if family in (None, "full") and p > MAX_FULL_COVARIANCE:
+        raise InputError(
+            f"a full covariance is limited to p <= {MAX_FULL_COVARIANCE}, and here p = {p}: "
+            + ('use family = "diagonal"' if family else "use vi-diagonal")
+        )
+
+
+gaussian_method = partial(Method, estimators=node_rule, variational=True, has_free_energy=True)
+
+
+def _ordinary(family: str, covariance: str, *needs: Need) -> Method:
+    return gaussian_method(
+        f"vi-{family}",
+        f"Gaussian VI with {covariance} covariance",
+        partial(vi, family=family),
+        options={"starts": STARTS},
+        needs=(needs_gradients, needs_smooth_prior, *needs),
+        minimises=lambda options: Bound(family),
+        revision=2,
     )
+
+
+ORDINARY = (
+    _ordinary("isotropic", "isotropic"),
+    _ordinary("diagonal", "diagonal (mean-field)"),
+    _ordinary("full", "full", needs_small_covariance),
+)

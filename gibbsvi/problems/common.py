@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.core.problem import Exponent
+from gibbsvi.core.estimators import Exponent, Shrinkage
 
 RISK_METRICS = ("excess_risk", "squared_distance", "kl", "hellinger")
 
@@ -41,13 +41,11 @@ def regression_data(
 def regular_exponent(p: int) -> Exponent:
     """Exponents for a risk that is quadratic at its minimum.
 
-    The excess risk is the posterior's variance plus a sampling error of order 1/n. The variance
-    falls as 1/beta under a KL or Renyi penalty, as beta^(-2/(p+2)) under chi-squared, which grows
-    as sd^-p, and as beta^-2 under Wasserstein, which stays bounded.
+    The excess risk is the posterior's variance plus a sampling error of order 1/n.
     """
 
-    def exponent(method: str, metric: str, a: float) -> float | None:
-        power = {"gvi-chi2": 2 / (p + 2), "gvi-wasserstein": 2.0}.get(method, 1.0)
+    def exponent(shrinkage: Shrinkage | None, metric: str, a: float) -> float | None:
+        power = shrinkage(p) if shrinkage else 1.0
         variance = power * max(1 - a, 0)
         if metric == "variance":
             return variance
@@ -61,8 +59,8 @@ def regular_exponent(p: int) -> Exponent:
 def margin_exponent(kappa: float) -> Exponent:
     """Exponents for a 0-1 risk that grows as distance^kappa (Tsybakov's margin condition)."""
 
-    def exponent(method: str, metric: str, a: float) -> float | None:
-        if method in ("gvi-chi2", "gvi-wasserstein"):
+    def exponent(shrinkage: Shrinkage | None, metric: str, a: float) -> float | None:
+        if shrinkage:
             return None
         excess = max(0, min(1 - a, kappa / (2 * kappa - 1)))
         return {"excess_risk": excess, "squared_distance": 2 * excess / kappa}.get(metric)

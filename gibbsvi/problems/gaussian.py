@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gibbsvi.core.estimators import ClosedForms
 from gibbsvi.core.posteriors import Posteriors, gaussian_draws
-from gibbsvi.core.problem import ClosedForms, Problem, with_closed_forms
+from gibbsvi.core.problem import Problem, with_closed_forms
 from gibbsvi.core.target import Target
 from gibbsvi.inference.numerics import penalties
 from gibbsvi.problems.common import (

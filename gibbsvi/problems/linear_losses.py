@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.special import ndtr
 
-from gibbsvi.core.problem import ClosedForms
+from gibbsvi.core.estimators import ClosedForms
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from gibbsvi.core.estimators import ClosedForms
 from gibbsvi.core.prior import log_det, whiten
-from gibbsvi.core.problem import ClosedForms, Problem, with_closed_forms
+from gibbsvi.core.problem import Problem, with_closed_forms
 from gibbsvi.problems import linear_losses
 from gibbsvi.problems.common import (
     feature_root,

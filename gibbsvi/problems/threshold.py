@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.special import ndtr, ndtri
 
+from gibbsvi.core.estimators import ClosedForms
 from gibbsvi.core.posteriors import CHAINS, Posteriors, choose, stratified
-from gibbsvi.core.problem import ClosedForms, Problem, with_closed_forms
+from gibbsvi.core.problem import Problem, with_closed_forms
 from gibbsvi.core.target import Target
 from gibbsvi.problems.common import margin_exponent
 

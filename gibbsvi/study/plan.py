@@ -11,8 +11,7 @@ from typing import Any
 
 from gibbsvi.core.problem import Family, Problem
 from gibbsvi.core.schedules import Schedule
-from gibbsvi.evaluation.oracle import has_oracle
-from gibbsvi.inference.methods import METHODS, family_of
+from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.runs import digest
 from gibbsvi.runs.fingerprint import fingerprint
 from gibbsvi.study.records import PLAN_FORMAT
@@ -74,29 +73,34 @@ def _block(settings: Settings, method: str, n: int) -> int:
     """The most replicates that one task may fit."""
     if isinstance(settings.problem, Family):
         return 100
-    p, options = settings.problem.free_prior.dimension, settings.methods[method]
+    p, options = settings.problem.free_prior.dimension, settings.methods[method].chosen
     values = max(n * settings.columns, 4 * p * max(options["draws"], p))
-    most = 5 if method == "pymc" else 100
+    most = settings.methods[method].batch
     return next((size for size in (100, 25, 5) if size <= min(most, BLOCK_VALUES / values)), 1)
 
 
 def _bound_spec(settings: Settings, method: str, n: int, lam: float) -> dict[str, Any] | None:
-    problem, options = settings.problem, settings.methods[method]
+    problem, options = settings.problem, settings.methods[method].chosen
     spec = {"task": "bound", "n": n, "lam": lam, **_reference(settings)}
     if isinstance(problem, Family):
         return spec if problem.bound else None
     covered = problem.loss_range is not None or (problem.renyi is not None and lam < 1)
-    if not covered or not has_oracle(method, options):
+    if not covered or not (bound := settings.methods[method].minimises(options)):
         return None
-    if METHODS[method].kind == "gibbs":
+    if bound.family is None:
         return spec | {"method": "exact", "options": {}}
-    shape = {"family": family_of(method, options), "order": options.get("order")}
-    return spec | {"method": method, "options": {k: v for k, v in shape.items() if v is not None}}
+    return spec | {"method": method, "options": {"family": bound.family, **bound.arguments}}
 
 
 def _cell(settings: Settings, method: str, schedule: Schedule, n: int) -> dict[str, Any]:
     lam = schedule(n)
-    fit = {"task": "fit", "method": method, "options": settings.methods[method], "n": n, "lam": lam}
+    fit = {
+        "task": "fit",
+        "method": method,
+        "options": settings.methods[method].chosen,
+        "n": n,
+        "lam": lam,
+    }
     fit |= {
         "metrics": settings.computed,
         "size": _block(settings, method, n),
@@ -121,7 +125,11 @@ def _conjectures(settings: Settings) -> list[dict[str, Any]]:
             for metric in settings.shown:
                 value = None
                 if exponent and schedule.power is not None and not schedule.log_power:
-                    value = exponent(method, metric, schedule.power)
+                    value = exponent(
+                        method if isinstance(problem, Family) else METHODS[method].shrinkage,
+                        metric,
+                        schedule.power,
+                    )
                 if metric == settings.shown[0]:
                     value = settings.conjecture.get(schedule.text, value)
                 if value is not None:
@@ -139,9 +147,7 @@ def _notices(settings: Settings) -> list[str]:
     if problem.loss_range is None:
         other = " The Rényi divergence has its own, for λ < 1." if problem.renyi else ""
         notices.append(f"The loss is unbounded, so Catoni's bound does not apply.{other}")
-    if not problem.free_prior.is_identity and any(
-        METHODS[m].kind != "gibbs" for m in settings.methods
-    ):
+    if not problem.free_prior.is_identity and any(METHODS[m].variational for m in settings.methods):
         notices.append(
             "The prior's support is constrained, so variational fits are Gaussian in a coordinate "
             "that maps the real line onto it."

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gibbsvi.core.problem import Family, Problem
-from gibbsvi.inference.methods import METHODS, revision_of
+from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.problems.catalogue import PROBLEMS, builtin
 from gibbsvi.runs import Store
 
@@ -24,11 +24,12 @@ def revision(spec: Mapping[str, Any], problem: Problem | Family | None) -> int:
     """The revision of today's code for a task. None stands for a problem that is not built in."""
     if spec["task"] == "minimiser":
         return MINIMISER_REVISION
-    name = spec.get("method", "exact")
-    of_method = METHODS[name].revision if problem is None else revision_of(name, problem)
-    if spec["task"] == "fit":
-        return of_method
-    return BOUND_REVISION if problem is None or of_method > 1 else 1
+    if isinstance(problem, Family) or spec["method"] not in METHODS:
+        return 1
+    method = METHODS[spec["method"]]
+    if problem and method.is_closed(problem.closed_forms):
+        return 1
+    return method.revision if spec["task"] == "fit" else BOUND_REVISION
 
 
 def corrected_since(store: Store) -> list[str]:

@@ -34,12 +34,12 @@ def _compute(settings: Settings, store: Store, execution: Execution, title: str)
     plan = store.plan
     work: FamilyWork | ProblemWork
     if isinstance(settings.problem, Family):
-        work = FamilyWork(settings.problem, settings.seed)
+        work = FamilyWork(settings.problem, settings.methods, settings.seed)
     else:
         population = Population(
             settings.problem, settings.continuous, settings.reference_size, settings.seed
         )
-        work = ProblemWork(population, settings.seed, settings.problem.theta_star)
+        work = ProblemWork(population, settings.methods, settings.seed, settings.problem.theta_star)
         if plan["minimiser"]:
             run_tasks(
                 [as_task(work, plan["minimiser"])], store, execution, title="Finding θ*", threads=1

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from gibbsvi.core.losses.checks import OWN_COLUMN, check_loss, check_pointwise, is_row_wise
+from gibbsvi.core.losses.checks import OWN_COLUMN, check_pointwise, is_row_wise
 from gibbsvi.core.problem import Family, Problem, simulate
 from gibbsvi.core.schedules import Schedule, parse_schedule
 from gibbsvi.fitting.fit import check_lam, check_seed
 from gibbsvi.fitting.loss_range import check_range_under_prior
-from gibbsvi.inference.methods import METHODS, check_pairing, method_options
+from gibbsvi.inference.catalogue import METHODS
+from gibbsvi.inference.method import Method
 from gibbsvi.runs import InputError, check_choice, check_keys, check_number, derive_seed
 from gibbsvi.study.metric_names import METRICS, NEED_LIKELIHOOD, NEED_THETA_STAR
 
@@ -27,7 +28,7 @@ class Settings:
     columns: int  # of a data set
     n: list[int]
     lam: list[Schedule]
-    methods: dict[str, dict[str, Any]]  # with their options
+    methods: dict[str, Method]  # with their options chosen
     replicates: int
     seed: int
     shown: list[str]  # metrics in the tables; the first leads
@@ -74,17 +75,19 @@ def _examine(problem: Problem, largest: int, seed: int) -> tuple[bool, int]:
             f"a data set of {largest:,} x {data.shape[1]} values is past the limit of 10^9"
         )
     if problem.excess_risk is not None:
-        check_pointwise("excess_risk(theta)", problem.excess_risk, problem)
+        check_pointwise("excess_risk(theta)", problem.excess_risk, problem.free_prior)
         at_star = (
             0 if problem.theta_star is None else float(problem.excess_risk(problem.theta_star))
         )
         if not abs(at_star) <= 1e-6:
             raise InputError(f"excess_risk(theta_star) must be 0, not {at_star:.4g}")
     if problem.renyi is not None:
-        check_pointwise("renyi(theta, alpha)", problem.renyi, problem, 0.5)
-    continuous = check_loss(problem, data)
+        check_pointwise("renyi(theta, alpha)", problem.renyi, problem.free_prior, 0.5)
+    continuous = problem.check_loss(data)
     bounded = problem.loss_range is not None or problem.renyi is not None
-    if (bounded or problem.excess_risk is None) and not is_row_wise(problem, data):
+    if (bounded or problem.excess_risk is None) and not is_row_wise(
+        problem.loss, problem.free_prior, data
+    ):
         raise InputError(
             "a study's bounds and its estimate of the risk need a loss of each row alone, and "
             f"this one depends on where the row stands: {OWN_COLUMN}"
@@ -95,7 +98,7 @@ def _examine(problem: Problem, largest: int, seed: int) -> tuple[bool, int]:
 
 def _methods(
     problem: Problem | Family, names: Any, options: Any, continuous: bool
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, Method]:
     if isinstance(problem, Family):
         if options:
             raise InputError(
@@ -103,12 +106,12 @@ def _methods(
             )
         what = f"method for {problem.name}:"
         listed = _listed("methods", names, lambda name: check_choice(what, name, problem.methods))
-        return {name: {} for name in listed}
+        return {name: replace(METHODS["exact"], name=name) for name in listed}
     listed = _listed("methods", names, lambda name: check_choice("method", name, METHODS))
     given = check_keys("method_options", options or {}, listed)
-    methods = {name: method_options(name, given.get(name, {}), DRAWS) for name in listed}
-    for name, values in methods.items():
-        check_pairing(name, values, problem, continuous)
+    methods = {name: METHODS[name].choose(given.get(name, {}), DRAWS) for name in listed}
+    for method in methods.values():
+        method.check(problem, continuous)
     return methods
 
 
@@ -137,9 +140,9 @@ def _metrics(
             )
         elif name == "renyi" and min(lams) >= 1:
             raise InputError("renyi has order lam, so it needs lam < 1: use hellinger")
-        elif name == "kl_to_posterior" and all(METHODS[m].kind == "gibbs" for m in methods):
+        elif name == "kl_to_posterior" and not any(METHODS[m].variational for m in methods):
             raise InputError("kl_to_posterior measures a variational fit: add one, such as vi-full")
-        elif name == "objective" and set(methods) <= {"mcmc", "pymc"}:
+        elif name == "objective" and not any(METHODS[m].has_free_energy for m in methods):
             raise InputError("objective needs log Z or a variational fit: use smc or vi-full")
     return shown, sorted({*free, *shown})
 

@@ -13,16 +13,15 @@ from torch import Tensor
 
 from gibbsvi import bounds
 from gibbsvi.core.problem import Family, simulate
-from gibbsvi.core.target import make_target, resolve_device
+from gibbsvi.core.target import resolve_device
 from gibbsvi.evaluation.metrics import Subject, measure
 from gibbsvi.evaluation.oracle import oracle_value
 from gibbsvi.evaluation.population import Population
 from gibbsvi.fitting.loss_range import check_range_at
-from gibbsvi.inference.methods import run_method
+from gibbsvi.inference.method import Bound, Method
 from gibbsvi.runs import Output, Task, TaskContext, derive_seed
 
 OVERHEAD = 30_000  # costs are rough running times, in rows of one VI fit
-COSTS = {"exact": 0.2, "smc": 3.0, "pymc": 200.0, "dvi-kl": 20.0, "dvi-renyi": 20.0}
 CHECKED_DRAWS = 2  # of each fit, at which every row is held to the loss's range
 
 
@@ -34,6 +33,7 @@ def _data_seeds(seed: int, spec: Mapping[str, Any]) -> list[int]:
 @dataclass(frozen=True)
 class FamilyWork:
     family: Family
+    methods: Mapping[str, Method]
     seed: int
 
     def bound(self, context: TaskContext) -> Output:
@@ -56,6 +56,7 @@ class FamilyWork:
 @dataclass(frozen=True)
 class ProblemWork:
     population: Population
+    methods: Mapping[str, Method]
     seed: int
     star: Tensor | None
 
@@ -72,13 +73,16 @@ class ProblemWork:
             "oracle (estimated)" if estimated else "oracle",
             population.cheap_excess(self.star),
         )
+        bound = (
+            self.methods[spec["method"]].minimises(spec["options"]) if spec["options"] else Bound()
+        )
+        assert bound is not None
         effort = 512 if estimated else 4096
         infimum = oracle_value(
             problem.free_prior,
             excess,
             lam * n,
-            spec["method"],
-            spec["options"],
+            bound,
             population.continuous,
             effort,
         )
@@ -104,9 +108,9 @@ class ProblemWork:
         method, n, lam = spec["method"], spec["n"], spec["lam"]
         data = np.stack([simulate(problem, seed, n) for seed in _data_seeds(self.seed, spec)])
         device = resolve_device(context.device)
-        target = make_target(problem, data, lam, self.population.continuous, device)
+        target = problem.target(data, lam, self.population.continuous, device)
         seed = derive_seed("fit", self.seed, method, n, lam, spec["start"])
-        fits = run_method(method, target, seed, spec["options"])
+        fits = self.methods[method].fit(target, problem.closed_forms, seed)
         u = fits.free_draws(target.prior)
         check_range_at(problem, data, u[:, :: max(1, u.shape[1] // CHECKED_DRAWS)])
         del data, u
@@ -132,7 +136,7 @@ def as_task(work: FamilyWork | ProblemWork, spec: Mapping[str, Any]) -> Task:
         return Task(spec, f"bound at {where}", work.bound, cost=2 * OVERHEAD)
     last = spec["start"] + spec["size"] - 1
     label = f"{spec['method']} at {where}, replicates {spec['start']}-{last}"
-    cost = OVERHEAD + COSTS.get(spec["method"], 1.0) * spec["size"] * (spec["n"] + 500)
+    cost = OVERHEAD + work.methods[spec["method"]].cost * spec["size"] * (spec["n"] + 500)
     return Task(spec, label, work.fit, cost)
 
 

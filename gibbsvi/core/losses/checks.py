@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gibbsvi.core.losses.batching import Loss, mean_loss, on_any_device, vectorise
-from gibbsvi.core.problem import Problem
+from gibbsvi.core.prior import Prior
 from gibbsvi.runs import InputError, out_of_memory
 
 ROWS, POINTS = 203, 32
@@ -34,9 +34,9 @@ def _call(what: str, function: Callable[..., Any], *arguments: Any) -> Tensor:
         ) from error
 
 
-def _check_losses(problem: Problem, theta: Tensor, x: Tensor) -> None:
+def _check_losses(loss: Loss, theta: Tensor, x: Tensor, loss_range: float | None) -> None:
     given = theta[0].clone(), x.clone()
-    first = _call("loss(theta, x)", problem.loss, *given)
+    first = _call("loss(theta, x)", loss, *given)
     if not (torch.equal(given[0], theta[0]) and torch.equal(given[1], x)):
         raise InputError("loss(theta, x) changes theta or x in place: write a = a - b, not a -= b")
     if first.shape != (len(x),):
@@ -45,13 +45,13 @@ def _check_losses(problem: Problem, theta: Tensor, x: Tensor) -> None:
             f"but it returned shape {tuple(first.shape)}"
         )
     if len(x) > 1:
-        half = _call("loss(theta, x)", problem.loss, theta[0], x[: len(x) // 2])
+        half = _call("loss(theta, x)", loss, theta[0], x[: len(x) // 2])
         if not torch.allclose(half, first[: len(x) // 2], rtol=1e-5, atol=1e-7, equal_nan=True):
             raise InputError(
                 f"each loss must depend on theta and its own row alone, without noise: {OWN_COLUMN}"
             )
     with warnings.catch_warnings(action="ignore"):
-        losses = vectorise(problem.loss, (0, None))(theta, x).double()
+        losses = vectorise(loss, (0, None))(theta, x).double()
     undefined = losses.isnan() | losses.isneginf()
     if undefined.any():
         where = theta[undefined.any(1)][0].tolist()
@@ -59,8 +59,8 @@ def _check_losses(problem: Problem, theta: Tensor, x: Tensor) -> None:
             f"the loss is NaN or -inf at the prior draw theta = {where}. "
             "Narrow the prior, or return +inf where theta is impossible."
         )
-    if problem.loss_range is not None:
-        check_range(losses, problem.loss_range)
+    if loss_range is not None:
+        check_range(losses, loss_range)
 
 
 def ignores_order(loss: Loss, theta: Tensor, x: Tensor) -> bool:
@@ -80,12 +80,11 @@ def ignores_order(loss: Loss, theta: Tensor, x: Tensor) -> bool:
     return True
 
 
-def is_row_wise(problem: Problem, data: np.ndarray) -> bool:
+def is_row_wise(loss: Loss, prior: Prior, data: np.ndarray) -> bool:
     """Whether the loss sees only its own row, as far as the prior's centre and two draws show."""
-    prior = problem.free_prior
     u = torch.cat([prior.centre[None], prior.sample(np.random.default_rng(0), 2)])
     with np.errstate(all="ignore"):
-        return ignores_order(problem.loss, prior.to_theta(u), torch.tensor(data))
+        return ignores_order(loss, prior.to_theta(u), torch.tensor(data))
 
 
 def check_range(losses: Tensor, loss_range: float, theta: Tensor | None = None) -> None:
@@ -100,9 +99,8 @@ def check_range(losses: Tensor, loss_range: float, theta: Tensor | None = None) 
         )
 
 
-def check_pointwise(what: str, function: Callable[..., Any], problem: Problem, *extra: Any) -> None:
+def check_pointwise(what: str, function: Callable[..., Any], prior: Prior, *extra: Any) -> None:
     """Check a function of theta that must give one number that is not negative."""
-    prior = problem.free_prior
     for theta in prior.to_theta(prior.sample(np.random.default_rng(0), 8)):
         value = _call(what, function, theta, *extra)
         if value.numel() != 1 or not value.item() >= -1e-9:
@@ -135,20 +133,21 @@ def _jumps(risk: Callable[[Tensor], Tensor], start: Tensor, end: Tensor) -> bool
     return bool((stays & (gaps[-1] > 1e-6 * values.abs().amax(1) + 1e-9)).any())
 
 
-def check_loss(problem: Problem, data: np.ndarray) -> bool:
-    """Return whether the loss is continuous. Raise InputError if it breaks its contract."""
-    prior = problem.free_prior
+def check_loss(
+    loss: Loss, prior: Prior, data: np.ndarray, loss_range: float | None, continuous: bool | None
+) -> bool:
+    """Whether the loss is continuous: as declared, or as far as a search for a jump shows."""
     rows = np.linspace(0, len(data) - 1, min(len(data), ROWS)).astype(int)
     x = torch.from_numpy(data[rows])
     u = prior.sample(np.random.default_rng(0), POINTS)
-    _check_losses(problem, prior.to_theta(u), x)
-    if problem.continuous is not None:
-        return problem.continuous
+    _check_losses(loss, prior.to_theta(u), x, loss_range)
+    if continuous is not None:
+        return continuous
 
     # A wide prior would hide a jump among huge losses, so half of the segments are short.
     near = prior.centre + (u - prior.centre) / prior.scale.clamp(min=1)
     ends = torch.cat([u[: 2 * SEGMENTS], near[: 2 * SEGMENTS]]).view(-1, 2, prior.dimension)
-    risk = mean_loss(problem.loss)
+    risk = mean_loss(loss)
     try:
         with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
             return not _jumps(

@@ -17,6 +17,8 @@ from gibbsvi.inference.numerics import penalties
 from gibbsvi.inference.numerics.gaussian_descent import Energy
 
 Penalty = Callable[[penalties.Gaussian, penalties.Gaussian], Tensor]
+NodeRule = Callable[..., Tensor]
+"""(rng, size, p, sets) -> standard normal nodes. None in its place stands for the closed form."""
 
 ELBO_ERROR = 0.1  # in nats
 MAX_DOUBLINGS = 6
@@ -70,7 +72,7 @@ def energy_of(target: Target, penalty: Penalty, nodes: Tensor | None) -> Energy:
 
 
 def variational_energy(
-    target: Target, mean: Tensor, chol: Tensor, rng: np.random.Generator
+    target: Target, mean: Tensor, chol: Tensor, rule: NodeRule | None, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """beta * E_q(empirical risk) + KL(q || prior) of given Gaussians, and its error.
 
@@ -78,7 +80,7 @@ def variational_energy(
     double, and the error is the spread of the last three values.
     """
     p, rows = target.prior.dimension, np.arange(len(target))
-    if target.gaussian_blocks:
+    if rule is None:
         return energy_of(target, penalties.kl, None)(mean, chol, rows).numpy(), np.zeros(len(rows))
     values = np.full((3, len(rows)), np.nan)
     for doubling in range(2, MAX_DOUBLINGS + 3):
@@ -86,7 +88,7 @@ def variational_energy(
         if not len(rows) or (doubling > 4 and p * size > MAX_NODE_VALUES):
             break
         for some in np.array_split(rows, min(len(rows), 1 + len(rows) * p * size // 2**24)):
-            energy = energy_of(target.take(some), penalties.kl, cubature(rng, size, p, len(some)))
+            energy = energy_of(target.take(some), penalties.kl, rule(rng, size, p, len(some)))
             values[:2, some] = values[1:, some]
             values[2, some] = energy(mean[some], chol[some], np.arange(len(some))).numpy()
         with np.errstate(invalid="ignore"):

@@ -21,9 +21,11 @@ from torch import Tensor
 from gibbsvi.core.posteriors import CHAINS, Posteriors
 from gibbsvi.core.prior import whiten
 from gibbsvi.core.target import Target
+from gibbsvi.inference.method import Bound, Method
 from gibbsvi.inference.pymc.sampling import Sample, quiet_pymc, sample_nuts, sample_smc
 from gibbsvi.inference.search.audit import missed_by_chains, suspects
 from gibbsvi.inference.search.modes import find_modes
+from gibbsvi.inference.smc import needs_particles
 
 MIN_TUNE, MAX_TUNE = 100, 1000
 STARTS = 4
@@ -85,3 +87,15 @@ def pymc(target: Target, rng: np.random.Generator, *, draws: int) -> Posteriors:
     )
     log_z = None if target.continuous else np.array([fit.log_normalizer for fit in fits])
     return Posteriors.of(target.prior, u, np.array([fit.converged for fit in fits]), report, log_z)
+
+
+PYMC = Method(
+    "pymc",
+    "PyMC's NUTS, or its SMC on a discontinuous loss",
+    pymc,
+    needs=(lambda method, problem, nuts: None if nuts else needs_particles(method, problem, nuts),),
+    minimises=lambda options: Bound(),
+    revision=2,
+    cost=200.0,
+    batch=5,
+)

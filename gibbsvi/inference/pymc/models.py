@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gibbsvi.core.posteriors import CHAINS, MAX_DRAWS
+from gibbsvi.core.posteriors import CHAINS, MAX_DRAWS, check_draws
 from gibbsvi.inference.pymc.arviz_adapter import to_arviz
 from gibbsvi.inference.pymc.missing import holds_imputed_entries, observed_log_density, whole_of
 from gibbsvi.inference.pymc.prior import prior_draws
@@ -195,10 +195,9 @@ def sample_tempered(
     """
     lam = check_number("lam", lam, low=0, high=1e12, low_open=True)
     method = check_choice("method", method, ("nuts", "smc"))
-    draws = int(check_number("draws", draws, low=100, high=MAX_DRAWS, integer=True))
     tune = int(check_number("tune", tune, low=0, high=MAX_DRAWS, integer=True))
     seed = int(check_number("seed", seed, low=0, high=2**64, integer=True))
-    draws, rng = draws + -draws % CHAINS, np.random.default_rng(derive_seed("tempered", seed))
+    draws, rng = check_draws(draws), np.random.default_rng(derive_seed("tempered", seed))
     with quiet_pymc() as pm, _failures_explained(method):
         _check_model(pm, model, method)
         terms = _likelihood_terms(model, likelihood)

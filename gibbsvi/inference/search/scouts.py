@@ -136,7 +136,7 @@ def valleys(target: Target, rng: np.random.Generator, most: int) -> tuple[Tensor
     points = wide_draws(target.prior, rng, len(target), 10 * effort)
     if target.prior.dimension <= 2:
         points = torch.cat([points, _lattice(target.prior).expand(len(target), -1, -1)], 1)
-    if target.forms.summarise is None:
+    if not target.summarised:
         points = torch.cat([points, _from_data(target, rng, 4 * effort)], 1)
     risks = target.risk(points)
     lost = np.flatnonzero(risks.amin(1) >= PLATEAU * risks.median(1).values)

@@ -17,7 +17,6 @@ from gibbsvi.core.losses.compiled.kernels import Kernel
 from gibbsvi.core.losses.compiled.operations import ELEMENTWISE
 from gibbsvi.core.losses.compiled.terms import Term, gradient
 from gibbsvi.core.losses.compiled.tracing import trace
-from gibbsvi.core.target import make_target
 
 NORMAL = dist.Normal(torch.zeros(3), 1.0)
 WEIGHTS = torch.tensor([0.5, -2.0, 1.0], dtype=torch.float64)
@@ -90,7 +89,7 @@ def check_against_torch(loss, continuous, n=53, prior=NORMAL):
     """Risks and slopes at points and on data sets that the compiler's own check did not use."""
     rng, problem = np.random.default_rng(0), gibbsvi.Problem(loss, prior)
     data, index = rng.normal(size=(3, n, 4)), np.array([2, 0, 2])
-    blocks = make_target(problem, data, 1.0, continuous).risk_blocks
+    blocks = problem.target(data, 1.0, continuous).risk_blocks
     u = torch.tensor(2 * rng.normal(size=(3, 9, 3)), requires_grad=True)
     theta = problem.free_prior.to_theta(u)
     wanted = torch.stack(
@@ -125,7 +124,7 @@ def test_every_row_counts_once(loss, n):
 )
 def test_slopes_pass_through_the_transform_of_a_constrained_prior(prior):
     problem = gibbsvi.Problem(SMOOTH["welsch"], prior)
-    target = make_target(problem, np.random.default_rng(0).normal(size=(1, 30, 4)), 1.0, True)
+    target = problem.target(np.random.default_rng(0).normal(size=(1, 30, 4)), 1.0, True)
     u = problem.free_prior.sample(np.random.default_rng(1), 1, 2).requires_grad_()
     assert isinstance(target.risk_blocks, CompiledBlocks)
     assert torch.autograd.gradcheck(lambda u: target.risk_blocks(u, target.index), u)
@@ -157,7 +156,7 @@ def test_the_exponential_is_accurate_to_rounding(name, exact):
 @pytest.mark.parametrize("clip", [F.relu, lambda r: r.clamp(0, 1), lambda r: r.minimum(WEIGHTS[0])])
 def test_clipping_does_not_hide_a_nan(clip):
     problem = gibbsvi.Problem(lambda t, x: clip((t[0] + 9 + x[:, 0]).sqrt()), NORMAL)
-    target = make_target(problem, np.ones((1, 20, 1)), 1.0, continuous=False)
+    target = problem.target(np.ones((1, 20, 1)), 1.0, continuous=False)
     assert isinstance(target.risk_blocks, CompiledBlocks)
     assert target.risk(torch.full((1, 1, 3), -20.0).double()).isposinf().all()
     assert target.nan_losses[0] == 1
@@ -250,7 +249,7 @@ HOSTILE = {
 @pytest.mark.parametrize("name", HOSTILE)
 def test_zeros_ties_and_outliers_give_torchs_numbers(name):
     (is_compiled, loss), rows = HOSTILE[name], hostile_rows()
-    target = make_target(gibbsvi.Problem(loss, NORMAL), rows[None], 1.0, continuous=True)
+    target = gibbsvi.Problem(loss, NORMAL).target(rows[None], 1.0, continuous=True)
     assert isinstance(target.risk_blocks, CompiledBlocks) == is_compiled
     theta = torch.tensor(np.random.default_rng(1).normal(size=(12, 3)), requires_grad=True)
     values, slopes = target.risk_blocks.evaluate(theta[None], target.index, gradient=True)
@@ -267,9 +266,9 @@ def test_a_fault_that_shows_on_one_extreme_row_stops_the_compiler(monkeypatch, c
     monkeypatch.setitem(ELEMENTWISE, "tanh", faulty)
     problem = gibbsvi.Problem(lambda t, x: t[0] * x[:, 1].tanh(), NORMAL)
     data = np.random.default_rng(0).normal(size=(2, 1000, 2))
-    assert isinstance(make_target(problem, data, 1.0, True).risk_blocks, CompiledBlocks)
+    assert isinstance(problem.target(data, 1.0, True).risk_blocks, CompiledBlocks)
     data[1, 3, 1] = column
-    assert not isinstance(make_target(problem, data, 1.0, True).risk_blocks, CompiledBlocks)
+    assert not isinstance(problem.target(data, 1.0, True).risk_blocks, CompiledBlocks)
 
 
 @pytest.mark.parametrize("prior", [NORMAL, dist.LogNormal(torch.zeros(3), 1.0)])
@@ -280,7 +279,7 @@ def test_torch_has_the_last_word_where_the_kernel_is_not_finite(monkeypatch, pri
     monkeypatch.setitem(ELEMENTWISE, "sin", faulty)
     problem = gibbsvi.Problem(lambda t, x: t[0].sin() * x[:, 0] + t[1], prior)
     data, index = np.random.default_rng(0).normal(size=(3, 20, 1)), np.array([2, 0])
-    blocks = make_target(problem, data, 1.0, continuous=True).risk_blocks
+    blocks = problem.target(data, 1.0, continuous=True).risk_blocks
     assert isinstance(blocks, CompiledBlocks)
     theta = torch.tensor([[1, 2000, 3], [4000, 5, 6000]]).double()[..., None].repeat(1, 1, 3)
     u = problem.free_prior.to_free(theta)

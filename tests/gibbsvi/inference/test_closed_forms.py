@@ -6,7 +6,6 @@ import torch
 from scipy import integrate, linalg, stats
 
 import gibbsvi
-from gibbsvi.core.target import make_target
 from gibbsvi.inference.numerics import penalties
 from gibbsvi.inference.numerics.energy import cubature
 from gibbsvi.problems import linear_losses
@@ -89,7 +88,7 @@ def test_a_smoothed_loss_is_its_gaussian_integral(loss, plain, mean, sd):
 def test_built_in_risks_are_means_of_the_plain_loss(name, p):
     problem, rng = gibbsvi.builtin(name, **({"p": p} if p > 1 else {})), np.random.default_rng(0)
     data = problem.simulate(rng, 40)
-    target = make_target(problem, data[None], 1.0, problem.continuous)
+    target = problem.target(data[None], 1.0, problem.continuous)
     mean = torch.tensor(rng.normal(size=(1, p))) / p**0.5
     chol = (torch.tensor(rng.normal(size=(1, p, p))).tril(-1) / p + 0.4 * torch.eye(p)) / p**0.5
     u = mean + torch.tensor(rng.normal(size=(20_000, p))) @ chol[0].T

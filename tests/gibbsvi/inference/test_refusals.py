@@ -7,7 +7,6 @@ from torch import distributions as dist
 
 import gibbsvi
 from gibbsvi import InputError, Problem
-from gibbsvi.core.losses.checks import check_loss
 from gibbsvi.inference import smc
 from gibbsvi.inference.numerics import gaussian_descent
 from gibbsvi.inference.numerics.diagnostics import chain_diagnostics, well_mixed
@@ -45,7 +44,7 @@ def in_numpy(theta, x):
     ],
 )
 def test_continuity_is_detected(loss, continuous, width):
-    assert check_loss(Problem(loss, dist.Normal(0.0, width)), DATA) is continuous
+    assert Problem(loss, dist.Normal(0.0, width)).check_loss(DATA) is continuous
 
 
 @pytest.mark.parametrize(

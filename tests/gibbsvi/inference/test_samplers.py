@@ -11,9 +11,8 @@ from scipy import special, stats
 from torch import distributions as dist
 
 import gibbsvi
-from gibbsvi.core.target import make_target
 from gibbsvi.inference import mcmc
-from gibbsvi.inference.methods import method_options, run_method
+from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.inference.search.modes import find_modes
 from gibbsvi.inference.search.widening import widened
 
@@ -165,8 +164,8 @@ def test_sampler_matches_the_exact_posterior(sampler, name, beta, monkeypatch):
 def test_short_runs_have_no_bias_that_a_study_would_see(method, name, beta):
     """A study averages many fits of 800 draws, so pooled they must be as good as one long run."""
     case, count = case_of(name, beta), 24
-    target = make_target(case.problem, np.stack([case.data] * count), beta / N, continuous=True)
-    fits = run_method(method, target, 0, method_options(method, {}, 800))
+    target = case.problem.target(np.stack([case.data] * count), beta / N, continuous=True)
+    fits = METHODS[method].choose({}, 800).fit(target, case.problem.closed_forms, 0)
     assert fits.converged.all()
     assert_moments(case, fits.draws.flatten(0, 2).numpy(), fits.diagnostics["ess"].sum())
     if method == "smc":
@@ -180,8 +179,8 @@ def test_short_runs_have_no_bias_that_a_study_would_see(method, name, beta):
 def test_each_posterior_of_a_batch_is_its_own(method):
     case = case_of("skewed", 1)
     data = np.stack([case.data + shift for shift in (0, 30, 2)])
-    target = make_target(case.problem, data, 10.0, continuous=True)
-    fits = run_method(method, target, 0, method_options(method, {}, 800))
+    target = case.problem.target(data, 10.0, continuous=True)
+    fits = METHODS[method].choose({}, 800).fit(target, case.problem.closed_forms, 0)
     means = (1.5 + 10 * data.sum((1, 2))) / (2 + 10 * N)
     np.testing.assert_allclose(fits.draws.mean((1, 2, 3)), means, rtol=0.02)
 
@@ -189,8 +188,11 @@ def test_each_posterior_of_a_batch_is_its_own(method):
 def test_smc_mixes_in_the_direction_that_a_classifier_ignores():
     problem = gibbsvi.builtin("linear-classifier")
     data = np.stack([problem.simulate(np.random.default_rng(seed), 4096) for seed in range(40)])
-    target = make_target(problem, data, 0.03, continuous=False)
-    exact, fits = (run_method(name, target, 0, {"draws": 800}) for name in ("exact", "smc"))
+    target = problem.target(data, 0.03, continuous=False)
+    exact, fits = (
+        METHODS[name].choose({}, 800).fit(target, problem.closed_forms, 0)
+        for name in ("exact", "smc")
+    )
     assert fits.converged.all()
     assert np.abs(fits.log_normalizer - exact.log_normalizer).max() < 0.15
     assert float(fits.draws.square().sum(-1).mean()) == pytest.approx(2, abs=0.08)
@@ -208,7 +210,7 @@ def test_widening_finds_the_spread_that_kinks_hide_from_the_mode():
     problem, rng = gibbsvi.builtin("clipped-regression", p=20), np.random.default_rng(0)
     data = problem.simulate(rng, 1024)
     reference = np.linalg.cholesky(gibbsvi.fit(problem, data, 1, "vi-full").covariance)
-    target = make_target(problem, data[None], 1.0, continuous=True)
+    target = problem.target(data[None], 1.0, continuous=True)
     modes = find_modes(target, rng, 1)
     before, after = (
         np.abs(np.log(np.linalg.svdvals(np.linalg.solve(reference, each.chol[0, 0])))).max()

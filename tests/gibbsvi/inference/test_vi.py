@@ -10,8 +10,7 @@ from scipy import optimize, special, stats
 from torch import distributions as dist
 
 import gibbsvi
-from gibbsvi.core.target import make_target
-from gibbsvi.inference.methods import run_method
+from gibbsvi.inference.catalogue import METHODS
 
 N = 50
 GRID, STEP = np.linspace(-14, 14, 14_001, retstep=True)
@@ -182,10 +181,9 @@ def test_quadrature_has_no_bias_that_a_study_would_see(name, beta):
     """At small beta the loss is far from quadratic over q. The closed form is the reference."""
     problem, rng = gibbsvi.builtin(name), np.random.default_rng(0)
     data = np.stack([problem.simulate(rng, 256) for _ in range(50)])
+    method = METHODS["vi-full"].choose({}, 100)
     exact, own = (
-        run_method(
-            "vi-full", make_target(each, data, beta / 256, True), 0, {"draws": 4, "starts": 4}
-        )
+        method.fit(each.target(data, beta / 256, True), each.closed_forms, 0)
         for each in (problem, as_users_own(problem))
     )
     ratios = own.gaussian[1].square().sum((1, 2)) / exact.gaussian[1].square().sum((1, 2))

@@ -9,7 +9,6 @@ import torch
 from scipy import integrate, stats
 
 import gibbsvi
-from gibbsvi.core.target import make_target
 
 CASES = [
     ("threshold", {}),
@@ -47,7 +46,7 @@ def test_excess_risk_is_the_mean_loss_above_that_of_theta_star(problem):
 def test_batched_risk_is_the_mean_of_the_plain_loss(problem):
     data = np.stack([problem.simulate(np.random.default_rng(seed), 50) for seed in range(2)])
     u = prior_draws(problem, 5)
-    batched = make_target(problem, data, 1.0, problem.continuous).risk(u.expand(2, -1, -1))
+    batched = problem.target(data, 1.0, problem.continuous).risk(u.expand(2, -1, -1))
     plain = [
         [float(problem.loss(theta, x).double().mean()) for theta in problem.free_prior.to_theta(u)]
         for x in torch.from_numpy(data)

@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 
 import gibbsvi
-from gibbsvi.inference import methods
+from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.runs import Store
-from gibbsvi.study import report, tasks
+from gibbsvi.study import report
 
 
 @pytest.fixture
@@ -24,9 +24,9 @@ def stored(folder):
 
 def test_only_the_corrected_method_is_fitted_again(run, tmp_path, monkeypatch, capsys):
     run()
-    before, method = stored(tmp_path), methods.METHODS["vi-full"]
+    before, method = stored(tmp_path), METHODS["vi-full"]
     corrected = dataclasses.replace(method, revision=method.revision + 1)
-    monkeypatch.setitem(methods.METHODS, "vi-full", corrected)
+    monkeypatch.setitem(METHODS, "vi-full", corrected)
     (warning,) = gibbsvi.load_study(tmp_path).warnings
     assert "a correction to gibbsvi (vi-full)" in warning
     assert run().warnings == ()
@@ -44,12 +44,10 @@ def test_only_the_corrected_method_is_fitted_again(run, tmp_path, monkeypatch, c
 def test_a_refused_fit_is_shown_with_its_cause_and_the_rest_is_kept(
     run, monkeypatch, error, message
 ):
-    def refuse_one(name, *arguments):
-        if name == "vi-full":
-            raise error
-        return methods.run_method(name, *arguments)
+    def refuse(target, rng, **options):
+        raise error
 
-    monkeypatch.setattr(tasks, "run_method", refuse_one)
+    monkeypatch.setitem(METHODS, "vi-full", dataclasses.replace(METHODS["vi-full"], kernel=refuse))
     with pytest.warns(UserWarning, match="failed") as caught:
         study = run()
     assert message in str(caught[-1].message)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.core.losses.batching import Blocks
+from gibbsvi.core.losses.batching import Blocks, Loss
 from gibbsvi.core.losses.compiled.kernels import Kernel
 from gibbsvi.core.losses.compiled.terms import gradient
 from gibbsvi.core.losses.compiled.tracing import trace
@@ -17,7 +16,6 @@ from gibbsvi.core.prior import Prior
 from gibbsvi.runs import derive_seed
 
 CHECK_POINTS, CHECK_ROWS = 6, 71
-Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class CompiledBlocks(Blocks):

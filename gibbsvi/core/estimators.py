@@ -1,0 +1,89 @@
+"""How a problem's risks are computed: by its closed forms, by a compiled loop, or by torch.
+
+All give the same numbers, and a built-in problem's closed forms are only faster or exact. The
+choice is made here, once for each batch of data sets, and a `Target` carries it to the methods.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.core.losses.batching import Batched, Blocks, Loss, mean_loss
+from gibbsvi.core.losses.checks import is_row_wise
+from gibbsvi.core.losses.compiled.blocks import compiled
+from gibbsvi.core.prior import Prior
+from gibbsvi.core.target import Sampler, Target, in_free_coordinates, no_notes
+
+MAX_COMPILED = 24  # in more dimensions a built-in risk's matrix product beats the compiled loop
+
+Shrinkage = Callable[[int], float]
+"""p -> s, for a method whose variance in p dimensions falls as beta^-s and not as 1 / beta."""
+Exponent = Callable[[Shrinkage | None, str, float], float | None]
+"""(a method's shrinkage, metric, a) -> the exponent expected at lam = n^-a, if there is a claim."""
+
+
+@dataclass(frozen=True)
+class ClosedForms:
+    """What is known of a built-in problem. Its functions are batched and take free coordinates.
+
+    `stats` is the stack of data sets, (r, n, k), or what `summarise` makes of it.
+    """
+
+    source: Mapping[str, Any] | None = None  # the name and options, which identify stored results
+    summarise: Callable[[Tensor], Tensor] | None = None
+    risk: Callable[[Tensor, Tensor], Tensor] | None = None  # (r, m, p), stats -> (r, m)
+    gaussian_risk: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # mean, chol, stats
+    gaussian_excess: Callable[[Tensor, Tensor], Tensor] | None = None  # mean, chol
+    posterior: Sampler | None = None
+    identify: Callable[[Tensor], Tensor] | None = None  # removes what the loss cannot see of theta
+    population: np.ndarray | None = None  # all rows, where the population is a finite table
+    exponent: Exponent | None = None
+    notices: tuple[str, ...] = ()  # what a report on this problem must say
+
+
+def _unpacking(closed_form: Callable[[Tensor, Tensor, Tensor], Tensor], p: int) -> Batched:
+    def function(packed: Tensor, stats: Tensor) -> Tensor:
+        mean, chol = packed[:, 0, :p], packed[:, 0, p:].unflatten(1, (p, p))
+        return closed_form(mean, chol, stats)[:, None]
+
+    return function
+
+
+def _by_columns(data: np.ndarray) -> Tensor:
+    """A copy with contiguous columns, as losses read them.
+
+    Columns start an odd number of cache lines apart. At n = 2^j they would all evict one another.
+    """
+    count, n, k = data.shape
+    columns = torch.empty(count, k, 8 * (-(-n // 8) | 1), dtype=torch.float64)[..., :n]
+    columns.numpy()[:] = data.transpose(0, 2, 1)
+    return columns.mT
+
+
+def make_target(
+    loss: Loss,
+    prior: Prior,
+    forms: ClosedForms,
+    data: np.ndarray,
+    lam: float,
+    continuous: bool,
+    device: str,
+) -> Target:
+    stats, own, summarised = _by_columns(data), forms.risk is None, forms.summarise is not None
+    additive = not summarised and (not own or is_row_wise(loss, prior, data[0]))
+    stats = (forms.summarise(stats) if forms.summarise else stats).to(device)
+    blocks = Blocks(forms.risk or in_free_coordinates(mean_loss(loss), prior), stats, additive)
+    if additive and device == "cpu" and (own or prior.dimension <= MAX_COMPILED):
+        blocks = compiled(blocks, loss, prior, continuous)
+    gaussian = None
+    if forms.gaussian_risk is not None:
+        function = _unpacking(forms.gaussian_risk, prior.dimension)
+        gaussian = Blocks(function, stats, additive, width=stats.shape[2])
+    count, n, _ = data.shape
+    beta, index = torch.full((count,), lam * n, dtype=torch.float64), np.arange(count)
+    notes, row_wise = no_notes(count), loss if own and additive else None
+    return Target(prior, continuous, beta, index, blocks, *notes, gaussian, summarised, row_wise)

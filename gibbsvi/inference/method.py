@@ -1,0 +1,109 @@
+"""What a method is: a kernel that fits a batch of posteriors, and all that others ask about it.
+
+A kernel sees a `Target` and takes all randomness from `rng`. It never looks at the problem: where
+a closed form can replace an estimate, `estimators` chooses, and the kernel is handed the choice.
+Fits, studies and bounds read the fields below and never a name, so a new method changes no other
+file but `catalogue`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gibbsvi.core.estimators import ClosedForms, Shrinkage
+from gibbsvi.core.posteriors import Posteriors, check_draws
+from gibbsvi.core.problem import Problem
+from gibbsvi.core.target import Target
+from gibbsvi.inference.numerics import penalties
+from gibbsvi.inference.numerics.flags import judged
+from gibbsvi.inference.numerics.gaussian_descent import FAMILIES
+from gibbsvi.runs import InputError, check_choice, check_keys, check_number
+
+MAX_ESS_SHARE = 0.75  # even independent draws often show an ESS well below their number
+Options = Mapping[str, Any]
+
+
+class Option(NamedTuple):
+    default: Any
+    check: Callable[[Any, int], Any]  # (value, number of draws) -> the value to use
+
+
+def _check_ess(ess: Any, draws: int) -> Any:
+    if ess is not None:
+        check_number(f"ess, with {draws} draws,", ess, low=20, high=MAX_ESS_SHARE * draws)
+    return ess
+
+
+def renyi_order(name: str, default: float, below: float) -> Option:
+    def check(order: Any, draws: int) -> Any:
+        what = f"the order of {name}"
+        check_number(what, order, low=0, high=below, low_open=True, high_open=True)
+        if order == 1:
+            raise InputError("the Renyi divergence of order 1 is KL: use vi-full or its kin")
+        return order
+
+    return Option(default, check)
+
+
+ESS = Option(None, _check_ess)
+STARTS = Option(4, lambda value, _: check_number("starts", value, low=1, high=256, integer=True))
+FAMILY = Option("full", lambda value, _: check_choice("family", value, FAMILIES))
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The PAC-Bayes bound E_q risk + penalty(q, prior) / beta, whose penalty is at least KL."""
+
+    family: str | None = None  # of the Gaussians that q ranges over; None for all distributions
+    penalty: Callable[..., Any] = penalties.kl
+    arguments: Options = field(default_factory=dict)  # the penalty's own, such as its order
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    description: str
+    kernel: Callable[..., Posteriors]  # (target, rng, *, draws, its options, its estimators)
+    _: KW_ONLY
+    options: Mapping[str, Option] = field(default_factory=dict)  # beside `draws`
+    needs: tuple[Need, ...] = ()
+    estimators: Callable[[ClosedForms], Options] = lambda forms: {}
+    minimises: Callable[[Options], Bound | None] = lambda options: None
+    revision: int = 1  # raise it with a correction: studies then recompute what they had stored
+    variational: bool = False  # whether it fits a Gaussian in the posterior's place
+    has_free_energy: bool = False  # whether it gives log Z, or a variational fit's energy
+    takes_closed_form: bool = False  # whether a posterior in closed form replaces the kernel
+    shrinkage: Shrinkage | None = None
+    cost: float = 1.0  # its rough running time, in VI fits
+    batch: int = 100  # the most data sets that one task fits
+    chosen: Options = field(default_factory=dict)  # the options' values, which `choose` sets
+
+    def choose(self, given: Options, draws: int) -> Method:
+        """This method with all of its options checked, and defaults where none is given."""
+        values = check_keys(f"the options of method {self.name}", given, ["draws", *self.options])
+        chosen = {"draws": check_draws(values.get("draws", draws))}
+        for name, (default, check) in self.options.items():
+            chosen[name] = check(values.get(name, default), chosen["draws"])
+        return replace(self, chosen=chosen)
+
+    def check(self, problem: Problem, continuous: bool) -> None:
+        for need in self.needs:
+            need(self, problem, continuous)
+
+    def is_closed(self, forms: ClosedForms) -> bool:
+        return self.takes_closed_form and forms.posterior is not None
+
+    def fit(self, target: Target, forms: ClosedForms, seed: int) -> Posteriors:
+        """Fit every posterior of a batch, and flag those that cannot be trusted."""
+        closed = forms.posterior if self.takes_closed_form else None
+        kernel = closed or partial(self.kernel, **self.estimators(forms))
+        return judged(target, kernel(target, np.random.default_rng(seed), **self.chosen))
+
+
+Need = Callable[[Method, Problem, bool], None]
+"""Given whether its loss is continuous, refuses a problem by an InputError that names a remedy."""
