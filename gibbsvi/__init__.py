@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from gibbsvi.problems.catalogue import builtin
     from gibbsvi.problems.table import table_problem
     from gibbsvi.runs import Execution, InputError
-    from gibbsvi.study.report import Study, load_study
+    from gibbsvi.study.report import load_study
     from gibbsvi.study.run import rate_study, run_study
+    from gibbsvi.study.summary import Study
 
 __version__ = "0.1.0"
 
@@ -43,7 +44,7 @@ _HOMES = {
     "Fit": "fitting.fit",
     "InputError": "runs",
     "Problem": "core.problem",
-    "Study": "study.report",
+    "Study": "study.summary",
     "builtin": "problems.catalogue",
     "fit": "fitting.fit",
     "fit_table": "fitting.table",

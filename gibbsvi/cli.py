@@ -10,7 +10,7 @@ from gibbsvi import __version__
 from gibbsvi.runs import Execution, check_writable, run_cli, say
 
 if TYPE_CHECKING:
-    from gibbsvi.study.report import Study
+    from gibbsvi.study.summary import Study
 
 app = App(
     name="gibbsvi",
@@ -47,9 +47,9 @@ def study(
     out
         The result folder.
     """
-    from gibbsvi.study.run import read_settings, run_parts
+    from gibbsvi.study.run import read_cases, run_parts
 
-    return _show(run_parts(*read_settings(source), out, execution))
+    return _show(run_parts(*read_cases(source), out, execution))
 
 
 @app.command
@@ -77,33 +77,30 @@ def status(folder: Path, /) -> int:
 @app.command(name="list")
 def list_all() -> None:
     """Describe the built-in problems, the methods, the metrics and the presets."""
+    from gibbsvi.evaluation.catalogue import METRICS
     from gibbsvi.inference.catalogue import METHODS
     from gibbsvi.problems.catalogue import PROBLEMS, default_options, describe
-    from gibbsvi.study.metric_names import METRICS
-    from gibbsvi.study.presets import presets
+    from gibbsvi.study.files import presets
 
-    sections: dict[str, dict[str, tuple[str, dict[str, object]]]] = {
-        "Problems": {name: (describe(name), default_options(name)) for name in PROBLEMS},
-        "Methods": {
-            name: (method.description, {key: o.default for key, o in method.options.items()})
-            for name, method in METHODS.items()
-        },
-        "Metrics": {name: (text, {}) for name, text in METRICS.items()},
-        "Presets": {name: (text, {}) for name, text in presets().items()},
-    }
-    for title, entries in sections.items():
-        print(title)
-        for name, (text, options) in entries.items():
-            print(f"  {name:22} {text}")
-            if options:
-                print(
-                    f"  {'':22}   "
-                    + ", ".join(
-                        key if value is None else f"{key} = {value}"
-                        for key, value in options.items()
-                    )
-                )
-        print()
+    def entry(name: str, text: str, options: dict[str, object] | None = None) -> None:
+        print(f"  {name:22} {text}")
+        if options:
+            shown = (key if value is None else f"{key} = {value}" for key, value in options.items())
+            print(f"  {'':22}   {', '.join(shown)}")
+
+    print("Problems")
+    for name in PROBLEMS:
+        entry(name, describe(name), default_options(name))
+    print("\nMethods")
+    for name, method in METHODS.items():
+        entry(name, method.description, {key: o.default for key, o in method.options.items()})
+    print("\nMetrics")
+    for name, metric in METRICS.items():
+        entry(name, metric.description)
+    print("\nPresets")
+    for name, text in presets().items():
+        entry(name, text)
+    print()
 
 
 @app.command

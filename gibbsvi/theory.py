@@ -20,7 +20,7 @@ from gibbsvi.fitting.fit import DRAWS, check_lam, check_seed
 from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.inference.numerics import penalties
 from gibbsvi.inference.smc import run_smc
-from gibbsvi.runs import InputError, check_number
+from gibbsvi.runs import InputError, check_choice, check_number
 from gibbsvi.study.slopes import slope_weights
 
 __all__ = ["PriorMass", "extended_prior_mass", "oracle_bound", "prior_mass"]
@@ -39,22 +39,20 @@ def oracle_bound(
 
     It bounds the method's expected excess risk. q ranges over what the method searches.
     """
-    excess, chosen = _excess(problem), METHODS.find(method).choose(options, DRAWS)
+    excess, method = _excess(problem), check_choice("method", method, METHODS)
     n = check_number("n", n, low=1, integer=True)
-    value, bound = check_lam(lam, n), chosen.minimises(chosen.chosen)
+    value, chosen = check_lam(lam, n), METHODS[method].choose(options, DRAWS)
     if problem.loss_range is None:
         raise InputError(
             "Catoni's bound needs a bounded loss: give the Problem a loss_range. "
             "For a likelihood, rate_study bounds the metric `renyi` instead."
         )
-    if bound is None:
-        raise InputError(
-            f"{chosen.name} minimises no PAC-Bayes bound here: use vi-full or gvi-chi2"
-        )
+    if chosen.bound is None:
+        raise InputError(f"{method} minimises no PAC-Bayes bound here: use vi-full or gvi-chi2")
     if chosen.variational:
         chosen.check(problem, continuous=True)
     smooth = bool(problem.continuous)
-    complexity = oracle_value(problem.free_prior, excess, value * n, bound, smooth)
+    complexity = oracle_value(problem.free_prior, excess, value * n, chosen.bound, smooth)
     return complexity + value * problem.loss_range**2 / 8
 
 

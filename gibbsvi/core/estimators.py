@@ -6,7 +6,7 @@ choice is made here, once for each batch of data sets, and a `Target` carries it
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,10 +20,17 @@ from gibbsvi.core.target import Sampler, Target, in_free_coordinates, no_notes
 
 MAX_COMPILED = 24  # in more dimensions a built-in risk's matrix product beats the compiled loop
 
-Shrinkage = Callable[[int], float]
-"""p -> s, for a method whose variance in p dimensions falls as beta^-s and not as 1 / beta."""
-Exponent = Callable[[Shrinkage | None, str, float], float | None]
-"""(a method's shrinkage, metric, a) -> the exponent expected at lam = n^-a, if there is a claim."""
+
+class Rates(NamedTuple):
+    """Conjectured exponents e, of posterior means that fall as n^-e. None makes no claim."""
+
+    excess: float | None = None
+    distance: float | None = None  # squared, to theta*
+    variance: float | None = None
+
+
+Shrinkage = Callable[[int], float] | None  # p -> s, if a variance falls as beta^-s, not 1 / beta
+Exponent = Callable[[Shrinkage, float], Rates]  # of a method, at lam = n^-a
 
 
 @dataclass(frozen=True)

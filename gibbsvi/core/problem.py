@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -87,19 +87,6 @@ def with_closed_forms(problem: Problem, forms: ClosedForms) -> Problem:
     """Attach closed forms to a problem that has just been built."""
     object.__setattr__(problem, "closed_forms", forms)
     return problem
-
-
-@dataclass(frozen=True)
-class Family:
-    """A problem that changes with n and lam, solved in closed form. It serves in studies only."""
-
-    name: str
-    methods: tuple[str, ...]
-    excess: Callable[[str, int, float, np.random.Generator], float]  # method, n, lam, generator
-    exponent: Callable[[str, str, float], float | None]
-    bound: Callable[[int, float], float] | None = None
-    source: Mapping[str, Any] | None = None
-    random: bool = False  # otherwise `excess` is already the mean over data sets
 
 
 def as_data(data: Any, what: str = "data") -> np.ndarray:

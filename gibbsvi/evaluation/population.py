@@ -98,11 +98,10 @@ class Population:
         risks = target.risk_blocks(u.expand(len(target), -1, -1), target.index)
         return (risks[:, 1:] - risks[:, :1]).unflatten(1, theta.shape[:-1])
 
-    def excess_by_fold(self, theta: Tensor, star: Tensor | None) -> Tensor:
+    def excess_by_fold(self, theta: Tensor, star: Tensor) -> Tensor:
         """Excess risks (folds, ...) of points (..., p)."""
         if self.problem.excess_risk is not None:
             return pointwise(self.problem.excess_risk)(theta)[None]
-        assert star is not None
         return self._relative_risks(self._folds, theta, star)
 
     @cached_property
@@ -113,7 +112,7 @@ class Population:
         u = _lowest_point(cold, warm, np.random.default_rng(0), 400)
         return self.problem.free_prior.to_theta(u)[0]
 
-    def cheap_excess(self, star: Tensor | None) -> Callable[[Tensor], Tensor]:
+    def cheap_excess(self, star: Tensor) -> Callable[[Tensor], Tensor]:
         """The excess risk for a bound, which needs its shape at many points but not its minimiser.
 
         An estimate uses SMALL rows, above their own minimum: above their risk at theta* it would
@@ -121,7 +120,6 @@ class Population:
         """
         if self.problem.excess_risk is not None:
             return pointwise(self.problem.excess_risk)
-        assert star is not None
         lowest = self._small_minimiser
         origin = lowest if self._relative_risks(self._small, lowest[None], star) < 0 else star
         return lambda theta: self._relative_risks(self._small, theta, origin)[0]

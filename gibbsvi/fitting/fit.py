@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from gibbsvi.core.problem import Family, Problem, as_data, simulate
+from gibbsvi.core.problem import Problem, as_data, simulate
 from gibbsvi.core.schedules import parse_schedule
 from gibbsvi.core.target import resolve_device
 from gibbsvi.fitting.certificate import Certificate, Fitted, certify
 from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.inference.numerics.flags import reasons
-from gibbsvi.runs import InputError, check_number, derive_seed, enough_memory
+from gibbsvi.problems.common import SolvedProblem
+from gibbsvi.runs import InputError, check_choice, check_number, derive_seed, enough_memory
 from gibbsvi.tabular.repeats import repeats_notice
 
 DRAWS = 4000
@@ -124,11 +125,12 @@ def fit(
 
     A fit that has not converged is returned as it is, with a warning.
     """
-    if isinstance(problem, Family):
+    if isinstance(problem, SolvedProblem):
         raise InputError(f"{problem.name} changes with n and has no data: use it in rate_study")
     if not isinstance(problem, Problem):
         raise InputError(f"problem must be a gibbsvi.Problem, not {type(problem).__name__}")
-    chosen, rows = METHODS.find(method).choose(options, DRAWS), as_data(data).copy()
+    method = check_choice("method", method, METHODS)
+    chosen, rows = METHODS[method].choose(options, DRAWS), as_data(data).copy()
     value, seed = check_lam(lam, len(rows)), check_seed(seed)
     _check_layout(problem, rows)
     continuous = problem.check_loss(rows)
@@ -144,10 +146,10 @@ def fit(
         covariance = chol @ chol.T
     diagnostics = {name: float(values[0]) for name, values in found.diagnostics.items()}
     if not found.converged[0]:
-        said = " ".join([f"{chosen.name} has not converged: {diagnostics}", *reasons(diagnostics)])
+        said = " ".join([f"{method} has not converged: {diagnostics}", *reasons(diagnostics)])
         warnings.warn(said, stacklevel=2)
     return Fit(
-        method=chosen.name,
+        method=method,
         lam=value,
         draws=draws,
         mean=mean,

@@ -1,11 +1,9 @@
-"""The methods by name. Code outside the package registers its own by `METHODS.add(method)`."""
+"""The methods by name. From outside the package, `METHODS[method.name] = method` adds one."""
 
-from gibbsvi.core.registry import Registry
 from gibbsvi.inference import discrepancy, exact, generalised, mcmc, smc, vi
 from gibbsvi.inference.pymc.method import PYMC
 
-METHODS = Registry(
-    "method",
+_BUILT_IN = (
     exact.EXACT,
     smc.SMC,
     mcmc.MCMC,
@@ -17,3 +15,4 @@ METHODS = Registry(
     discrepancy.INCLUSIVE_KL,
     discrepancy.RENYI,
 )
+METHODS = {method.name: method for method in _BUILT_IN}

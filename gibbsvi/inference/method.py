@@ -78,7 +78,7 @@ class Method:
     variational: bool = False  # whether it fits a Gaussian in the posterior's place
     has_free_energy: bool = False  # whether it gives log Z, or a variational fit's energy
     takes_closed_form: bool = False  # whether a posterior in closed form replaces the kernel
-    shrinkage: Shrinkage | None = None
+    shrinkage: Shrinkage = None
     cost: float = 1.0  # its rough running time, in VI fits
     batch: int = 100  # the most data sets that one task fits
     chosen: Options = field(default_factory=dict)  # the options' values, which `choose` sets
@@ -90,6 +90,10 @@ class Method:
         for name, (default, check) in self.options.items():
             chosen[name] = check(values.get(name, default), chosen["draws"])
         return replace(self, chosen=chosen)
+
+    @property
+    def bound(self) -> Bound | None:
+        return self.minimises(self.chosen)
 
     def check(self, problem: Problem, continuous: bool) -> None:
         for need in self.needs:

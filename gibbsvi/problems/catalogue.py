@@ -8,11 +8,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from gibbsvi.core.problem import Family, Problem, with_closed_forms
+from gibbsvi.core.problem import Problem, with_closed_forms
 from gibbsvi.problems import classifier, decoys, gaussian, growing, robust, threshold
-from gibbsvi.runs import InputError, check_choice, check_keys, check_number
+from gibbsvi.problems.common import SolvedProblem
+from gibbsvi.runs import check_choice, check_keys, check_number
 
-PROBLEMS: dict[str, Callable[..., Problem | Family]] = {
+PROBLEMS: dict[str, Callable[..., Problem | SolvedProblem]] = {
     "threshold": threshold.threshold,
     "welsch": robust.welsch_location,
     "welsch-regression": robust.welsch_regression,
@@ -64,10 +65,8 @@ def builtin(name: str, /, **options: Any) -> Any:
     for option, value in values.items():
         if not (option == "M" and value == math.inf):
             values[option] = check_number(option, value, **LIMITS[option])
-    if name == "threshold" and values["h"] > 1:
-        raise InputError(f"h is a difference of probabilities, so at most 1, not {values['h']}")
     made = PROBLEMS[name](**values)
     source = {"name": name, **{key: "inf" if v == math.inf else v for key, v in values.items()}}
-    if isinstance(made, Family):
+    if isinstance(made, SolvedProblem):
         return replace(made, name=name, source=source)
     return with_closed_forms(replace(made, name=name), replace(made.closed_forms, source=source))

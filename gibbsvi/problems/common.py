@@ -3,15 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.core.estimators import Exponent, Shrinkage
+from gibbsvi.core.estimators import Exponent, Rates, Shrinkage
 
-RISK_METRICS = ("excess_risk", "squared_distance", "kl", "hellinger")
+
+@dataclass(frozen=True)
+class SolvedProblem:
+    """A problem that changes with n and lam, given by its excess risk under methods of its own.
+
+    It has no loss or prior to fit, so it serves in studies only.
+    """
+
+    name: str
+    methods: tuple[str, ...]
+    excess: Callable[[str, int, float, np.random.Generator], float]  # method, n, lam, generator
+    exponent: Callable[[str, float], float | None]  # of a method's excess risk, at lam = n^-a
+    bound: Callable[[int, float], float] | None = None
+    source: Mapping[str, Any] | None = None
+    random: bool = False  # otherwise `excess` is already the mean over data sets
 
 
 def normal_prior(p: int, sd: float) -> torch.distributions.Distribution:
@@ -41,17 +57,13 @@ def regression_data(
 def regular_exponent(p: int) -> Exponent:
     """Exponents for a risk that is quadratic at its minimum.
 
-    The excess risk is the posterior's variance plus a sampling error of order 1/n.
+    The excess risk is the posterior's variance plus a sampling error of order 1/n. The variance
+    falls as 1/beta, unless the method states another shrinkage.
     """
 
-    def exponent(shrinkage: Shrinkage | None, metric: str, a: float) -> float | None:
-        power = shrinkage(p) if shrinkage else 1.0
-        variance = power * max(1 - a, 0)
-        if metric == "variance":
-            return variance
-        if metric == "renyi":  # of order lam, which is about lam times the excess risk
-            return a + min(variance, 1) if a >= 0 else None
-        return min(variance, 1) if metric in RISK_METRICS else None
+    def exponent(shrinkage: Shrinkage, a: float) -> Rates:
+        variance = (shrinkage(p) if shrinkage else 1.0) * max(1 - a, 0)
+        return Rates(min(variance, 1), min(variance, 1), variance)
 
     return exponent
 
@@ -59,10 +71,8 @@ def regular_exponent(p: int) -> Exponent:
 def margin_exponent(kappa: float) -> Exponent:
     """Exponents for a 0-1 risk that grows as distance^kappa (Tsybakov's margin condition)."""
 
-    def exponent(shrinkage: Shrinkage | None, metric: str, a: float) -> float | None:
-        if shrinkage:
-            return None
+    def exponent(shrinkage: Shrinkage, a: float) -> Rates:
         excess = max(0, min(1 - a, kappa / (2 * kappa - 1)))
-        return {"excess_risk": excess, "squared_distance": 2 * excess / kappa}.get(metric)
+        return Rates() if shrinkage else Rates(excess, 2 * excess / kappa)
 
     return exponent

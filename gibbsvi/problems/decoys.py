@@ -15,7 +15,7 @@ from functools import lru_cache
 import numpy as np
 from scipy import optimize, special, stats
 
-from gibbsvi.core.problem import Family
+from gibbsvi.problems.common import SolvedProblem
 
 PILOT_REPLICATES = 200
 
@@ -73,7 +73,7 @@ def _worst_case(decoys: float, n: int, lam: float) -> tuple[float, float]:
     return _supremum(pilot, 2e-3)
 
 
-def decoys(M: float = math.inf) -> Family:
+def decoys(M: float = math.inf) -> SolvedProblem:
     """M decoys against one good hypothesis, at the worst gap: the bound's U-shape in lam."""
 
     def excess(method: str, n: int, lam: float, rng: np.random.Generator) -> float:
@@ -82,7 +82,7 @@ def decoys(M: float = math.inf) -> Family:
             return mean
         return float(_simulated_excess(int(M), n, lam, gap, rng, 1)[0])
 
-    def exponent(method: str, metric: str, a: float) -> float | None:
+    def exponent(method: str, a: float) -> float | None:
         if a < 0.5 and 1 < M < math.inf:
             return None  # a while n lam^2 < log M, and 1/2 beyond
         return max(0, min(1 - a, a if math.isinf(M) else 0.5))
@@ -90,9 +90,9 @@ def decoys(M: float = math.inf) -> Family:
     def bound(n: int, lam: float) -> float:
         return lam / 8 + math.log(2) / (lam * n)
 
-    return Family("decoys", ("exact",), excess, exponent, bound, random=1 < M < math.inf)
+    return SolvedProblem("decoys", ("exact",), excess, exponent, bound, random=1 < M < math.inf)
 
 
-def two_hypotheses() -> Family:
+def two_hypotheses() -> SolvedProblem:
     """Two hypotheses at the worst gap: the minimax rate n^-1/2."""
     return decoys(1)

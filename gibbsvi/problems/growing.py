@@ -10,10 +10,10 @@ import math
 import numpy as np
 from scipy import special
 
-from gibbsvi.core.problem import Family
+from gibbsvi.problems.common import SolvedProblem
 
 
-def sequence_model(smoothness: float = 2.0) -> Family:
+def sequence_model(smoothness: float = 2.0) -> SolvedProblem:
     """Gaussian sequence model with prior variances j^-2, where truncated VI beats the posterior.
 
     The truth is theta*_j = j^-(smoothness + 1/2), seen in unit noise, and the excess risk is
@@ -35,15 +35,15 @@ def sequence_model(smoothness: float = 2.0) -> Family:
             error += math.atan(math.sqrt(beta) / (kept + 0.5)) / math.sqrt(beta)
         return float(error) / 2
 
-    def exponent(method: str, metric: str, a: float) -> float | None:
+    def exponent(method: str, a: float) -> float | None:
         if a != 0 or smoothness < 0.5:
             return None
         return 0.5 if method == "exact" else 2 * smoothness / decay
 
-    return Family("sequence", ("exact", "vi-truncated"), excess, exponent)
+    return SolvedProblem("sequence", ("exact", "vi-truncated"), excess, exponent)
 
 
-def rank_one(b: float = 0.5, signal: float = 1.0) -> Family:
+def rank_one(b: float = 0.5, signal: float = 1.0) -> SolvedProblem:
     """The loss (u.theta - x)^2 / 2 in p = n^b dimensions, where mean-field VI loses the rate.
 
     Here u = 1/sqrt(p) in every coordinate, x ~ N(signal, 1) and the prior is N(0, I). Every
@@ -57,7 +57,7 @@ def rank_one(b: float = 0.5, signal: float = 1.0) -> Family:
         variance = 1 / (1 + beta / p) if method in mean_field else 1 / (1 + beta)
         return ((signal**2 + beta**2 / n) / (1 + beta) ** 2 + variance) / 2
 
-    def exponent(method: str, metric: str, a: float) -> float:
+    def exponent(method: str, a: float) -> float:
         return max(0, min(1, 1 - a - b * (method in mean_field)))
 
-    return Family("rank-one", ("exact", "vi-full", *mean_field), excess, exponent)
+    return SolvedProblem("rank-one", ("exact", "vi-full", *mean_field), excess, exponent)

@@ -16,6 +16,7 @@ from gibbsvi.core.posteriors import CHAINS, Posteriors, choose, stratified
 from gibbsvi.core.problem import Problem, with_closed_forms
 from gibbsvi.core.target import Target
 from gibbsvi.problems.common import margin_exponent
+from gibbsvi.runs import InputError
 
 FAR = 40.0  # stands for infinity in free coordinates
 
@@ -57,6 +58,8 @@ def _gaussian_risk(mean: Tensor, chol: Tensor, steps: Tensor) -> Tensor:
 
 def threshold(kappa: float = 1.0, h: float = 0.6) -> Problem:
     """0-1 loss of a threshold, uniform prior, 2 P(y=1|x) - 1 = h sign(x) |x|^(kappa-1)."""
+    if h > 1:
+        raise InputError(f"h is a difference of probabilities, so at most 1, not {h}")
     top = h / (2 * kappa)
 
     def simulate(rng: np.random.Generator, n: int) -> np.ndarray:

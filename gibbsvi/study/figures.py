@@ -14,8 +14,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from gibbsvi.evaluation.metric import Heading
 from gibbsvi.report import COLOURS, MARKERS, paper_style, plain_text, save_figure
-from gibbsvi.study.metric_names import METRICS
+from gibbsvi.study.summary import Study
 
 MAX_COLUMNS = 3
 MAX_LEGEND = 16
@@ -24,22 +25,15 @@ MAX_LEGEND = 16
 @dataclass(frozen=True)
 class Panel:
     title: str
-    metric: str
+    metric: Heading
     summary: pd.DataFrame
     rates: pd.DataFrame
 
 
-def panels_of(
-    summary: pd.DataFrame, rates: pd.DataFrame, metric: str, prefix: str = ""
-) -> list[Panel]:
-    rows = summary[summary["metric"] == metric]
+def panels_of(study: Study, metric: str, prefix: str = "") -> list[Panel]:
+    rows, rates = (table[table["metric"] == metric] for table in (study.summary, study.rates))
     return [
-        Panel(
-            prefix + str(method),
-            metric,
-            group,
-            rates[(rates["metric"] == metric) & (rates["method"] == method)],
-        )
+        Panel(f"{prefix}{method}", study.headings[metric], group, rates[rates["method"] == method])
         for method, group in rows.groupby("method", sort=False)
     ]
 
@@ -54,7 +48,6 @@ def _label(lam: str, rate: pd.DataFrame) -> str:
 
 
 def _draw(axes: Axes, panel: Panel) -> None:
-    is_share = panel.metric in ("coverage", "mass_outside")
     handles: list[Line2D] = []
     for index, (lam, rows) in enumerate(panel.summary.groupby("lam", sort=False)):
         colour, marker = COLOURS[index % len(COLOURS)], MARKERS[(index + index // 8) % len(MARKERS)]
@@ -73,19 +66,22 @@ def _draw(axes: Axes, panel: Panel) -> None:
         ring = Line2D([], [], ls="", marker="o", mfc="none", mec="black", ms=9, mew=0.7)
         ring.set_label("includes failed fits")
         handles.append(ring)
-    if panel.metric == "coverage":
-        handles.append(axes.axhline(0.95, color="0.3", ls=":", lw=1, label="nominal"))
+    if panel.metric.nominal is not None:
+        handles.append(
+            axes.axhline(panel.metric.nominal, color="0.3", ls=":", lw=1, label="nominal")
+        )
 
     sizes = sorted(set(panel.summary["n"]))
     axes.set_xscale("log")
     ticks = sizes[:: math.ceil(len(sizes) / 5)]
     axes.set_xticks(ticks, [f"{n:,}" if n < 10**6 else f"{n:.2g}".replace("+0", "") for n in ticks])
     axes.xaxis.set_minor_locator(ticker.NullLocator())
-    if is_share:
+    if panel.metric.is_share:
         axes.set_ylim(-0.03, 1.03)
     elif (panel.summary["mean"] > 0).any():
         axes.set_yscale("log")
-    axes.set(title=plain_text(panel.title), xlabel="sample size $n$", ylabel=METRICS[panel.metric])
+    title, label = plain_text(panel.title), plain_text(panel.metric.description)
+    axes.set(title=title, xlabel="sample size $n$", ylabel=label)
     axes.grid(True)
     axes.legend(handles=handles, loc="upper center", bbox_to_anchor=(0.5, -0.2), borderaxespad=0)
 

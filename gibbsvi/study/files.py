@@ -8,20 +8,28 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gibbsvi.core.problem import Family, Problem
 from gibbsvi.problems.catalogue import PROBLEMS, builtin
 from gibbsvi.problems.table import table_problem
 from gibbsvi.runs import InputError, check_choice, check_keys, load_object, read_toml
-from gibbsvi.study.presets import FOLDER, presets
+from gibbsvi.study.settings import Folder, Settings
 
+PRESETS = Path(__file__).parent.parent / "presets"
 TABLE_ENDINGS = (".csv", ".tsv", ".txt", ".data", ".gz")
 
 
-def _locate(source: str | os.PathLike[str]) -> Path:
+def presets() -> dict[str, str]:
+    """Each preset's description, which is the first line of its file."""
+    return {
+        path.stem: path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ")
+        for path in sorted(PRESETS.glob("*.toml"))
+    }
+
+
+def _locate(source: Folder) -> Path:
     text = os.fspath(source)
     if text.lower().endswith(".toml") or os.sep in text or Path(text).is_file():
         return Path(text).expanduser()
-    return FOLDER / f"{check_choice('preset', text, presets())}.toml"
+    return PRESETS / f"{check_choice('preset', text, presets())}.toml"
 
 
 def _own_problem(reference: str, options: dict[str, Any], base: Path) -> Any:
@@ -39,7 +47,7 @@ def _own_problem(reference: str, options: dict[str, Any], base: Path) -> Any:
         raise InputError(f"calling {reference} failed: {type(error).__name__}: {error}") from error
 
 
-def _problem(name: Any, options: Any, base: Path) -> Problem | Family:
+def _problem(name: Any, options: Any, base: Path) -> Any:
     if not isinstance(options, dict):
         raise InputError("options must be a table, headed [options]")
     if isinstance(name, str) and (".py:" in name.lower() or name.lower().endswith(".py")):
@@ -62,12 +70,11 @@ def _part_name(name: Any, taken: Any) -> str:
     return name
 
 
-def read_study(
-    source: str | os.PathLike[str], optional: list[str]
-) -> tuple[str, dict[str, dict[str, Any]]]:
+def read_study(source: Folder) -> tuple[str, dict[str, dict[str, Any]]]:
     """The study's name, and the arguments of each part. A file without parts has one, named ""."""
     path = _locate(source)
-    keys = ["problem", "n", "options", *optional]
+    optional = inspect.signature(Settings).parameters.keys() - {"n", "out", "execution"}
+    keys = ["problem", "n", "options", *sorted(optional)]
     common = check_keys(path.name, read_toml(path), [*keys, "part"])
     listed = common.pop("part", None)
     if listed is not None and not (isinstance(listed, list) and listed):

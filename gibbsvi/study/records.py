@@ -50,6 +50,12 @@ def fit_specs(cell: Mapping[str, Any], replicates: int) -> Iterator[Spec]:
         start = end
 
 
+def planned_specs(plan: Mapping[str, Any]) -> list[Spec]:
+    """The specs as a plan holds them: one for each cell's fits, whatever their number."""
+    specs = [cell[task] for task in ("fit", "bound") for cell in plan["cells"]]
+    return [spec for spec in [*specs, plan["minimiser"]] if spec]
+
+
 def all_specs(plan: Mapping[str, Any]) -> list[Spec]:
     """Every record that a plan asks for, once each."""
     specs = [plan["minimiser"]]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +12,13 @@ import pandas as pd
 
 from gibbsvi.report import Page, print_table, write_table
 from gibbsvi.runs import Store
-from gibbsvi.study.metric_names import METRICS
 from gibbsvi.study.records import open_store, parts_of
 from gibbsvi.study.revisions import recomputed_notice
 from gibbsvi.study.summary import (
     DIAGNOSTIC_COLUMNS,
     RATE_COLUMNS,
     SUMMARY_COLUMNS,
-    Tables,
+    Study,
     summarise,
 )
 
@@ -31,31 +29,6 @@ READING = (
     "A bound is “tight in rate” if it has the mean's exponent, within the same margin, and “tight” "
     "if it is also at most 4 times the mean. One that “falls too fast” will cross the mean."
 )
-
-
-@dataclass(frozen=True, eq=False)
-class Study:
-    """The results of a rate study.
-
-    Attributes:
-        summary: the mean of each metric in each cell, as in summary.csv.
-        rates: exponents and verdicts, as in rates.csv.
-        diagnostics: convergence in each cell, as in diagnostics.csv.
-        warnings: whatever casts doubt on the numbers.
-        failed: how many fits or bounds failed outright. Unconverged fits are not among them.
-        seconds: the running time of its stored tasks, summed.
-        folder: where the study is stored, if it is.
-
-    In a study of several parts, each table begins with a column `part`.
-    """
-
-    summary: pd.DataFrame = field(repr=False)
-    rates: pd.DataFrame = field(repr=False)
-    diagnostics: pd.DataFrame = field(repr=False)
-    warnings: tuple[str, ...]
-    failed: int
-    seconds: float
-    folder: Path | None
 
 
 def readable_rates(rates: pd.DataFrame) -> pd.DataFrame:
@@ -84,7 +57,8 @@ def print_study(study: Study) -> None:
     keys = [name for name in ("part", "metric") if name in lead]
     if "part" not in lead:
         columns = ["method", "lam", "n", "mean", "se", "bound", "replicates", "failed"]
-        print_table(lead[columns], "Mean " + ", ".join(METRICS[m] for m in lead["metric"].unique()))
+        titles = (study.headings[name].description for name in lead["metric"].unique())
+        print_table(lead[columns], "Mean " + ", ".join(titles))
     rates = readable_rates(study.rates.merge(lead[keys].drop_duplicates(), on=keys))
     print_table(rates if "part" in lead else rates.drop(columns="metric"), "Exponents and verdicts")
 
@@ -96,12 +70,12 @@ def _flatten(values: Mapping[str, Any]) -> str:
     )
 
 
-def _add_study(page: Page, store: Store, tables: Tables, prefix: str) -> None:
+def _add_study(page: Page, store: Store, tables: Study, prefix: str) -> None:
     """Write one study's files, and add its sections to a page."""
     from gibbsvi.study.figures import draw_rates, panels_of
 
     plan = store.plan
-    _write_tables(tables.summary, tables.rates, tables.diagnostics, store.folder)
+    _write_tables(tables, store.folder)
     page.heading(f"{prefix}Rates")
     for warning in tables.warnings:
         page.notice(warning)
@@ -110,8 +84,9 @@ def _add_study(page: Page, store: Store, tables: Tables, prefix: str) -> None:
     page.text(" ".join([f"{plan['replicates']:,} data sets for each n.", *plan["notices"]]))
     for index, metric in enumerate(plan["plotted"]):
         stem = store.folder / (f"rates-{metric}" if index else "rates")
-        png = draw_rates(panels_of(tables.summary, tables.rates, metric), stem, shared=True)
-        page.figure(png, f"Mean {METRICS[metric]} over data sets, with 95% intervals.")
+        png = draw_rates(panels_of(tables, metric), stem, shared=True)
+        title = tables.headings[metric].description
+        page.figure(png, f"Mean {title} over data sets, with 95% intervals.")
     page.table(readable_rates(tables.rates)).text(READING.format(margin=plan["margin"]))
     if plan["log_power"]:
         page.text(
@@ -130,15 +105,13 @@ def _add_study(page: Page, store: Store, tables: Tables, prefix: str) -> None:
     page.text(f"The tasks took {tables.seconds:,.0f} s in all.")
 
 
-def _write_tables(
-    summary: pd.DataFrame, rates: pd.DataFrame, checks: pd.DataFrame, folder: Path
-) -> None:
-    for name, table in (("summary", summary), ("rates", rates), ("diagnostics", checks)):
-        write_table(table, folder / name, formats=("csv",))
-    write_table(readable_rates(rates), folder / "rates", formats=("md", "tex"))
+def _write_tables(study: Study, folder: Path) -> None:
+    for name in ("summary", "rates", "diagnostics"):
+        write_table(getattr(study, name), folder / name, formats=("csv",))
+    write_table(readable_rates(study.rates), folder / "rates", formats=("md", "tex"))
 
 
-def _joined(parts: Mapping[str, Tables], name: str, columns: list[str]) -> pd.DataFrame:
+def _joined(parts: Mapping[str, Study], name: str, columns: list[str]) -> pd.DataFrame:
     if "" in parts:
         return getattr(parts[""], name)
     frames = [getattr(tables, name).assign(part=part) for part, tables in parts.items()]
@@ -160,9 +133,11 @@ def collect(store: Store, write: bool) -> Study:
         _joined(parts, "rates", RATE_COLUMNS),
         _joined(parts, "diagnostics", DIAGNOSTIC_COLUMNS),
         (*waiting, *doubts),
-        sum(tables.errors for tables in parts.values()),
+        sum(tables.failed for tables in parts.values()),
         sum(tables.seconds for tables in parts.values()),
         store.folder,
+        {name: heading for tables in parts.values() for name, heading in tables.headings.items()},
+        [environment for tables in parts.values() for environment in tables.environments],
     )
     if write:
         page = Page(f"Rate study: {store.plan['name']}")
@@ -171,23 +146,19 @@ def collect(store: Store, write: bool) -> Study:
         for name, part in begun.items():
             _add_study(page, part, parts[name], f"{name}: " if name else "")
         if "" not in parts:
-            _write_overview(study, begun, parts, store.folder)
+            _write_overview(study, parts, store.folder)
         page.write(store.folder / "report.html")
     return study
 
 
-def _write_overview(
-    study: Study, stores: Mapping[str, Store], parts: Mapping[str, Tables], folder: Path
-) -> None:
+def _write_overview(study: Study, parts: Mapping[str, Study], folder: Path) -> None:
     from gibbsvi.study.figures import draw_rates, panels_of
 
-    _write_tables(study.summary, study.rates, study.diagnostics, folder)
+    _write_tables(study, folder)
     panels = [
         panel
-        for name, tables in parts.items()
-        for panel in panels_of(
-            tables.summary, tables.rates, stores[name].plan["metrics"][0], f"{name}, "
-        )
+        for name, part in parts.items()
+        for panel in panels_of(part, next(iter(part.headings)), f"{name}, ")
     ]
     draw_rates(panels, folder / "rates", shared=False)
 

@@ -4,45 +4,52 @@ A record's spec names the revision of the code behind it, so a correction gives 
 computed again, and the old record stays. Revision 1 is left unsaid.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Mapping
-from typing import Any
 
-from gibbsvi.core.problem import Family, Problem
+from gibbsvi.core.estimators import ClosedForms
+from gibbsvi.core.problem import Problem
+from gibbsvi.evaluation.catalogue import METRICS
 from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.problems.catalogue import PROBLEMS, builtin
 from gibbsvi.runs import Store
+from gibbsvi.study.records import Spec, planned_specs
 
 BOUND_REVISION = 2
 MINIMISER_REVISION = 2
 _NAMES = {"bound": "the oracle bound", "minimiser": "the search for θ*"}
 
 
-def revision(spec: Mapping[str, Any], problem: Problem | Family | None) -> int:
-    """The revision of today's code for a task. None stands for a problem that is not built in."""
-    if spec["task"] == "minimiser":
-        return MINIMISER_REVISION
-    if isinstance(problem, Family) or spec["method"] not in METHODS:
-        return 1
-    method = METHODS[spec["method"]]
-    if problem and method.is_closed(problem.closed_forms):
-        return 1
-    return method.revision if spec["task"] == "fit" else BOUND_REVISION
+def _revisions(spec: Spec, forms: ClosedForms) -> dict[str, int]:
+    """Of today's code for a task, by their keys in a spec. What is not registered has none."""
+    found = {"revision": MINIMISER_REVISION} if spec["task"] == "minimiser" else {}
+    method = METHODS.get(spec.get("method", ""))
+    if method and not method.is_closed(forms):  # closed forms have needed no correction
+        found["revision"] = method.revision if spec["task"] == "fit" else BOUND_REVISION
+    metrics = [METRICS[name] for name in spec.get("metrics", ()) if name in METRICS]
+    return found | {f"revision of {metric.name}": metric.revision for metric in metrics}
+
+
+def with_revisions(spec: Spec, problem: Problem) -> Spec:
+    found = _revisions(spec, problem.closed_forms)
+    if problem.theta_star is None and spec["task"] != "minimiser":
+        found["minimiser_revision"] = MINIMISER_REVISION
+    return spec | {key: number for key, number in found.items() if number > 1}
 
 
 def corrected_since(store: Store) -> list[str]:
-    """The methods and other tasks that this study's plan asks for in an earlier revision."""
-    source, plan = dict(store.identity["problem"]), store.plan
-    name = source.pop("name", None)
-    options = {key: math.inf if value == "inf" else value for key, value in source.items()}
-    problem = builtin(name, **options) if name in PROBLEMS else None
-    specs = [cell[task] for task in ("fit", "bound") for cell in plan["cells"]]
+    """The methods, metrics and other tasks that a study's plan asks for in an earlier revision."""
+    source = dict(store.identity["problem"])
+    name, forms = source.pop("name", None), ClosedForms()
+    if name in PROBLEMS:
+        problem = builtin(name, **{k: math.inf if v == "inf" else v for k, v in source.items()})
+        if not isinstance(problem, Problem):  # it is solved, by none of our methods
+            return []
+        forms = problem.closed_forms
     names = [
-        _NAMES.get(spec["task"]) or spec["method"]
-        for spec in filter(None, [*specs, plan["minimiser"]])
-        if spec.get("revision", 1) < revision(spec, problem)
+        key.partition(" of ")[2] or _NAMES.get(spec["task"]) or spec["method"]
+        for spec in planned_specs(store.plan)
+        for key, number in _revisions(spec, forms).items()
+        if spec.get(key, 1) < number
     ]
     return list(dict.fromkeys(names))
 

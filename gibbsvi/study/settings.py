@@ -1,46 +1,92 @@
-"""A study's settings, checked before any work starts."""
+"""A study's settings: each is declared here once, for `rate_study` and for study files alike."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from gibbsvi.core.losses.checks import OWN_COLUMN, check_pointwise, is_row_wise
-from gibbsvi.core.problem import Family, Problem, simulate
 from gibbsvi.core.schedules import Schedule, parse_schedule
+from gibbsvi.evaluation.catalogue import METRICS
 from gibbsvi.fitting.fit import check_lam, check_seed
-from gibbsvi.fitting.loss_range import check_range_under_prior
-from gibbsvi.inference.catalogue import METHODS
-from gibbsvi.inference.method import Method
-from gibbsvi.runs import InputError, check_choice, check_keys, check_number, derive_seed
-from gibbsvi.study.metric_names import METRICS, NEED_LIKELIHOOD, NEED_THETA_STAR
+from gibbsvi.runs import Execution, InputError, check_choice, check_keys, check_number
 
-DRAWS = 800
-MAX_N, MAX_VALUES = 10**9, 10**9  # the second bounds n * k, the size of one data set
-MAX_REPLICATES, MAX_FITS, MAX_CELLS = 10**6, 10**8, 10**5
+MAX_N, MAX_REPLICATES, MAX_FITS, MAX_CELLS = 10**9, 10**6, 10**8, 10**5
+Folder = str | os.PathLike[str]
+OfN = str | float | Callable[[int, float], float]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Settings:
-    problem: Problem | Family
-    continuous: bool
-    columns: int  # of a data set
-    n: list[int]
-    lam: list[Schedule]
-    methods: dict[str, Method]  # with their options chosen
-    replicates: int
-    seed: int
-    shown: list[str]  # metrics in the tables; the first leads
-    plotted: list[str]
-    computed: list[str]
-    conjecture: dict[str, float]  # the user's own, by the text of lam
-    bound: Callable[[int, float], float] | None  # the user's own
-    margin: float
-    log_power: float
-    loss_scale: float  # C, or 1 for an unbounded loss
-    radius: Callable[[int, float], float]  # M * epsilon
-    reference_size: int
+    """The settings are checked before any work starts.
+
+    Args:
+        lam: schedules such as "n^-0.5", or numbers.
+        out: the result folder. Running again resumes or extends it. None keeps no files.
+        metrics: those to report. The first is the one that `conjecture` and `bound` are about.
+        method_options: by method, such as {"smc": {"draws": 2000}}.
+        conjecture: the exponent: a number, one for each lam, or a function of a in lam = n^-a.
+        bound: a claimed bound to test in place of the theory's: a schedule or a function (n, lam).
+        margin: how far an exponent may be from a conjecture that it matches.
+        log_power: fit exponents to mean / log(n)^log_power.
+        epsilon, M: mass_outside is the mass with excess risk above M * epsilon. By default
+            epsilon is lam C^2 + 1 / (lam n).
+        reference_size: rows on which the risk is estimated, where the problem does not give it.
+        execution: workers, cluster and device.
+    """
+
+    n: Sequence[int]
+    lam: Sequence[str | float] | str | float = "n^-0.5"
+    methods: Sequence[str] | str = "smc"
+    replicates: int = 100
+    seed: int = 0
+    out: Folder | None = None
+    _: KW_ONLY
+    metrics: Sequence[str] | None = None
+    method_options: Mapping[str, Mapping[str, Any]] | None = None
+    conjecture: float | Mapping[str, float] | Callable[[float], float] | None = None
+    bound: OfN | None = None
+    margin: float = 0.05
+    log_power: float = 0.0
+    epsilon: OfN | None = None
+    M: float = 2.0
+    reference_size: int = 200_000
+    execution: Execution | None = None
+
+    def __post_init__(self) -> None:
+        self.n = sorted(_listed("n", self.n, lambda n: _count("n", n, 2, MAX_N)))
+        self.schedules: list[Schedule] = _listed("lam", self.lam, parse_schedule)
+        self.lams = [check_lam(schedule, n) for schedule in self.schedules for n in self.n]
+        self.replicates = _count("replicates", self.replicates, 1, MAX_REPLICATES)
+        self.seed = check_seed(self.seed)
+        names = self.metrics
+        if names is not None:
+            self.metrics = _listed("metrics", names, lambda v: check_choice("metric", v, METRICS))
+        self.conjectures = _conjectures(self.conjecture, self.schedules)
+        self.own_bound = None if self.bound is None else _of_n_and_lam("bound", self.bound)
+        self.margin = check_number("margin", self.margin, low=0, high=1, low_open=True)
+        self.log_power = check_number("log_power", self.log_power, low=-10, high=10)
+        self._epsilon = None if self.epsilon is None else _of_n_and_lam("epsilon", self.epsilon)
+        self.M = check_number("M", self.M, low=0, low_open=True)
+        self.reference_size = _count("reference_size", self.reference_size, 1000, 10**8)
+
+    def method_names(self, what: str, offered: Iterable[str]) -> list[str]:
+        """The methods asked for, among those that a problem offers."""
+        names = _listed("methods", self.methods, lambda name: check_choice(what, name, offered))
+        cells = len(self.lams) * len(names)
+        if cells > MAX_CELLS or cells * self.replicates > MAX_FITS:
+            raise InputError(
+                f"{cells:,} cells of {self.replicates:,} fits are past the limits "
+                "of 10^5 cells and 10^8 fits"
+            )
+        return names
+
+    def radius(self, n: int, lam: float, loss_scale: float) -> float:
+        usual = lam * loss_scale**2 + 1 / (lam * n)
+        return self.M * (self._epsilon(n, lam) if self._epsilon else usual)
+
+
+def _count(name: str, value: Any, low: int, high: int) -> int:
+    return check_number(name, value, low=low, high=high, integer=True)
 
 
 def _listed(name: str, values: Any, check: Callable[[Any], Any]) -> list[Any]:
@@ -57,94 +103,6 @@ def _listed(name: str, values: Any, check: Callable[[Any], Any]) -> list[Any]:
     if len(set(labels)) < len(labels):
         raise InputError(f"{name} lists {max(labels, key=labels.count)!r} twice")
     return checked
-
-
-def _examine(problem: Problem, largest: int, seed: int) -> tuple[bool, int]:
-    """Try the problem's functions. Returns whether the loss is continuous, and the data's width."""
-    name = derive_seed("probe", seed)
-    try:
-        data, again = simulate(problem, name, 203), simulate(problem, name, 203)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"simulate(rng, 203) failed: {type(error).__name__}: {error}") from error
-    if (data != again).any():
-        raise InputError("simulate(rng, n) must take all its randomness from rng")
-    if largest * data.shape[1] > MAX_VALUES:
-        raise InputError(
-            f"a data set of {largest:,} x {data.shape[1]} values is past the limit of 10^9"
-        )
-    if problem.excess_risk is not None:
-        check_pointwise("excess_risk(theta)", problem.excess_risk, problem.free_prior)
-        at_star = (
-            0 if problem.theta_star is None else float(problem.excess_risk(problem.theta_star))
-        )
-        if not abs(at_star) <= 1e-6:
-            raise InputError(f"excess_risk(theta_star) must be 0, not {at_star:.4g}")
-    if problem.renyi is not None:
-        check_pointwise("renyi(theta, alpha)", problem.renyi, problem.free_prior, 0.5)
-    continuous = problem.check_loss(data)
-    bounded = problem.loss_range is not None or problem.renyi is not None
-    if (bounded or problem.excess_risk is None) and not is_row_wise(
-        problem.loss, problem.free_prior, data
-    ):
-        raise InputError(
-            "a study's bounds and its estimate of the risk need a loss of each row alone, and "
-            f"this one depends on where the row stands: {OWN_COLUMN}"
-        )
-    check_range_under_prior(problem, data)
-    return continuous, data.shape[1]
-
-
-def _methods(
-    problem: Problem | Family, names: Any, options: Any, continuous: bool
-) -> dict[str, Method]:
-    if isinstance(problem, Family):
-        if options:
-            raise InputError(
-                f"{problem.name} is solved in closed form, so it has no method_options"
-            )
-        what = f"method for {problem.name}:"
-        listed = _listed("methods", names, lambda name: check_choice(what, name, problem.methods))
-        return {name: replace(METHODS["exact"], name=name) for name in listed}
-    listed = _listed("methods", names, lambda name: check_choice("method", name, METHODS))
-    given = check_keys("method_options", options or {}, listed)
-    methods = {name: METHODS[name].choose(given.get(name, {}), DRAWS) for name in listed}
-    for method in methods.values():
-        method.check(problem, continuous)
-    return methods
-
-
-def _metrics(
-    problem: Problem | Family, asked: Any, methods: Iterable[str], lams: list[float]
-) -> tuple[list[str], list[str]]:
-    """The metrics to show, and those to compute: all that cost nothing more, so none is redone."""
-    free = usual = ["excess_risk"]
-    if isinstance(problem, Problem):
-        likelihood = NEED_LIKELIHOOD if problem.renyi else ()
-        free = [*usual, *NEED_THETA_STAR, *likelihood, "variance"]
-        # A theta* that was searched for may be one of many, and distances to it then mean nothing.
-        distances = () if problem.theta_star is None else ("squared_distance", "coverage")
-        usual = [*usual, *distances, *likelihood]
-    if asked is None:
-        return usual, sorted(free)
-
-    shown = _listed("metrics", asked, lambda name: check_choice("metric", name, METRICS))
-    for name in shown:
-        if isinstance(problem, Family):
-            if name not in free:
-                raise InputError(f"{problem.name} has only the metric excess_risk, not {name}")
-        elif name in NEED_LIKELIHOOD and problem.renyi is None:
-            raise InputError(
-                f"{name} needs a likelihood: give the Problem `renyi`, or use excess_risk"
-            )
-        elif name == "renyi" and min(lams) >= 1:
-            raise InputError("renyi has order lam, so it needs lam < 1: use hellinger")
-        elif name == "kl_to_posterior" and not any(METHODS[m].variational for m in methods):
-            raise InputError("kl_to_posterior measures a variational fit: add one, such as vi-full")
-        elif name == "objective" and not any(METHODS[m].has_free_energy for m in methods):
-            raise InputError("objective needs log Z or a variational fit: use smc or vi-full")
-    return shown, sorted({*free, *shown})
 
 
 def _conjectures(conjecture: Any, lam: list[Schedule]) -> dict[str, float]:
@@ -171,58 +129,3 @@ def _of_n_and_lam(name: str, value: Any) -> Callable[[int, float], float]:
     if not callable(value):
         raise InputError(f"{name} must be a schedule such as '2/n', or a function of (n, lam)")
     return lambda n, lam: check_number(f"{name} at n = {n}", value(n, lam), low=0, low_open=True)
-
-
-def check_settings(problem: Any, given: Mapping[str, Any]) -> Settings:
-    """`given` holds the arguments of `rate_study` by name."""
-    if not isinstance(problem, Problem | Family):
-        raise InputError(f"problem must be a gibbsvi.Problem, not {type(problem).__name__}")
-    n = sorted(
-        _listed("n", given["n"], lambda v: check_number("n", v, low=2, high=MAX_N, integer=True))
-    )
-    lam = _listed("lam", given["lam"], parse_schedule)
-    replicates = check_number(
-        "replicates", given["replicates"], low=1, high=MAX_REPLICATES, integer=True
-    )
-    seed = check_seed(given["seed"])
-    continuous, columns = (
-        _examine(problem, n[-1], seed) if isinstance(problem, Problem) else (False, 0)
-    )
-    methods = _methods(problem, given["methods"], given["method_options"], continuous)
-    cells = len(n) * len(lam) * len(methods)
-    if cells > MAX_CELLS or cells * replicates > MAX_FITS:
-        raise InputError(
-            f"{cells:,} cells of {replicates:,} fits are past the limits "
-            "of 10^5 cells and 10^8 fits"
-        )
-    lams = [check_lam(schedule, size) for schedule in lam for size in n]
-    shown, computed = _metrics(problem, given["metrics"], methods, lams)
-    multiple = check_number("M", given["M"], low=0, low_open=True)
-    scale = getattr(problem, "loss_range", None) or 1.0
-    epsilon = given["epsilon"]
-    if epsilon is None:
-        epsilon = lambda n, lam: lam * scale**2 + 1 / (lam * n)  # noqa: E731
-    rate = _of_n_and_lam("epsilon", epsilon)
-    size = check_number(
-        "reference_size", given["reference_size"], low=1000, high=10**8, integer=True
-    )
-    return Settings(
-        problem=problem,
-        continuous=continuous,
-        columns=columns,
-        n=n,
-        lam=lam,
-        methods=methods,
-        replicates=replicates,
-        seed=seed,
-        shown=shown,
-        plotted=shown if given["metrics"] is not None else shown[:1],
-        computed=computed,
-        conjecture=_conjectures(given["conjecture"], lam),
-        bound=None if given["bound"] is None else _of_n_and_lam("bound", given["bound"]),
-        margin=check_number("margin", given["margin"], low=0, high=1, low_open=True),
-        log_power=check_number("log_power", given["log_power"], low=-10, high=10),
-        loss_scale=scale,
-        radius=lambda n, lam: multiple * rate(n, lam),
-        reference_size=size,
-    )

@@ -5,12 +5,15 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from gibbsvi.evaluation.catalogue import METRICS
+from gibbsvi.evaluation.metric import Heading
 from gibbsvi.runs import Record, Store
 from gibbsvi.runs.store import describe_failures
 from gibbsvi.study import verdicts
@@ -33,15 +36,33 @@ TOLERATED_FAILURES = 0.05  # share of a cell's fits that may be unconverged unde
 SMALL_ERROR = 0.1  # of the reference sample, as a share of the mean
 
 
-@dataclass(frozen=True)
-class Tables:
-    summary: pd.DataFrame
-    rates: pd.DataFrame
-    diagnostics: pd.DataFrame
-    warnings: list[str]  # what casts doubt on the numbers
-    errors: int  # fits without a value, and other tasks that failed
-    environments: list[dict[str, Any]]
+@dataclass(frozen=True, eq=False)
+class Study:
+    """The results of a rate study.
+
+    Attributes:
+        summary: the mean of each metric in each cell, as in summary.csv.
+        rates: exponents and verdicts, as in rates.csv.
+        diagnostics: convergence in each cell, as in diagnostics.csv.
+        warnings: whatever casts doubt on the numbers.
+        failed: how many fits or bounds failed outright. Unconverged fits are not among them.
+        seconds: the running time of its stored tasks, summed.
+        folder: where the study is stored, if it is.
+        headings: how each metric is shown, the lead metric first.
+        environments: the machines and versions that computed it.
+
+    In a study of several parts, each table begins with a column `part`.
+    """
+
+    summary: pd.DataFrame = field(repr=False)
+    rates: pd.DataFrame = field(repr=False)
+    diagnostics: pd.DataFrame = field(repr=False)
+    warnings: tuple[str, ...]
+    failed: int
     seconds: float
+    folder: Path | None
+    headings: dict[str, Heading] = field(repr=False)
+    environments: list[dict[str, Any]] = field(repr=False)
 
 
 def _values(results: CellResults, metric: str) -> np.ndarray:
@@ -49,32 +70,30 @@ def _values(results: CellResults, metric: str) -> np.ndarray:
 
 
 def _bound(
-    store: Store, cell: Mapping[str, Any], record: Record | None, metric: str
+    store: Store, cell: Mapping[str, Any], record: Record | None, metric: Heading
 ) -> tuple[float, str]:
-    if cell["own_bound"] is not None and metric == store.plan["metrics"][0]:
+    if cell["own_bound"] is not None and metric.name == store.plan["metrics"][0]:
         return cell["own_bound"], "claimed"
     known = record.values.get("bounds", {}) if record else {}
-    if metric == "mass_outside" and "excess_risk" in known:
+    if metric.is_tail and "excess_risk" in known:
         return min(1.0, known["excess_risk"] / cell["fit"]["radius"]), "Markov"
-    return (known[metric], record.values["name"]) if record and metric in known else (math.nan, "")
+    if record and metric.name in known:
+        return known[metric.name], record.values["name"]
+    return math.nan, ""
 
 
-def _reference_error(results: CellResults, metric: str, minimiser: Record | None) -> float:
+def _reference_error(results: CellResults, metric: Heading, minimiser: Record | None) -> float:
     """The error from estimating the risk and theta*. Distances take the risk's relative error."""
     error = minimiser.values.get("error", 0.0) if minimiser else 0.0
     folds = results.arrays.get("excess_risk.folds", np.empty((0, 1)))
     folds = folds[np.isfinite(folds).all(1)]
-    if len(folds) and metric in ("excess_risk", "kl", "mass_outside"):
+    if len(folds) and metric.uses_risk:
         error += folds.mean(0).std(ddof=1) / math.sqrt(folds.shape[1])
-    if metric in ("excess_risk", "kl", "objective"):
+    if metric.star_error == "absolute":
         return error
-    values, risks = _values(results, metric), _values(results, "excess_risk")
+    values, risks = _values(results, metric.name), _values(results, "excess_risk")
     kept = np.isfinite(values + risks)
-    if (
-        not error
-        or not kept.any()
-        or metric not in ("squared_distance", "coverage", "mass_outside")
-    ):
+    if not error or not kept.any() or metric.star_error != "relative":
         return 0.0
     return float(values[kept].mean() * error / max(risks[kept].mean(), error))
 
@@ -191,8 +210,10 @@ def _warnings(
     return found
 
 
-def summarise(store: Store) -> Tables:
+def summarise(store: Store) -> Study:
     plan = store.plan
+    headings = [Heading(**stored) for stored in plan.get("headings", ())]
+    headings = headings or [METRICS[name] for name in plan["metrics"]]  # of the first release
     minimiser = store.get(plan["minimiser"]) if plan["minimiser"] else None
     summary, rates, diagnostics, bounds_pending = [], [], [], 0
     records = {str(minimiser.spec): minimiser} if minimiser else {}
@@ -206,17 +227,17 @@ def summarise(store: Store) -> Tables:
             diagnostics.append(_diagnostic_row(cell, results))
             bounds_pending += cell["bound"] is not None and bound is None
             records |= {str(r.spec): r for r in [*results.records, bound] if r is not None}
-        for metric in plan["metrics"]:
+        for metric in headings:
             rows, samples = [], []
             for cell, results, bound in cells:
-                if metric in results.arrays or (results.attempted and not results.arrays):
-                    row = _summary_row(cell, results, metric)
+                if metric.name in results.arrays or (results.attempted and not results.arrays):
+                    row = _summary_row(cell, results, metric.name)
                     row["bound"], row["bound_name"] = _bound(store, cell, bound, metric)
                     row["reference_error"] = _reference_error(results, metric, minimiser)
                     rows.append(row)
-                    samples.append(_values(results, metric))
+                    samples.append(_values(results, metric.name))
             summary += rows
-            if rows and metric != "coverage":
+            if rows and metric.nominal is None:
                 rates.append(_rate_row(plan, rows, samples))
 
     extra = sorted({name for row in diagnostics for name in row} - set(DIAGNOSTIC_COLUMNS))
@@ -229,12 +250,14 @@ def summarise(store: Store) -> Tables:
     if bounds_pending:
         doubts.append(f"The bounds of {bounds_pending:,} cells have not been computed yet.")
     environments = {str(record.environment): record.environment for record in records.values()}
-    return Tables(
+    return Study(
         means,
         pd.DataFrame(rates, columns=RATE_COLUMNS),
         checks,
-        doubts,
+        tuple(doubts),
         int(checks["lost"].sum()) + sum(record.spec["task"] != "fit" for record in failures),
-        list(environments.values()),
         sum(record.seconds for record in records.values()),
+        store.folder,
+        {metric.name: metric for metric in headings},
+        list(environments.values()),
     )

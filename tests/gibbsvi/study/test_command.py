@@ -5,8 +5,8 @@ import pytest
 
 from gibbsvi.cli import app
 from gibbsvi.runs import run_cli
-from gibbsvi.study.presets import presets
-from gibbsvi.study.run import read_settings
+from gibbsvi.study.files import presets
+from gibbsvi.study.run import read_cases
 
 FILE = """
 problem = "threshold"
@@ -129,6 +129,6 @@ def test_every_preset_is_valid_and_listed(capsys):
     listed = capsys.readouterr().out
     assert len(presets()) == 9
     for name in presets():
-        assert read_settings(name)[0] == name
+        assert read_cases(name)[0] == name
         assert f"  {name} " in listed
     assert command("study", "quik", "--out", "unused") == 2

@@ -1,0 +1,212 @@
+"""A problem as a study meets it: what it offers, what identifies it, and what a cell asks of it.
+
+The rest of a study sees only a `Case`, and asks it about each n and lam. So a problem that changes
+with them is the ordinary case, and a `Problem` is one that happens not to.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from gibbsvi.core.losses.checks import OWN_COLUMN, check_pointwise, is_row_wise
+from gibbsvi.core.problem import Problem, simulate
+from gibbsvi.evaluation.catalogue import METRICS
+from gibbsvi.evaluation.metric import Metric
+from gibbsvi.evaluation.population import Population
+from gibbsvi.evaluation.risks import EXCESS_RISK
+from gibbsvi.fitting.loss_range import check_range_under_prior
+from gibbsvi.inference.catalogue import METHODS
+from gibbsvi.inference.exact import EXACT
+from gibbsvi.inference.method import Method
+from gibbsvi.problems.common import SolvedProblem
+from gibbsvi.runs import InputError, check_keys, derive_seed
+from gibbsvi.runs.fingerprint import fingerprint
+from gibbsvi.study.records import Spec
+from gibbsvi.study.revisions import with_revisions
+from gibbsvi.study.settings import Settings
+from gibbsvi.study.tasks import Simulation, Solution
+
+DRAWS = 800
+MAX_VALUES = 10**9  # n * k, the size of one data set
+BLOCK_VALUES = 2**23  # of data or draws, held by one task
+
+
+def _examine(problem: Problem, largest: int, seed: int) -> tuple[bool, int]:
+    """Try the problem's functions. Returns whether the loss is continuous, and the data's width."""
+    name = derive_seed("probe", seed)
+    try:
+        data, again = simulate(problem, name, 203), simulate(problem, name, 203)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"simulate(rng, 203) failed: {type(error).__name__}: {error}") from error
+    if (data != again).any():
+        raise InputError("simulate(rng, n) must take all its randomness from rng")
+    if largest * data.shape[1] > MAX_VALUES:
+        raise InputError(
+            f"a data set of {largest:,} x {data.shape[1]} values is past the limit of 10^9"
+        )
+    if problem.excess_risk is not None:
+        check_pointwise("excess_risk(theta)", problem.excess_risk, problem.free_prior)
+        at_star = (
+            0 if problem.theta_star is None else float(problem.excess_risk(problem.theta_star))
+        )
+        if not abs(at_star) <= 1e-6:
+            raise InputError(f"excess_risk(theta_star) must be 0, not {at_star:.4g}")
+    if problem.renyi is not None:
+        check_pointwise("renyi(theta, alpha)", problem.renyi, problem.free_prior, 0.5)
+    continuous = problem.check_loss(data)
+    bounded = problem.loss_range is not None or problem.renyi is not None
+    if (bounded or problem.excess_risk is None) and not is_row_wise(
+        problem.loss, problem.free_prior, data
+    ):
+        raise InputError(
+            "a study's bounds and its estimate of the risk need a loss of each row alone, and "
+            f"this one depends on where the row stands: {OWN_COLUMN}"
+        )
+    check_range_under_prior(problem, data)
+    return continuous, data.shape[1]
+
+
+def _metrics(
+    problem: Problem, methods: Mapping[str, Method], settings: Settings
+) -> tuple[list[Metric], list[Metric]]:
+    """The metrics to show, and those to compute: all that cost nothing more, so none is redone."""
+    offered = [m for m in METRICS.values() if problem.renyi or not m.needs_likelihood]
+    shown = [METRICS[name] for name in settings.metrics or ()]
+    for metric in shown:
+        if metric not in offered:
+            raise InputError(
+                f"{metric.name} needs a likelihood: give the Problem `renyi`, or use excess_risk"
+            )
+        if refusal := metric.refusal(methods.values(), settings.lams):
+            raise InputError(refusal)
+    # A theta* that was searched for may be one of many, and distances to it then mean nothing.
+    sound = [m for m in offered if problem.theta_star is not None or m.star_error != "relative"]
+    shown = shown or [metric for metric in sound if metric.is_usual]
+    return shown, [metric for metric in offered if metric.is_free or metric in shown]
+
+
+class SimulatedCase:
+    """A problem whose data sets are simulated and fitted."""
+
+    def __init__(self, problem: Problem, settings: Settings) -> None:
+        self.problem, self.settings, self.loss_scale = problem, settings, problem.loss_range or 1.0
+        self.continuous, self.columns = _examine(problem, settings.n[-1], settings.seed)
+        names = settings.method_names("method", METHODS)
+        given = check_keys("method_options", settings.method_options or {}, names)
+        self.methods = {name: METHODS[name].choose(given.get(name, {}), DRAWS) for name in names}
+        for method in self.methods.values():
+            method.check(problem, self.continuous)
+        self.shown, self.computed = _metrics(problem, self.methods, settings)
+        estimated = problem.excess_risk is None and problem.closed_forms.population is None
+        self._reference = {"reference_size": settings.reference_size} if estimated else {}
+        self.minimiser = self._spec({"task": "minimiser"}) if problem.theta_star is None else None
+
+    def _spec(self, spec: Spec) -> Spec:
+        return with_revisions(spec | self._reference, self.problem)
+
+    def identity(self) -> tuple[Mapping[str, Any], dict[str, str]]:
+        """What names the problem, and digests of the modules that its code imports as it runs."""
+        problem = self.problem
+        if problem.closed_forms.source is not None:
+            return problem.closed_forms.source, {}
+        names = [f.name for f in dataclasses.fields(problem) if f.init and f.name != "name"]
+        parts = {name: getattr(problem, name) for name in names}
+        prints = {name: fingerprint(part) for name, part in parts.items() if part is not None}
+        imports = {name: text for _, found in prints.values() for name, text in found.items()}
+        return {name: own for name, (own, _) in prints.items()}, imports
+
+    def fit_spec(self, method: Method, spec: Spec) -> Spec:
+        """`size` is the most replicates that one task may fit."""
+        p = self.problem.free_prior.dimension
+        values = max(spec["n"] * self.columns, 4 * p * max(method.chosen["draws"], p))
+        most = min(method.batch, BLOCK_VALUES / values)
+        return self._spec(spec | {"size": next((s for s in (100, 25, 5) if s <= most), 1)})
+
+    def bound_spec(self, method: Method, spec: Spec) -> Spec | None:
+        """All methods that search every distribution share the bound of `exact`."""
+        problem, bound = self.problem, method.bound
+        if bound is None or not (problem.loss_range or (problem.renyi and spec["lam"] < 1)):
+            return None
+        if asked := [m.name for m in self.computed if m.bound and not m.is_free]:
+            spec = spec | {"metrics": asked}
+        if bound.family is None:
+            return self._spec(spec | {"method": EXACT.name, "options": {}})
+        options = {"family": bound.family, **bound.arguments}
+        return self._spec(spec | {"method": method.name, "options": options})
+
+    def exponent(self, method: Method, metric: Metric, a: float) -> float | None:
+        rates = self.problem.closed_forms.exponent
+        return metric.exponent(rates(method.shrinkage, a), a) if rates else None
+
+    def notices(self) -> list[str]:
+        problem, notices = self.problem, list(self.problem.closed_forms.notices)
+        if problem.loss_range is None:
+            other = " The Rényi divergence has its own, for λ < 1." if problem.renyi else ""
+            notices.append(f"The loss is unbounded, so Catoni's bound does not apply.{other}")
+        if not problem.free_prior.is_identity and any(m.variational for m in self.methods.values()):
+            notices.append(
+                "The prior's support is constrained, so variational fits are Gaussian in a "
+                "coordinate that maps the real line onto it."
+            )
+        notices += [text for metric in self.shown if (text := metric.notice(self.settings.lams))]
+        if problem.closed_forms.population is not None:
+            notices.append(
+                "The table is the population. Risks are relative to the best θ found on it."
+            )
+        elif self._reference:
+            size = self.settings.reference_size
+            notices.append(f"The risk is estimated on {size:,} independent rows.")
+        return notices
+
+    def work(self) -> Simulation:
+        size, seed = self.settings.reference_size, self.settings.seed
+        population = Population(self.problem, self.continuous, size, seed)
+        return Simulation(population, self.methods, self.computed)
+
+
+class SolvedCase:
+    """A problem that gives its own excess risk at each n and lam."""
+
+    def __init__(self, problem: SolvedProblem, settings: Settings) -> None:
+        self.problem, self.settings, self.loss_scale, self.minimiser = problem, settings, 1.0, None
+        if settings.method_options:
+            raise InputError(
+                f"{problem.name} is solved in closed form, so it has no method_options"
+            )
+        names = settings.method_names(f"method for {problem.name}:", problem.methods)
+        self.methods = {name: dataclasses.replace(EXACT, name=name) for name in names}
+        self.shown = self.computed = [EXCESS_RISK]
+        if others := [name for name in settings.metrics or () if name != EXCESS_RISK.name]:
+            raise InputError(f"{problem.name} has only the metric excess_risk, not {others[0]}")
+
+    def identity(self) -> tuple[Mapping[str, Any], dict[str, str]]:
+        return self.problem.source or {}, {}
+
+    def fit_spec(self, method: Method, spec: Spec) -> Spec:
+        return spec | {"size": method.batch}
+
+    def bound_spec(self, method: Method, spec: Spec) -> Spec | None:
+        return spec if self.problem.bound else None
+
+    def exponent(self, method: Method, metric: Metric, a: float) -> float | None:
+        return self.problem.exponent(method.name, a)
+
+    def notices(self) -> list[str]:
+        return []
+
+    def work(self) -> Solution:
+        return Solution(self.problem, self.settings.seed)
+
+
+Case = SimulatedCase | SolvedCase
+
+
+def case_of(problem: Any, settings: Settings) -> Case:
+    """Check a problem against a study's settings."""
+    if isinstance(problem, SolvedProblem):
+        return SolvedCase(problem, settings)
+    if not isinstance(problem, Problem):
+        raise InputError(f"problem must be a gibbsvi.Problem, not {type(problem).__name__}")
+    return SimulatedCase(problem, settings)
