@@ -18,7 +18,7 @@ from gibbsvi.core.losses.compiled.blocks import compiled
 from gibbsvi.core.prior import Prior
 from gibbsvi.core.target import Sampler, Target, in_free_coordinates, no_notes
 
-MAX_COMPILED = 24  # in more dimensions a built-in risk's matrix product beats the compiled loop
+MAX_COMPILED = 24
 
 
 class Rates(NamedTuple):
@@ -84,13 +84,22 @@ def make_target(
     additive = not summarised and (not own or is_row_wise(loss, prior, data[0]))
     stats = (forms.summarise(stats) if forms.summarise else stats).to(device)
     blocks = Blocks(forms.risk or in_free_coordinates(mean_loss(loss), prior), stats, additive)
-    if additive and device == "cpu" and (own or prior.dimension <= MAX_COMPILED):
-        blocks = compiled(blocks, loss, prior, continuous)
+    why: str | None
+    if summarised:
+        why = "the risk has a closed form in a summary of the data"
+    elif not additive:
+        why = "the loss of a row depends on where the row stands"
+    elif device != "cpu":
+        why = "compiled losses run only on the CPU"
+    elif not own and prior.dimension > MAX_COMPILED:
+        why = f"above {MAX_COMPILED} dimensions, the problem's own matrix product is faster"
+    else:
+        blocks, why = compiled(blocks, loss, prior, continuous)
     gaussian = None
     if forms.gaussian_risk is not None:
         function = _unpacking(forms.gaussian_risk, prior.dimension)
         gaussian = Blocks(function, stats, additive, width=stats.shape[2])
     count, n, _ = data.shape
     beta, index = torch.full((count,), lam * n, dtype=torch.float64), np.arange(count)
-    notes, row_wise = no_notes(count), loss if own and additive else None
-    return Target(prior, continuous, beta, index, blocks, *notes, gaussian, summarised, row_wise)
+    estimators = gaussian, summarised, loss if own and additive else None, why
+    return Target(prior, continuous, beta, index, blocks, *no_notes(count), *estimators)

@@ -35,6 +35,7 @@ class Target:
     gaussian_blocks: Blocks | None = None  # the closed form of a Gaussian's mean risk
     summarised: bool = False  # whether `stats` is a summary of the data, and not its rows
     row_wise_loss: Loss | None = None  # a user's loss that is evaluated on rows in pieces
+    why_not_compiled: str | None = "there is no loss"  # None if it was compiled
 
     def __len__(self) -> int:
         return len(self.index)

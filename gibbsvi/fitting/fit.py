@@ -34,7 +34,8 @@ class Fit:
         elbo: -(beta * E_q empirical risk + KL(q || prior)) of a variational fit; else None.
             log Z - elbo is the KL divergence from the fit to the posterior.
         converged: whether the diagnostics are within their limits.
-        diagnostics: the method's own, such as ess, r_hat or gradient.
+        diagnostics: the method's own, such as ess, r_hat or gradient; and `compiled`, 1 or 0.
+        why_not_compiled: why torch evaluated the loss, and no compiled loop; else None.
     """
 
     method: str
@@ -47,6 +48,7 @@ class Fit:
     converged: bool
     diagnostics: dict[str, float]
     _source: Fitted = field(repr=False)
+    why_not_compiled: str | None = field(repr=False)
 
     def to_arviz(self) -> Any:
         """The draws as variable `theta` in four chains, in the installed ArviZ's own container."""
@@ -159,4 +161,5 @@ def fit(
         converged=bool(found.converged[0]),
         diagnostics=diagnostics,
         _source=Fitted.of(problem, rows, target, found, seed),
+        why_not_compiled=target.why_not_compiled,
     )

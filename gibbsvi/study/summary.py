@@ -170,6 +170,8 @@ def _diagnostic_row(cell: Mapping[str, Any], results: CellResults) -> dict[str, 
         values = _values(results, f"diagnostic.{name}")[~lost]
         if not np.isnan(values).all():
             row[f"worst_{name}"] = worst(values[~np.isnan(values)])
+    if "diagnostic.compiled" in results.arrays:  # a share, of the fits whose records say
+        row["compiled"] = np.nanmean(results.arrays["diagnostic.compiled"])
     if "diagnostic.worse_optima" in results.arrays:
         row["several_optima"] = int((results.arrays["diagnostic.worse_optima"] > 0).sum())
     return row
@@ -240,9 +242,10 @@ def summarise(store: Store) -> Study:
             if rows and metric.nominal is None:
                 rates.append(_rate_row(plan, rows, samples))
 
-    extra = sorted({name for row in diagnostics for name in row} - set(DIAGNOSTIC_COLUMNS))
+    extra = {name for row in diagnostics for name in row} - set(DIAGNOSTIC_COLUMNS)
+    last = sorted(extra, key=lambda name: (name == "compiled", name))  # released columns stay put
     means = pd.DataFrame(summary, columns=SUMMARY_COLUMNS)
-    checks = pd.DataFrame(diagnostics, columns=DIAGNOSTIC_COLUMNS + extra)
+    checks = pd.DataFrame(diagnostics, columns=DIAGNOSTIC_COLUMNS + last)
     failures = [record for record in records.values() if record.status == "failed"]
     doubts = _warnings(plan, means, checks) + [line.strip() for line in describe_failures(failures)]
     if corrected := corrected_since(store):

@@ -78,6 +78,7 @@ def judged(target: Target, fits: Posteriors) -> Posteriors:
             raise InputError(f"the loss of a row depends on where the row stands: {OWN_COLUMN}")
     report = {
         **fits.diagnostics,
+        "compiled": np.full(len(target), float(target.why_not_compiled is None)),
         "nan_losses": target.nan_losses[target.index],
         "nan_gradients": _nan_gradients(target, fits),
         "beyond_floats": _beyond_floats(target, fits),

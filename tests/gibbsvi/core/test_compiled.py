@@ -12,6 +12,7 @@ from torch import distributions as dist
 
 import gibbsvi
 from gibbsvi.core.losses.batching import Blocks
+from gibbsvi.core.losses.compiled import kernels
 from gibbsvi.core.losses.compiled.blocks import CompiledBlocks
 from gibbsvi.core.losses.compiled.kernels import Kernel
 from gibbsvi.core.losses.compiled.operations import ELEMENTWISE
@@ -130,9 +131,53 @@ def test_slopes_pass_through_the_transform_of_a_constrained_prior(prior):
     assert torch.autograd.gradcheck(lambda u: target.risk_blocks(u, target.index), u)
 
 
-def test_a_changed_constant_is_not_served_from_the_cache():
-    for scale in (1.0, 1.0 + 1e-9):
-        check_against_torch(lambda t, x, scale=scale: scale * residual(t, x) ** 2, continuous=True)
+def scaled_squares(scale):
+    """The bare kernel's risk, over that of scale 1. The check before use would hide a stale one."""
+    theta, rows = WEIGHTS, torch.tensor(np.random.default_rng(0).normal(size=(20, 4)))
+    formula = trace(lambda t, x: scale * residual(t, x) ** 2, theta, rows[:2], sloped=False)
+    risk = Kernel([formula], 3, 4)(theta.numpy()[None, None], rows.T.numpy()[None], np.array([0]))
+    return risk.item() / float(residual(theta, rows).square().mean())
+
+
+def assert_each_scale_has_its_kernel():
+    for scale in (3.0, 3.0 + 1e-12):
+        assert scaled_squares(scale) == pytest.approx(scale, rel=1e-14, abs=0)
+
+
+def test_the_cache_serves_the_same_formula_and_not_a_changed_constant():
+    assert_each_scale_has_its_kernel()
+    before = kernels._compile.cache_info()
+    assert_each_scale_has_its_kernel()
+    assert kernels._compile.cache_info() == before._replace(hits=before.hits + 2)
+
+
+def test_a_stale_kernel_would_fail_that_and_is_never_used(monkeypatch):
+    compile_anew, by_size = kernels._compile, {}
+
+    def blind_to_constants(program):
+        return by_size.setdefault(len(program.structure), compile_anew(program))
+
+    monkeypatch.setattr(kernels, "_compile", blind_to_constants)
+    with pytest.raises(AssertionError):
+        assert_each_scale_has_its_kernel()
+    assert scaled_squares(5.0) == pytest.approx(3.0, rel=1e-14)
+    assert check_against_torch(lambda t, x: 5 * residual(t, x) ** 2, continuous=True) is Blocks
+
+
+@pytest.mark.filterwarnings("ignore:.*has not converged")
+@pytest.mark.parametrize(
+    ("problem", "reason"),
+    [
+        (gibbsvi.Problem(SMOOTH["welsch"], NORMAL), None),
+        (gibbsvi.Problem(LEFT_TO_TORCH["no rule"], NORMAL), "no rule for lgamma"),
+        (gibbsvi.Problem(LEFT_TO_TORCH["single precision"], NORMAL), "rounds to torch.float32"),
+        (gibbsvi.builtin("gaussian-regression", p=3), "closed form"),
+    ],
+)
+def test_a_fit_says_whether_its_loss_was_compiled_and_why_not(problem, reason):
+    fit = gibbsvi.fit(problem, np.random.default_rng(0).normal(size=(30, 4)), draws=100)
+    assert fit.diagnostics["compiled"] == (reason is None)
+    assert fit.why_not_compiled is None if reason is None else reason in fit.why_not_compiled
 
 
 @pytest.mark.parametrize(("name", "exact"), [("exp", mpmath.exp), ("expm1", mpmath.expm1)])

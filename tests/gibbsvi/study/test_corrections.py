@@ -5,9 +5,10 @@ import dataclasses
 import pytest
 
 import gibbsvi
+from gibbsvi.inference import method
 from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.runs import Store
-from gibbsvi.study import report
+from gibbsvi.study import cases, report
 
 
 @pytest.fixture
@@ -24,8 +25,8 @@ def stored(folder):
 
 def test_only_the_corrected_method_is_fitted_again(run, tmp_path, monkeypatch, capsys):
     run()
-    before, method = stored(tmp_path), METHODS["vi-full"]
-    corrected = dataclasses.replace(method, revision=method.revision + 1)
+    before, vi = stored(tmp_path), METHODS["vi-full"]
+    corrected = dataclasses.replace(vi, revision=vi.revision + 1)
     monkeypatch.setitem(METHODS, "vi-full", corrected)
     (warning,) = gibbsvi.load_study(tmp_path).warnings
     assert "a correction to gibbsvi (vi-full)" in warning
@@ -52,3 +53,17 @@ def test_a_refused_fit_is_shown_with_its_cause_and_the_rest_is_kept(
         study = run()
     assert message in str(caught[-1].message)
     assert study.summary.groupby("method")["failed"].max().to_dict() == {"exact": 0, "vi-full": 3}
+
+
+def test_the_share_of_compiled_losses_leaves_out_records_that_do_not_say(tmp_path, monkeypatch):
+    def run(name, replicates):
+        settings = {"out": tmp_path / name, "execution": gibbsvi.Execution(jobs=1)}
+        return gibbsvi.rate_study(name, [20], 1, "exact", replicates, **settings).diagnostics
+
+    monkeypatch.setattr(report, "_add_study", lambda *_: None)
+    monkeypatch.setattr(cases, "BLOCK_VALUES", 1)
+    assert list(run("gaussian-location", 1)["compiled"]) == [0]
+    with monkeypatch.context() as earlier:
+        earlier.setattr(method, "judged", lambda target, fits: fits)
+        assert "compiled" not in run("welsch", 1)
+    assert list(run("welsch", 2)["compiled"]) == [1]

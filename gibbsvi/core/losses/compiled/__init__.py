@@ -7,5 +7,5 @@ takes hundredths of a second, where torch.compile takes many seconds and needs a
 
 The code is used only after it has matched torch on the problem's own data, extreme rows included,
 and torch evaluates again any point where it is not finite (`blocks`). Any loss that cannot be
-followed is simply evaluated by torch.
+followed is evaluated by torch, and the fit says why.
 """

@@ -99,11 +99,13 @@ def _checked_kernels(
     return plain, checked(Kernel([formula, *gradient(formula, sizes[0])], *sizes))
 
 
-def compiled(blocks: Blocks, loss: Loss, prior: Prior, continuous: bool) -> Blocks:
-    """Faster blocks for the mean of a loss over `blocks.stats`, or else the same blocks."""
+def compiled(
+    blocks: Blocks, loss: Loss, prior: Prior, continuous: bool
+) -> tuple[Blocks, str | None]:
+    """Faster blocks for the mean of a loss over `blocks.stats`, or the same blocks and why."""
     try:
         with warnings.catch_warnings(action="ignore"):
             kernels = _checked_kernels(loss, prior, blocks.stats, continuous)
-    except Exception:  # whatever stopped the trace, torch computes the same numbers
-        return blocks
-    return CompiledBlocks(blocks, prior, *kernels)
+    except Exception as error:  # whatever stopped the trace, torch computes the same numbers
+        return blocks, f"{type(error).__name__}: {error}".splitlines()[0]
+    return CompiledBlocks(blocks, prior, *kernels), None

@@ -104,7 +104,7 @@ class _Shadows(TorchDispatchMode):
         if not isinstance(value, Tensor):
             return value
         if value.numel() > 4 * MAX_TERMS:
-            raise Untraceable("too large")
+            raise Untraceable("a tensor is too large")
         if self.follows(value):
             held = self.storages[value.untyped_storage().data_ptr()][1][self._places(value)]
         else:
@@ -118,10 +118,10 @@ class _Shadows(TorchDispatchMode):
             self._refuse_theta(inputs)
         if func.is_view or name in _VIEWS + _SHAPE_ONLY or not any(map(self.follows, inputs)):
             if func._schema.is_mutable and name not in _VIEWS and self.follows(inputs[0]):
-                raise Untraceable(name)
+                raise Untraceable(f"{name} writes in place")
             return func(*args, **options)
         if func._schema.is_mutable and not self.follows(inputs[0]):
-            raise Untraceable("writes into a constant")
+            raise Untraceable("the loss writes into a constant")
         terms = self._apply(name, self.read(args), {k: self.read(v) for k, v in options.items()})
         result = func(*args, **options)
         if result.dtype == torch.bool:
@@ -136,14 +136,14 @@ class _Shadows(TorchDispatchMode):
     def _refuse_theta(self, inputs: list[Tensor]) -> None:
         for tensor in filter(self.follows, inputs):
             if any(term.reads_theta for term in self.read(tensor).flat):
-                raise Untraceable("cuts the gradient, or has its own")
+                raise Untraceable("the loss cuts the gradient, or has its own")
 
     def _apply(self, name: str, arguments: list[Any], options: dict[str, Any]) -> Any:
         if name in _WHOLE_ARRAY:
             return _WHOLE_ARRAY[name](*arguments, **options)
         rule = ELEMENTWISE.get(_ON_BOOLEANS.get(name, name))
         if rule is None:
-            raise Untraceable(name)
+            raise Untraceable(f"there is no rule for {name}")
 
         def on_numbers(*values: Any) -> Term:
             return rule(*(v if v is None else as_term(v) for v in values), **options)
@@ -168,5 +168,5 @@ def trace(
     result = shadows.read(losses)[0]
     needed = [term for term in in_order([result]) if term.op != "with slopes"]
     if len(needed) > MAX_TERMS or any(term.op == "another row" for term in needed):
-        raise Untraceable("too long, or not a function of one row")
+        raise Untraceable("the formula is too long, or not a function of one row")
     return result
