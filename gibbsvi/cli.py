@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import App, Parameter
 
 from gibbsvi import __version__
+from gibbsvi.fitting.table_settings import TableSettings
 from gibbsvi.runs import Execution, check_writable, run_cli, say
 
 if TYPE_CHECKING:
@@ -17,7 +18,8 @@ app = App(
     version=__version__,
     help="Measure how fast Gibbs and variational posteriors concentrate, beside the theory.",
 )
-_DEFAULT_EXECUTION = Execution()
+_DEFAULT_EXECUTION, _DEFAULT_TABLE = Execution(), TableSettings()
+_TABLE_FLAGS = Parameter(name="*", consume_multiple=True, negative_iterable="")
 
 
 def _show(results: "Study") -> int:
@@ -108,19 +110,7 @@ def fit(
     table: Path,
     /,
     *,
-    loss: str = "zero-one",
-    lam: str = "1",
-    method: str = "smc",
-    seed: int = 0,
-    delta: float = 0.05,
-    test_fraction: float = 0.0,
-    h: float = 1.0,
-    prior_sd: float = 1.0,
-    target: str | None = None,
-    features: Annotated[list[str] | None, Parameter(consume_multiple=True, negative="")] = None,
-    header: bool | None = None,
-    decimal: str | None = None,
-    repeats: str = "drop",
+    settings: Annotated[TableSettings, _TABLE_FLAGS] = _DEFAULT_TABLE,
     out: Path | None = None,
 ) -> int:
     """Fit a linear model's Gibbs posterior to a CSV file, and certify its risk.
@@ -129,45 +119,17 @@ def fit(
     ----------
     table
         The CSV file.
-    loss
-        zero-one or clipped-hinge for two classes; welsch for regression.
-    lam
-        A number, or a schedule such as n^-0.25.
-    method
-        One of those that `gibbsvi list` shows.
-    seed
-        Decides the split and the draws.
-    delta
-        The probability that the certificate is allowed to fail.
-    test_fraction
-        The share of rows to keep aside and measure the risk on.
-    h
-        The Welsch loss's scale, in standard deviations of the target.
-    prior_sd
-        The prior's standard deviation, for standardised features.
-    target
-        The column to predict, by name or by position from 0. Default: the last.
-    features
-        The columns to predict it from. Default: all others.
-    header
-        Whether the file has a header, where that is ambiguous.
-    decimal
-        The decimal mark, where that is ambiguous.
-    repeats
-        drop or keep: what to do with copies of rows that chance does not explain.
     out
         A folder for fit.json and draws.csv.
     """
-    arguments = dict(locals())
     if out is not None:
         check_writable(out)
     from gibbsvi.fitting.table import fit_table, print_fit
 
-    del arguments["out"]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* has not converged")  # print_fit says so
         warnings.filterwarnings("ignore", ".* rows are copies")
-        result = fit_table(**arguments)
+        result = fit_table(table, **vars(settings))
     print_fit(result)
     if out is not None:
         result.save(out)

@@ -14,8 +14,10 @@ import pandas as pd
 import torch
 
 from gibbsvi.bounds import format_up
+from gibbsvi.core.arguments import takes
 from gibbsvi.fitting.certificate import Certificate
 from gibbsvi.fitting.fit import Fit, check_seed, fit
+from gibbsvi.fitting.table_settings import TableSettings
 from gibbsvi.problems.table import Scaling, linear_model
 from gibbsvi.report import print_table, write_table
 from gibbsvi.runs import (
@@ -87,7 +89,7 @@ def _independent_rows(table: Table, repeats: str) -> tuple[np.ndarray, tuple[str
     if not surplus.any():
         doubt = resample_doubt(rows)
         if doubt and repeats != "keep":
-            warnings.warn(doubt, stacklevel=4)
+            warnings.warn(doubt, stacklevel=5)
         return np.arange(len(surplus)), (doubt,) if doubt else ()
     if repeats == "keep":
         outcome = "They are kept, so the certificate holds only if they are independent draws."
@@ -97,29 +99,14 @@ def _independent_rows(table: Table, repeats: str) -> tuple[np.ndarray, tuple[str
         f"out, and {(~surplus).sum():,} rows remain. If they are independent draws that coincide, "
         'set repeats to "keep".'
     )
-    warnings.warn(notice, stacklevel=4)
+    warnings.warn(notice, stacklevel=5)
     return np.flatnonzero(~surplus), (notice,)
 
 
 @enough_memory("Use fewer rows or features, or a machine with more memory.")
-def fit_table(
-    table: Any,
-    loss: str = "zero-one",
-    lam: float | str = 1.0,
-    method: str = "smc",
-    seed: int = 0,
-    *,
-    delta: float = 0.05,
-    test_fraction: float = 0.0,
-    h: float = 1.0,
-    prior_sd: float = 1.0,
-    target: str | int | None = None,
-    features: Any = None,
-    header: bool | None = None,
-    decimal: str | None = None,
-    repeats: str = "drop",
-) -> TableFit:
-    """Fit and certify a linear model. The arguments are those of `table_problem` and `fit`.
+@takes(TableSettings)
+def fit_table(table: Any, given: TableSettings) -> TableFit:
+    """Fit and certify a linear model on a CSV file, a DataFrame or an array.
 
     Standardising a feature changes the prior, and the prior must not see the rows that certify
     it. So a tenth of the rows, 200 at most, set the scales and take no other part.
@@ -127,20 +114,19 @@ def fit_table(
     Copies of rows that chance does not explain are left out, with a warning, unless `repeats` is
     "keep". Rows that coincide by chance, as in a table of a few binary features, always stay.
     """
-    seed = check_seed(seed)
-    check_number("delta", delta, low=0, high=1, low_open=True, high_open=True)
+    seed, test_fraction = check_seed(given.seed), given.test_fraction
+    check_number("delta", given.delta, low=0, high=1, low_open=True, high_open=True)
     check_number("test_fraction", test_fraction, low=0, high=1, high_open=True)
-    repeats = check_choice("value of repeats", repeats, ("drop", "keep"))
-    read, problem = linear_model(
-        table, loss, h, prior_sd, target=target, features=features, header=header, decimal=decimal
-    )
+    repeats = check_choice("value of repeats", given.repeats, ("drop", "keep"))
+    reading = {name: getattr(given, name) for name in ("target", "features", "header", "decimal")}
+    read, problem = linear_model(table, given.loss, given.h, given.prior_sd, **reading)
     kept, notices = _independent_rows(read, repeats)
     rows = {use: kept[part] for use, part in _split(len(kept), test_fraction, seed).items()}
     if len(kept) < len(read.target):
         rows["copies"] = np.setdiff1d(np.arange(len(read.target)), kept)
     scaling = Scaling.learn(read, rows["scaling"])
     data = scaling.rows(read)
-    fitted = fit(problem, data[rows["fitting"]], lam, method, seed)
+    fitted = fit(problem, data[rows["fitting"]], given.lam, given.method, seed)
     test_risk = None
     if len(rows["testing"]):
         test = problem.target(data[rows["testing"]][None], 1.0, continuous=False)
@@ -149,7 +135,7 @@ def fit_table(
     coefficients = pd.DataFrame(scaling.in_table_units(fitted.draws), columns=names)
     settings = {**(problem.closed_forms.source or {}), "target": read.target_name, "seed": seed}
     settings |= {"lam": fitted.lam, "method": fitted.method, "test_fraction": test_fraction}
-    certificate = fitted.certificate(delta)
+    certificate = fitted.certificate(given.delta)
     notices = (*read.notices, *notices)
     return TableFit(fitted, certificate, test_risk, coefficients, rows, notices, settings)
 
