@@ -188,7 +188,7 @@ class Gaussians:
         return _moment_faults(mean.numpy(), chol.norm(dim=1).numpy(), tilted, MATCHED_DRAWS)
 
     def faults(self, fit: Any) -> list[str]:
-        mean, chol = (part[0] for part in fit._source[2].gaussian)
+        mean, chol = map(torch.tensor, fit.gaussian)
         method, log_z, faults = fit.method, self.true.log_z, []
         if fit.elbo is not None:
             elbo, error = self.measured("vi", mean, chol)

@@ -14,7 +14,6 @@ from differential_reference import Reference, reference
 from differential_rules import Gaussians, outside_support, sampler_faults
 
 import gibbsvi
-from gibbsvi.runs import InputError
 
 OUTCOMES = ("right", "flagged", "refused", "crashed", "wrong and converged", "no reference")
 SAMPLERS = ("exact", "smc", "mcmc", "pymc")
@@ -42,19 +41,20 @@ def loss_verdict(case: Case) -> Verdict:
     size, rng = case.torch_prior().sample().numel(), np.random.default_rng(case.number)
     points = rng.normal(size=(12, size)) * np.repeat([1e-9, 1, 30, 1e4], 3)[:, None]
     ties = np.outer([0, 1, -1, 2, case.data[0, 0], case.data[0, 2]], np.ones(size))
-    theta, rows = torch.tensor(np.r_[points, ties], requires_grad=True), torch.tensor(case.data)
-    risks = torch.stack([case.loss(t, rows).mean() for t in theta])
-    slopes = torch.autograd.grad(risks.sum(), theta) if case.continuous else ()
-    wanted = torch.cat([risks[:, None], *slopes], 1).detach().numpy()
+    theta = torch.tensor(np.r_[points, ties], requires_grad=case.continuous)
+    rows = torch.tensor(case.data)
+
+    def with_slopes(risks: torch.Tensor) -> np.ndarray:
+        slopes = torch.autograd.grad(risks.sum(), theta) if case.continuous else ()
+        return torch.cat([risks[:, None], *slopes], 1).detach().numpy()
 
     problem = gibbsvi.Problem(case.loss, torch.distributions.Normal(torch.zeros(size), 1.0))
-    target = problem.target(case.data[None], case.lam, case.continuous)
-    value, slope = target.risk_blocks.evaluate(theta[None], target.index, case.continuous)
-    found = torch.cat([value.T, *(slope if case.continuous else ())], 1).numpy()
+    wanted = with_slopes(torch.stack([case.loss(t, rows).mean() for t in theta]))
+    found = with_slopes(problem.empirical_risk(theta, rows))
     magnitude = 1 + np.nan_to_num(abs(wanted), posinf=0).max(1, keepdims=True)
     bad = (np.isfinite(wanted) & ~np.isclose(found, wanted, 1e-8, 1e-10 * magnitude)).any(1)
     if not bad.any():
-        return "right", type(target.risk_blocks).__name__
+        return "right", ""
     j = bad.argmax()
     return "wrong and converged", f"at {theta[j].tolist()}: {wanted[j]}, not {found[j]}"
 
@@ -87,7 +87,7 @@ def _guarded(verdict: Callable[[], Verdict | None]) -> Verdict | None:
     try:
         with warnings.catch_warnings(action="ignore"):
             return verdict()
-    except InputError as error:
+    except gibbsvi.InputError as error:
         return "refused", str(error)
     except Exception:
         return "crashed", traceback.format_exc(-4)

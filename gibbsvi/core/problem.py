@@ -82,6 +82,18 @@ class Problem:
         forms = self.closed_forms
         return make_target(self.loss, self.free_prior, forms, data, lam, continuous, device)
 
+    def empirical_risk(self, theta: Any, data: Any) -> Tensor:
+        """The mean loss at each theta (m, p) in the prior's support, as the methods compute it.
+
+        It has a gradient if theta asks for one.
+        """
+        prior, theta = self.free_prior, torch.as_tensor(theta, dtype=torch.float64)
+        if theta.shape[1:] != prior.to_theta(prior.centre).shape:
+            raise InputError(f"theta must have shape (m, p), not {tuple(theta.shape)}")
+        u = prior.to_free(theta)
+        target = self.target(as_data(data)[None], 1.0, continuous=u.requires_grad)
+        return target.risk_blocks(u[None], target.index)[0]
+
 
 def with_closed_forms(problem: Problem, forms: ClosedForms) -> Problem:
     """Attach closed forms to a problem that has just been built."""

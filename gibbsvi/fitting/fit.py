@@ -35,6 +35,8 @@ class Fit:
             log Z - elbo is the KL divergence from the fit to the posterior.
         converged: whether the diagnostics are within their limits.
         diagnostics: the method's own, such as ess, r_hat or gradient; and `compiled`, 1 or 0.
+        gaussian: the mean and Cholesky factor of a Gaussian fit, in the free coordinates of
+            `problem.free_prior`; else None.
         why_not_compiled: why torch evaluated the loss, and no compiled loop; else None.
     """
 
@@ -48,6 +50,7 @@ class Fit:
     converged: bool
     diagnostics: dict[str, float]
     _source: Fitted = field(repr=False)
+    gaussian: tuple[np.ndarray, ...] | None = field(repr=False)
     why_not_compiled: str | None = field(repr=False)
 
     def to_arviz(self) -> Any:
@@ -143,9 +146,9 @@ def fit(
         found = chosen.fit(target, problem.closed_forms, derive_seed("fit", seed))
     draws = found.draws[0].flatten(0, 1).numpy().copy()
     mean, covariance = draws.mean(0), np.atleast_2d(np.cov(draws.T))
-    if found.gaussian is not None and problem.free_prior.is_identity:
-        mean, chol = (part[0].numpy() for part in found.gaussian)
-        covariance = chol @ chol.T
+    gaussian = found.gaussian and tuple(np.array(part[0].numpy()) for part in found.gaussian)
+    if gaussian and problem.free_prior.is_identity:
+        mean, covariance = gaussian[0], gaussian[1] @ gaussian[1].T
     diagnostics = {name: float(values[0]) for name, values in found.diagnostics.items()}
     if not found.converged[0]:
         said = " ".join([f"{method} has not converged: {diagnostics}", *reasons(diagnostics)])
@@ -161,5 +164,6 @@ def fit(
         converged=bool(found.converged[0]),
         diagnostics=diagnostics,
         _source=Fitted.of(problem, rows, target, found, seed),
+        gaussian=gaussian,
         why_not_compiled=target.why_not_compiled,
     )

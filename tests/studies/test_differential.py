@@ -20,6 +20,8 @@ from differential_cases import Case  # noqa: E402
 from differential_reference import reference  # noqa: E402
 from differential_rules import Gaussians, outside_support, sampler_faults  # noqa: E402
 
+import gibbsvi  # noqa: E402
+
 pytestmark = pytest.mark.filterwarnings("ignore:.*has not converged")
 RNG = np.random.default_rng(0)
 QUICK_CASES, QUICK_MCMC_CASES = 21, 7
@@ -90,11 +92,9 @@ def test_the_rules_for_draws_notice_each_kind_of_error(two_wells):
 def test_the_rules_for_gaussians_notice_the_wrong_well_and_a_wrong_elbo(two_wells, method):
     case, true = two_wells
     fit = trials.fit_case(case, method)
-    problem, data, found, *rest = fit._source
-    judge = Gaussians(case, problem.free_prior, true)
+    judge = Gaussians(case, gibbsvi.Problem(case.loss, case.torch_prior()).free_prior, true)
     assert not judge.faults(fit)
     assert "the ELBO is" in judge.faults(replace(fit, elbo=fit.elbo - 0.5))[0]
-    mean, chol = torch.zeros(1, 1).double(), torch.full((1, 1, 1), 0.7).double()
-    source = (problem, data, replace(found, gaussian=(mean, chol)), *rest)
-    elbo = judge.measured("vi", mean[0], chol[0])[0]
-    assert judge.faults(replace(fit, elbo=elbo, _source=source))
+    gaussian = np.zeros(1), np.full((1, 1), 0.7)
+    elbo = judge.measured("vi", *map(torch.tensor, gaussian))[0]
+    assert judge.faults(replace(fit, elbo=elbo, gaussian=gaussian))

@@ -163,3 +163,17 @@ def test_a_study_on_a_gpu_is_the_study_on_the_cpu():
         for execution in (ONE_JOB, gibbsvi.Execution(jobs=1, device="cuda"))
     ]
     np.testing.assert_allclose(*means, rtol=0.1)
+
+
+@pytest.mark.parametrize(
+    "prior", [dist.Normal(torch.zeros(2), 1.0), dist.Gamma(torch.ones(2), 1.0)]
+)
+def test_the_empirical_risk_and_its_gradient_are_those_of_theta(prior):
+    problem = gibbsvi.Problem(lambda t, x: (x - t).square().sum(1), prior)
+    rows = np.random.default_rng(0).normal(size=(30, 2))
+    theta = torch.tensor([[0.5, 2.0], [3.0, 0.1]], dtype=torch.float64, requires_grad=True)
+    risks, offsets = problem.empirical_risk(theta, rows), theta.detach().numpy() - rows.mean(0)
+    np.testing.assert_allclose(risks.detach(), (offsets**2 + rows.var(0)).sum(1))
+    np.testing.assert_allclose(torch.autograd.grad(risks.sum(), theta)[0], 2 * offsets)
+    with pytest.raises(gibbsvi.InputError, match="shape"):
+        problem.empirical_risk([0.5, 2.0], rows)
