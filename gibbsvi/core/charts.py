@@ -66,10 +66,8 @@ def _interval(low: Any, high: Any) -> tuple[Map, Map, Map]:
     if not (below | above).any():
         return _same, _same, torch.zeros_like
     both, free = below & above, ~(below | above)
-    start, sign = (
-        torch.where(below, ends[0], ends[1]).nan_to_num(0, 0, 0),
-        torch.where(below, 1.0, -1.0),
-    )
+    start = torch.where(below, ends[0], ends[1]).nan_to_num(0, 0, 0)
+    sign = torch.where(below, 1.0, -1.0)
     width, inside = torch.where(both, ends[1] - ends[0], 1.0), _inside(*ends)
 
     def to_theta(u: Tensor) -> Tensor:

@@ -24,15 +24,16 @@ from gibbsvi.inference.numerics import penalties
 from gibbsvi.inference.numerics.energy import cubature, energy_of
 from gibbsvi.inference.numerics.gaussian_descent import Candidates, descend, restrict
 from gibbsvi.inference.numerics.penalties import Gaussian
-from gibbsvi.inference.numerics.proposal import moments, steady_cholesky
+from gibbsvi.inference.numerics.proposal import gaussian_of
 from gibbsvi.inference.search.modes import find_modes
 from gibbsvi.inference.smc import run_smc
 from gibbsvi.inference.vi import MAX_FULL_COVARIANCE
 
+Excess = Callable[[Tensor], Tensor]  # of any stack of values of theta
 MAX_SMC_DIMENSION = 20  # above it SMC is slow, and the best Gaussian stands in for the best q
 
 
-def has_gradient(prior: Prior, excess: Callable[[Tensor], Tensor]) -> bool:
+def has_gradient(prior: Prior, excess: Excess) -> bool:
     """Whether torch can differentiate a risk, which may have been written in NumPy or SciPy."""
     try:
         with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
@@ -58,9 +59,8 @@ def _start(target: Target, from_mode: bool, rng: np.random.Generator, effort: in
         modes = find_modes(target, rng, 4)
         best = int(modes.log_mass.argmax())
         return modes.mean[:, best], modes.chol[:, best]
-    u = run_smc(target, rng, effort // 4 + 8 * target.prior.dimension)[0].flatten(1, 2)
-    mean, covariance = moments(u, torch.full_like(u[..., 0], 1 / u.shape[1]))
-    return mean, steady_cholesky(covariance)
+    particles = run_smc(target, rng, effort // 4 + 8 * target.prior.dimension)[0]
+    return gaussian_of(particles.flatten(1, 2))
 
 
 def _over_gaussians(
@@ -81,12 +81,7 @@ def _over_gaussians(
 
 
 def oracle_value(
-    prior: Prior,
-    excess: Callable[[Tensor], Tensor],
-    beta: float,
-    bound: Bound,
-    smooth: bool,
-    effort: int = 4096,
+    prior: Prior, excess: Excess, beta: float, bound: Bound, smooth: bool, effort: int = 4096
 ) -> float:
     """The infimum of the bound that a method minimises, erring upward.
 

@@ -106,9 +106,8 @@ class Population:
 
     @cached_property
     def _small_minimiser(self) -> Tensor:
-        cold, warm = (
-            replace(self._small, beta=beta * self._small.beta) for beta in (COLD, 8.0 * SMALL)
-        )
+        small = self._small
+        cold, warm = (replace(small, beta=beta * small.beta) for beta in (COLD, 8.0 * SMALL))
         u = _lowest_point(cold, warm, np.random.default_rng(0), 400)
         return self.problem.free_prior.to_theta(u)[0]
 

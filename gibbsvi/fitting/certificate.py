@@ -16,7 +16,6 @@ certificate, but cannot make it false.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,7 +31,7 @@ from gibbsvi.core.target import Target
 from gibbsvi.fitting.loss_range import check_range_at, check_range_under_prior
 from gibbsvi.inference.method import Method
 from gibbsvi.inference.numerics import penalties
-from gibbsvi.inference.numerics.proposal import Mixture, moments, steady_cholesky
+from gibbsvi.inference.numerics.proposal import Mixture, gaussian_of
 from gibbsvi.runs import InputError, check_number, derive_seed
 
 FRESH_DRAWS = 20_000
@@ -80,14 +79,9 @@ class Fitted(NamedTuple):
 
 
 def _gaussian(
-    target: Target,
-    fit: Posteriors,
-    n: int,
-    scale: float,
-    delta: float,
-    rng: np.random.Generator,
-    check: Callable[[torch.Tensor], None],
+    source: Fitted, target: Target, scale: float, delta: float, rng: np.random.Generator
 ) -> Certificate:
+    fit, n = source.posteriors, len(source.data)
     assert fit.gaussian is not None
     if target.prior.gaussian is None:
         raise InputError(
@@ -102,7 +96,7 @@ def _gaussian(
     else:
         z = standard_normal(rng, 1, FRESH_DRAWS, target.prior.dimension)
         points = mean[:, None] + z @ chol.mT
-        check(points)
+        check_range_at(source.problem, source.data[None], points)
         empirical = float(target.risk(points).mean())
         slack = -math.log(terms["sampling_delta"]) / FRESH_DRAWS
         ceiling = bounds.kl_inverse(float(np.clip(empirical / scale, 0, 1)), slack)
@@ -110,21 +104,12 @@ def _gaussian(
     return Certificate(scale * risk, empirical, "kl", n, delta, terms)
 
 
-def _log_z_floor(
-    target: Target,
-    u: torch.Tensor,
-    delta: float,
-    rng: np.random.Generator,
-    check: Callable[[torch.Tensor], None],
-) -> float:
+def _log_z_floor(source: Fitted, target: Target, delta: float, rng: np.random.Generator) -> float:
     """A number that log Z exceeds with probability at least 1 - delta."""
-    mean, covariance = moments(u, torch.full_like(u[..., 0], 1 / u.shape[1]))
-    chol = steady_cholesky(covariance)
-    proposal = Mixture.around(
-        target.prior, mean[:, None], chol[:, None], torch.zeros(1, 1).double()
-    )
+    mean, chol = (part[:, None] for part in gaussian_of(source.posteriors.free_draws(target.prior)))
+    proposal = Mixture.around(target.prior, mean, chol, torch.zeros(1, 1).double())
     points = proposal.sample(rng, FRESH_DRAWS)
-    check(points)
+    check_range_at(source.problem, source.data[None], points)
     log_weights = target.log_density(points) - proposal.log_density(points)
     return float(log_weights.logsumexp(1)) + math.log(delta / FRESH_DRAWS)
 
@@ -159,20 +144,16 @@ def certify(source: Fitted, lam: float, method: Method, delta: float) -> Certifi
         )
     scale, n, target = problem.loss_range, len(data), _checked_target(source, lam)
     u = fit.free_draws(target.prior)
-
-    def check(points: torch.Tensor) -> None:
-        check_range_at(problem, data[None], points)
-
     check_range_under_prior(problem, data)
-    check(u)
+    check_range_at(problem, data[None], u)
     rng = np.random.default_rng(derive_seed("certificate", source.seed))
     if fit.gaussian is not None:
-        found = _gaussian(target, fit, n, scale, delta, rng, check)
+        found = _gaussian(source, target, scale, delta, rng)
     else:
         if method.is_closed(problem.closed_forms) and fit.log_normalizer is not None:
             share, log_z = 0.0, float(fit.log_normalizer[0])
         else:
-            share, log_z = delta / 2, _log_z_floor(target, u, delta / 2, rng, check)
+            share, log_z = delta / 2, _log_z_floor(source, target, delta / 2, rng)
         risk = math.expm1((log_z + math.log(delta - share)) / n) / math.expm1(-lam * scale)
         terms = {"log_normalizer_floor": log_z, "sampling_delta": share}
         rounded, risks = float(np.clip(risk * (1 + 1e-12), 0, 1)), target.risk(u)

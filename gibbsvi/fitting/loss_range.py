@@ -29,9 +29,7 @@ def check_range_at(problem: Problem, data: np.ndarray, u: Tensor) -> None:
     Points where the loss overflows or raises are passed over. A fit flags those that matter.
     """
     top = problem.loss_range
-    if (
-        top is None or problem.closed_forms.source is not None
-    ):  # a built-in loss has its range by proof
+    if top is None or problem.closed_forms.source is not None:  # a built-in has its range by proof
         return
 
     def overshoot(theta: Tensor, x: Tensor) -> Tensor:

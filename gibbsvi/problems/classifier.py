@@ -29,10 +29,8 @@ def _planar_posterior(target: Target, rng: np.random.Generator, draws: int) -> P
     data = target.stats
     signed = data[..., :2] * data[..., 2:]
     right_at = torch.atan2(signed[..., 1], signed[..., 0])
-    begins, ends = (
-        (right_at + math.pi / 2) % (2 * math.pi),
-        (right_at - math.pi / 2) % (2 * math.pi),
-    )
+    begins = (right_at + math.pi / 2) % (2 * math.pi)
+    ends = (right_at - math.pi / 2) % (2 * math.pi)
     cuts, order = torch.cat([begins, ends], 1).sort(1)
     changes = torch.where(order < data.shape[1], 1.0, -1.0).double()
     errors = torch.cat([(ends < begins).sum(1, keepdim=True), changes], 1).cumsum(1)

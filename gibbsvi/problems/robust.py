@@ -38,9 +38,8 @@ def welsch_location(
     def risk(theta: Tensor, x: Tensor) -> Tensor:
         # |x - theta|^2 = |x|^2 - 2 x.theta + |theta|^2, so that one product does the work.
         exponent = torch.baddbmm(x.square().sum(2)[:, None], theta, x.mT, alpha=-2)
-        return 1 - exponent.add_(theta.square().sum(2, keepdim=True)).mul_(-0.5 / h**2).exp_().mean(
-            2
-        )
+        exponent.add_(theta.square().sum(2, keepdim=True)).mul_(-0.5 / h**2)
+        return 1 - exponent.exp_().mean(2)
 
     def gaussian_excess(mean: Tensor, chol: Tensor) -> Tensor:
         return depth * (1 - _blurred_bump(star.expand(len(mean), 1, p), mean, chol, v)[:, 0])
@@ -75,9 +74,8 @@ def _regression(
 
     prior, simulate = normal_prior(len(star), prior_sd), regression_data(star, root, s)
     problem = Problem(loss.loss, prior, simulate, excess, 1.0, theta_star=star, continuous=True)
-    return with_closed_forms(
-        problem, replace(loss.closed_forms(), exponent=regular_exponent(len(star)))
-    )
+    forms = replace(loss.closed_forms(), exponent=regular_exponent(len(star)))
+    return with_closed_forms(problem, forms)
 
 
 def welsch_regression(

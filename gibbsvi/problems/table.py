@@ -50,10 +50,8 @@ def linear_model(
 ) -> tuple[Table, Problem]:
     """Read a table, and build the problem for rows that `Scaling` makes of it."""
     name = check_choice("loss", "zero-one" if loss == "0-1" else loss, LOSSES)
-    h, prior_sd = (
-        check_number("h", h, **LIMITS["h"]),
-        check_number("prior_sd", prior_sd, **LIMITS["h"]),
-    )
+    h = check_number("h", h, **LIMITS["h"])
+    prior_sd = check_number("prior_sd", prior_sd, **LIMITS["prior_sd"])
     if name == "welsch":
         form = linear_losses.welsch(h)
     else:
@@ -97,6 +95,5 @@ def table_problem(
     rows = Scaling.learn(read, slice(None)).rows(read)
     source = {"name": "table", **(problem.closed_forms.source or {}), "data": digest(rows)}
     resampled = replace(problem, simulate=lambda rng, n: rows[rng.integers(len(rows), size=n)])
-    return with_closed_forms(
-        resampled, replace(problem.closed_forms, source=source, population=rows)
-    )
+    forms = replace(problem.closed_forms, source=source, population=rows)
+    return with_closed_forms(resampled, forms)

@@ -77,9 +77,8 @@ def run(
         for _ in range(thin):
             density, rate = _glide(target, chains, rng)
         if adapt:
-            chains.step = (chains.step * ((rate - ACCEPTANCE) / (1 + t) ** 0.5).exp()).clamp(
-                max=1.0
-            )
+            change = ((rate - ACCEPTANCE) / (1 + t) ** 0.5).exp()
+            chains.step = (chains.step * change).clamp(max=1.0)
         weight = density - mixture.log_density(chains.position)
         jumped = _accept(jump_weights[:, t] - weight, rng)
         chains.position = torch.where(jumped[..., None], jumps[:, t], chains.position)

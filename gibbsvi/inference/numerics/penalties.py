@@ -17,9 +17,8 @@ def _relative(q: Gaussian, prior: Gaussian) -> Gaussian:
 
 def kl(q: Gaussian, prior: Gaussian) -> Tensor:
     mean, chol = _relative(q, prior)
-    return (mean.square().sum(-1) + chol.square().sum((-2, -1)) - mean.shape[-1]) / 2 - log_det(
-        chol
-    )
+    squares = mean.square().sum(-1) + chol.square().sum((-2, -1))
+    return (squares - mean.shape[-1]) / 2 - log_det(chol)
 
 
 def renyi(q: Gaussian, prior: Gaussian, order: float) -> Tensor:

@@ -60,6 +60,12 @@ def steady_cholesky(covariance: Tensor) -> Tensor:
     return torch.linalg.cholesky_ex(covariance + torch.diag_embed(jitter)).L
 
 
+def gaussian_of(draws: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and Cholesky factor of equally weighted draws (..., m, p)."""
+    mean, covariance = moments(draws, torch.full_like(draws[..., 0], 1 / draws.shape[-2]))
+    return mean, steady_cholesky(covariance)
+
+
 @dataclass(frozen=True)
 class Mixture:
     prior: Prior

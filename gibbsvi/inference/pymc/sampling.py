@@ -20,6 +20,7 @@ from gibbsvi.inference.smc import MAX_LOG_Z_ERROR
 
 ESS_SHARE, ENOUGH_ESS = 0.2, 400
 TARGET_ACCEPT = 0.9
+Start = Sequence[dict[str, np.ndarray]] | None  # for each chain
 
 
 @contextmanager
@@ -76,11 +77,7 @@ def _common(rng: np.random.Generator, draws: int) -> dict[str, Any]:
 
 
 def sample_nuts(
-    model: Any,
-    rng: np.random.Generator,
-    draws: int,
-    tune: int,
-    start: Sequence[dict[str, np.ndarray]] | None = None,
+    model: Any, rng: np.random.Generator, draws: int, tune: int, start: Start = None
 ) -> Sample:
     """NUTS, with PyMC's own choice of Metropolis steps for any discrete variables."""
     with quiet_pymc() as pm:
@@ -97,12 +94,7 @@ def sample_nuts(
     return _judge(result, model, {"divergences": float(np.sum(diverged))}, None)
 
 
-def sample_smc(
-    model: Any,
-    rng: np.random.Generator,
-    draws: int,
-    start: Sequence[dict[str, np.ndarray]] | None = None,
-) -> Sample:
+def sample_smc(model: Any, rng: np.random.Generator, draws: int, start: Start = None) -> Sample:
     """PyMC's SMC. Its path tempers observed variables and Potentials, and ends at the model."""
     with quiet_pymc() as pm:
         result = pm.sample_smc(model=model, start=start, **_common(rng, draws))

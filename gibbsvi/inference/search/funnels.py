@@ -18,7 +18,7 @@ from torch import Tensor
 from gibbsvi.core.prior import log_det
 from gibbsvi.core.target import Target
 from gibbsvi.inference.numerics.gaussian_descent import restrict
-from gibbsvi.inference.numerics.proposal import moments, steady_cholesky
+from gibbsvi.inference.numerics.proposal import gaussian_of
 from gibbsvi.inference.search.peaks import Modes, ascend, polish
 
 STIFFENING = 2.0  # times the curvature, from one sd below a mode to one above
@@ -44,11 +44,8 @@ class _Held(Target):
         return replace(some, axis=self.axis[rows], value=self.value[rows], width=self.width[rows])
 
     def _slopes(self, u: Tensor, flat: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        axis, value, width = (
-            self.axis[:, None],
-            self.value[:, None, None],
-            self.width[:, None, None],
-        )
+        axis = self.axis[:, None]
+        value, width = self.value[:, None, None], self.width[:, None, None]
         density, _, slopes = super()._slopes(torch.where(axis, value, u), None)
         z = (u - value) / width * axis
         density = density - z.square().sum(-1) / 2
@@ -133,8 +130,8 @@ def _find_axes(
     slots = range(min(2, modes.mean.shape[1]))
     places = [(modes.mean[:, k], modes.chol[:, k], modes.log_mass[:, k] > -1e300) for k in slots]
     if draws is not None:
-        mean, covariance = moments(draws, torch.full_like(draws[..., 0], 1 / draws.shape[1]))
-        places.insert(0, (mean, steady_cholesky(covariance), mean.isfinite().all(1)))
+        mean, chol = gaussian_of(draws)
+        places.insert(0, (mean, chol, mean.isfinite().all(1)))
     for mean, chol, real in places if start.shape[1] > 2 else ():
         rows = np.flatnonzero((axis < 0) & real)
         if len(rows):
@@ -197,10 +194,7 @@ def funnel(u: Tensor, log_density: Tensor, sampled: Tensor | None = None) -> np.
         quartiles = bands.quantile(torch.tensor([0.25, 0.75]).double(), dim=1)
         widths = quartiles.diff(dim=0)[0].log()
         if bands.shape[1] >= 3 * p:  # given the others, since a common mean hides the narrowing
-            chol = steady_cholesky(
-                moments(bands, torch.ones_like(bands[..., 0]) / bands.shape[1])[1]
-            )
-            given = restrict(chol, "diagonal").diagonal(dim1=1, dim2=2).log()
+            given = restrict(gaussian_of(bands)[1], "diagonal").diagonal(dim1=1, dim2=2).log()
             widths = torch.stack([widths, given], 1)
         widening = (widths[-1] - widths[0]).abs().nan_to_num(0, 0)
         widening[..., axis] = 0

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gibbsvi.core.target import Target
-from gibbsvi.inference.numerics.proposal import Mixture, moments, steady_cholesky
+from gibbsvi.inference.numerics.proposal import Mixture, gaussian_of
 from gibbsvi.inference.search.peaks import Modes
 
 PRIOR, EARLIER_DRAWS = 0.15, 0.15  # their shares of g; the modes have the rest
@@ -41,8 +41,7 @@ class Guided(Target):
 
 def guided(target: Target, modes: Modes, earlier: Tensor) -> Guided:
     """`earlier` are draws (r, m, p) that may know of mass that the modes do not."""
-    mean, covariance = moments(earlier, torch.full_like(earlier[..., 0], 1 / earlier.shape[1]))
-    chol = steady_cholesky(covariance)
+    mean, chol = gaussian_of(earlier)
     lost = ~(mean.isfinite().all(1) & (chol.diagonal(dim1=1, dim2=2) > 0).all(1))
     mean[lost], chol[lost] = modes.mean[lost, 0], modes.chol[lost, 0]
     if not target.continuous:  # a step loss has islands near one another, which no climb finds
@@ -55,9 +54,7 @@ def guided(target: Target, modes: Modes, earlier: Tensor) -> Guided:
     shares = modes.log_mass.softmax(1) + used / used.sum(1, keepdim=True)
     rest = torch.tensor([EARLIER_DRAWS, PRIOR]).double().expand(len(target), -1)
     shares = torch.cat([shares * (1 - rest.sum(1, keepdim=True)) / 2, rest], 1)
-    mean, chol = (
-        torch.cat([modes.mean, mean[:, None]], 1),
-        torch.cat([modes.chol, chol[:, None]], 1),
-    )
+    mean = torch.cat([modes.mean, mean[:, None]], 1)
+    chol = torch.cat([modes.chol, chol[:, None]], 1)
     parts = {part.name: getattr(target, part.name) for part in fields(Target)}
     return Guided(**parts, guide=Mixture(target.prior, mean, chol, shares))

@@ -130,10 +130,8 @@ def polish(target: Target, peaks: Peaks) -> tuple[Tensor, Tensor, Tensor, Peaks]
         offsets = torch.cat([axes, -axes, torch.zeros_like(axes[:, :1])], 1)
         values, slopes = target.take(rows).score(mean[rows, None] + offsets)
         height[rows] = values[:, -1]
-        summit, highest = (
-            torch.where((height > highest)[:, None], mean, summit),
-            highest.fmax(height),
-        )
+        summit = torch.where((height > highest)[:, None], mean, summit)
+        highest = highest.fmax(height)
         drops = values[:, -1:] - values[:, :p].maximum(values[:, p : 2 * p])
         spike[rows] = ((drops - 0.5) * (drops > SPIKE)).nan_to_num(0, 0, 0).sum(1)
         slopes = slopes @ frame[rows]
@@ -188,9 +186,7 @@ def with_peaks(target: Target, modes: Modes, peaks: Peaks, depth: int = 2) -> Mo
     mean, chol, log_mass, spikes = polish(target, peaks)
     table, real = by_owner(peaks.owner, log_mass, len(target))
     mean, chol, log_mass = mean[table], chol[table], log_mass[table]
-    log_mass = log_mass.nan_to_num(-torch.inf, -torch.inf, -torch.inf).masked_fill(
-        ~real, -torch.inf
-    )
+    log_mass = log_mass.masked_fill(~(real & log_mass.isfinite()), -torch.inf)
     unused = log_mass.isinf()
     mean = torch.cat([modes.mean, torch.where(unused[..., None], modes.mean[:, :1], mean)], 1)
     chol = torch.where(unused[..., None, None], modes.chol[:, :1], chol)

@@ -18,10 +18,8 @@ from gibbsvi.core.losses.compiled.terms import Term, choose, in_order, known_sig
 from gibbsvi.runs.machine_code import assemble
 
 WIDTHS = (16, 4, 1)  # rows at a time; the narrower loops take what is left over
-WIDEST, SHORT = (
-    64,
-    60,
-)  # rows at a time with AVX-512's 32 registers, for one formula of so few terms
+WIDEST = 64  # rows at a time with AVX-512's 32 registers
+SHORT = 60  # terms, of a lone formula that may take so many
 CHUNK_BYTES = 24 * 2**10  # of rows, which stay in the L1 cache while every point passes over them
 _LIBM = {"log": 1, "log1p": 1, "tanh": 1, "erf": 1, "sin": 1, "cos": 1, "pow": 2}
 _LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
@@ -203,11 +201,8 @@ def _compile(program: _Program) -> tuple[Any, dict[int, Callable[..., None]]]:
 
 def _pieces(n: int, k: int, widths: tuple[int, ...]) -> list[tuple[int, int, int]]:
     """(width, first row, rows) of the calls that cover a data set."""
-    pieces, start, most = (
-        [],
-        0,
-        widths[0] * max(128 // widths[0], CHUNK_BYTES // (8 * k * widths[0])),
-    )
+    most = widths[0] * max(128 // widths[0], CHUNK_BYTES // (8 * k * widths[0]))
+    pieces, start = [], 0
     for width in widths:
         while length := min(most, (n - start) // width * width):
             pieces.append((width, start, length))
