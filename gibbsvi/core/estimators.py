@@ -4,6 +4,7 @@ All give the same numbers, and a built-in problem's closed forms are only faster
 choice is made here, once for each batch of data sets, and a `Target` carries it to the methods.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,11 +23,11 @@ MAX_COMPILED = 24
 
 
 class Rates(NamedTuple):
-    """Conjectured exponents e, of posterior means that fall as n^-e. None makes no claim."""
+    """Conjectured exponents e, of posterior means that fall as n^-e. NaN makes no claim."""
 
-    excess: float | None = None
-    distance: float | None = None  # squared, to theta*
-    variance: float | None = None
+    excess: float = math.nan
+    distance: float = math.nan  # squared, to theta*
+    variance: float = math.nan
 
 
 Shrinkage = Callable[[int], float] | None  # p -> s, if a variance falls as beta^-s, not 1 / beta
@@ -101,5 +102,5 @@ def make_target(
         gaussian = Blocks(function, stats, additive, width=stats.shape[2])
     count, n, _ = data.shape
     beta, index = torch.full((count,), lam * n, dtype=torch.float64), np.arange(count)
-    estimators = gaussian, summarised, loss if own and additive else None, why
-    return Target(prior, continuous, beta, index, blocks, *no_notes(count), *estimators)
+    common = prior, continuous, beta, index, blocks, *no_notes(count)
+    return Target(*common, gaussian, summarised, loss if own and additive else None, why)

@@ -25,7 +25,7 @@ from gibbsvi.inference.method import Method
 SCORED_DRAWS = 8  # for each chain, where scoring a draw means a pass over the population
 CHEAP_ROWS = 2048
 Text = str | Literal[False]  # False where there is nothing to say
-Measurement = Tensor | tuple[np.ndarray, np.ndarray] | None
+Measurement = Tensor | np.ndarray | tuple[np.ndarray, np.ndarray] | None
 """Values (r, CHAINS); exact ones (r,); values and their errors; or None where it means nothing."""
 
 
@@ -92,7 +92,7 @@ class Metric(Heading):
     refusal: Callable[[Collection[Method], list[float]], Text] = lambda methods, lams: False
     notice: Callable[[list[float]], Text] = lambda lams: False  # what the report must say
     bound: Callable[[float, Population, float], float | None] | None = None
-    exponent: Callable[[Rates, float], float | None] = lambda rates, a: None
+    exponent: Callable[[Rates, float], float] = lambda rates, a: math.nan
     is_free: bool = False  # whether it is stored unasked; that is part of every fit's key
     is_usual: bool = False  # whether it is shown where a study names no metrics
     revision: int = 1  # raise it with a correction: studies then recompute what they had stored
@@ -105,9 +105,9 @@ def measure(of: Subject, metrics: Iterable[Metric]) -> dict[str, np.ndarray]:
     sd_error = of.fits.diagnostics.get("quadrature_error", 0.0)  # relative; metrics go as sd^2
     for metric in metrics:
         exact = of.fits.exact.get(metric.name)
-        found = metric.measure(of) if exact is None else torch.from_numpy(exact)
-        if isinstance(found, Tensor):
-            by_chain = found if found.ndim == 2 else found[:, None].expand(-1, CHAINS)
+        found = metric.measure(of) if exact is None else exact
+        if isinstance(found, Tensor | np.ndarray):
+            by_chain = torch.as_tensor(found).reshape(len(of.target), -1).expand(-1, CHAINS)
             values, error = by_chain.mean(1).numpy(), by_chain.std(1).numpy() / math.sqrt(CHAINS)
             found = values, np.hypot(error, 2 * sd_error * np.nan_to_num(values))
         if found is not None:

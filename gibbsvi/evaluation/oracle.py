@@ -95,6 +95,5 @@ def oracle_value(
         log_z, error = log_normalizer(replace(target, continuous=smooth), rng, effort)
         errors = 1 if prior.dimension == 1 else 2  # SMC's is a standard error, and no limit
         return float(errors * error[0] - log_z[0]) / beta
-    return (
-        _over_gaussians(target, _start(target, from_mode, rng, effort), bound, rng, effort) / beta
-    )
+    start = _start(target, from_mode, rng, effort)
+    return _over_gaussians(target, start, bound, rng, effort) / beta

@@ -5,6 +5,7 @@ A likelihood's excess risk is the KL divergence from the truth. Its loss has no 
 I lam / (1 - lam) bounds the Renyi divergence of order lam < 1.
 """
 
+import math
 from dataclasses import replace
 
 import torch
@@ -70,7 +71,7 @@ DIVERGENCES = (
         ),
         bound=lambda infimum, population, lam: infimum * lam / (1 - lam) if lam < 1 else None,
         # Of order lam, it is about lam times the excess risk.
-        exponent=lambda rates, a: a + rates.excess if a >= 0 and rates.excess is not None else None,
+        exponent=lambda rates, a: a + rates.excess if a >= 0 else math.nan,
     ),
     replace(
         _DIVERGENCE,

@@ -59,9 +59,13 @@ FAMILY = Option("full", lambda value, _: check_choice("family", value, FAMILIES)
 class Bound:
     """The PAC-Bayes bound E_q risk + penalty(q, prior) / beta, whose penalty is at least KL."""
 
-    family: str | None = None  # of the Gaussians that q ranges over; None for all distributions
+    family: str | None = None  # of the Gaussians that q ranges over; None for all q, and then by KL
     penalty: Callable[..., Any] = penalties.kl
     arguments: Options = field(default_factory=dict)  # the penalty's own, such as its order
+
+    def __post_init__(self) -> None:
+        if self.family is None and self.penalty is not penalties.kl:
+            raise ValueError("over all distributions, only the bound with KL can be computed")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from scipy import special
 
 from gibbsvi.problems.common import SolvedProblem
 
+_IS_WHOLE = {"exact": True, "vi-truncated": False}  # whether a method keeps every coordinate
+
 
 def sequence_model(smoothness: float = 2.0) -> SolvedProblem:
     """Gaussian sequence model with prior variances j^-2, where truncated VI beats the posterior.
@@ -25,22 +27,22 @@ def sequence_model(smoothness: float = 2.0) -> SolvedProblem:
     def excess(method: str, n: int, lam: float, rng: np.random.Generator) -> float:
         beta = lam * n
         kept = round(n ** (1 / decay))
-        if method == "exact":
+        if _IS_WHOLE[method]:
             kept = min(1000 + int(300 * math.sqrt(beta)), 2_000_000)
         j = np.arange(1.0, kept + 1)
         shrinkage = beta / (beta + j * j)
         error = ((1 - shrinkage) ** 2 * j**-decay + shrinkage**2 / n + shrinkage / beta).sum()
         error += special.zeta(decay, kept + 1)
-        if method == "exact":  # the posterior variances beyond the last term, as an integral
+        if _IS_WHOLE[method]:  # the posterior variances beyond the last term, as an integral
             error += math.atan(math.sqrt(beta) / (kept + 0.5)) / math.sqrt(beta)
         return float(error) / 2
 
     def exponent(method: str, a: float) -> float | None:
         if a != 0 or smoothness < 0.5:
             return None
-        return 0.5 if method == "exact" else 2 * smoothness / decay
+        return 0.5 if _IS_WHOLE[method] else 2 * smoothness / decay
 
-    return SolvedProblem("sequence", ("exact", "vi-truncated"), excess, exponent)
+    return SolvedProblem("sequence", tuple(_IS_WHOLE), excess, exponent)
 
 
 def rank_one(b: float = 0.5, signal: float = 1.0) -> SolvedProblem:

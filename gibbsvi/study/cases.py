@@ -5,6 +5,7 @@ with them is the ordinary case, and a `Problem` is one that happens not to.
 """
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,7 +34,7 @@ BLOCK_VALUES = 2**23  # of data or draws, held by one task
 
 def _examine(problem: Problem, largest: int, seed: int) -> tuple[bool, int]:
     """Try the problem's functions. Returns whether the loss is continuous, and the data's width."""
-    name = derive_seed("probe", seed)
+    name, prior, star = derive_seed("probe", seed), problem.free_prior, problem.theta_star
     try:
         data, again = simulate(problem, name, 203), simulate(problem, name, 203)
     except InputError:
@@ -47,19 +48,15 @@ def _examine(problem: Problem, largest: int, seed: int) -> tuple[bool, int]:
             f"a data set of {largest:,} x {data.shape[1]} values is past the limit of 10^9"
         )
     if problem.excess_risk is not None:
-        check_pointwise("excess_risk(theta)", problem.excess_risk, problem.free_prior)
-        at_star = (
-            0 if problem.theta_star is None else float(problem.excess_risk(problem.theta_star))
-        )
+        check_pointwise("excess_risk(theta)", problem.excess_risk, prior)
+        at_star = 0 if star is None else float(problem.excess_risk(star))
         if not abs(at_star) <= 1e-6:
             raise InputError(f"excess_risk(theta_star) must be 0, not {at_star:.4g}")
     if problem.renyi is not None:
-        check_pointwise("renyi(theta, alpha)", problem.renyi, problem.free_prior, 0.5)
+        check_pointwise("renyi(theta, alpha)", problem.renyi, prior, 0.5)
     continuous = problem.check_loss(data)
     bounded = problem.loss_range is not None or problem.renyi is not None
-    if (bounded or problem.excess_risk is None) and not is_row_wise(
-        problem.loss, problem.free_prior, data
-    ):
+    if (bounded or problem.excess_risk is None) and not is_row_wise(problem.loss, prior, data):
         raise InputError(
             "a study's bounds and its estimate of the risk need a loss of each row alone, and "
             f"this one depends on where the row stands: {OWN_COLUMN}"
@@ -138,7 +135,8 @@ class SimulatedCase:
 
     def exponent(self, method: Method, metric: Metric, a: float) -> float | None:
         rates = self.problem.closed_forms.exponent
-        return metric.exponent(rates(method.shrinkage, a), a) if rates else None
+        value = metric.exponent(rates(method.shrinkage, a), a) if rates else math.nan
+        return None if math.isnan(value) else value
 
     def notices(self) -> list[str]:
         problem, notices = self.problem, list(self.problem.closed_forms.notices)
