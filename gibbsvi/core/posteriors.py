@@ -1,4 +1,8 @@
-"""What a method returns for a batch of data sets."""
+"""What a method returns for a batch of data sets.
+
+Draws come in independent chains, stratified or quasi-random within each where that is possible.
+A mean is then more precise than of plain draws, and the chains' spread still gives its error.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""A batch of Gibbs posteriors, one for each data set: all that a method sees of a problem."""
+"""A batch of Gibbs posteriors, one for each data set: all that a method sees of a problem.
+
+Everything is batched, because a study fits hundreds of small posteriors and torch's cost for each
+call would outweigh the work. Methods `take` those that are unfinished, so none waits for another.
+"""
 
 from __future__ import annotations
 

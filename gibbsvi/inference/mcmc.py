@@ -5,7 +5,8 @@ independence Metropolis sampler mixes well, and all its proposals can be scored 
 the data. Where it does not, a mode may have been missed, so the search is repeated from more
 starts, and in few dimensions the proposal is reshaped. Posteriors that it still serves badly go on
 to Hamiltonian Monte Carlo. Every earlier attempt is warm-up for the next; the draws returned all
-come from one fixed kernel.
+come from one fixed kernel. With w = posterior / proposal, the first sampler goes from u to v with
+probability min(1, w(v) / w(u)) (Tierney, "Markov chains for exploring posterior distributions").
 """
 
 from __future__ import annotations

@@ -1,9 +1,9 @@
 """Adaptive tempered sequential Monte Carlo. It needs no gradients and estimates log Z.
 
-Particles pass through exp(-b * empirical risk) * prior as b rises from 0 to beta. Each rise is as
-large as keeps half of the effective sample. The particles then move by Metropolis steps until they
-have forgotten where they started. If their mean risk drifts meanwhile, they were lagging behind b,
-which waits for them.
+Particles pass through exp(-b * empirical risk) * prior as b rises from 0 to beta (Del Moral, Doucet
+and Jasra, "Sequential Monte Carlo samplers"). A rise d weighs them by exp(-d * risk), and is as
+large as keeps half of the effective sample. They then move by Metropolis steps until they have
+forgotten their start. If their mean risk drifts meanwhile, they lagged behind b, which waits.
 
 The particles live on CHAINS islands that never exchange members. Disagreement between the islands
 gives R-hat and the standard error of log Z. All of them start from the prior, so all can miss the

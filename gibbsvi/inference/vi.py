@@ -1,10 +1,10 @@
 """Gaussian variational inference: minimise beta * E_q(empirical risk) + D(q || prior).
 
-With D = KL this is ordinary VI, and the minimum exceeds -log Z by KL(q || posterior). Other
-penalties give generalised VI. The expectation is a closed form where the problem has one. Otherwise
-it is a mean over fixed quasi-Monte-Carlo points, so the objective is deterministic; the number of
-points doubles until a fresh set leaves the optimum where it is. Each posterior has its own points,
-so that their error averages out over replicates and shows in a study's standard error.
+With D = KL this is ordinary VI, and the minimum exceeds -log Z by KL(q || posterior) (Alquier,
+Ridgway and Chopin, "On the properties of variational approximations of Gibbs posteriors"). The
+expectation is a closed form, or a mean over fixed quasi-Monte-Carlo points, so the objective is
+deterministic; their number doubles until a fresh set leaves the optimum where it is. Each posterior
+has its own points, so their error averages out over replicates and shows in a study's error.
 
 A continuous loss starts from each mode found. A 0-1 loss has no modes to find, so q follows the
 optimum as beta rises from 1, then restarts from good points nearby.

@@ -1,1 +1,1 @@
-"""Rate studies: settings -> tasks -> stored records -> summaries and verdicts -> report."""
+"""Rate studies: settings -> case -> plan -> tasks -> stored records -> summaries -> report."""

@@ -1,4 +1,8 @@
-"""From stored records to the tables of means, of exponents and verdicts, and of diagnostics."""
+"""From stored records to the tables of means, of exponents and verdicts, and of diagnostics.
+
+A mean is over every fit with a value, converged or not, since dropping the hard data sets would
+bias it. Doubts go beside the number instead: in `failed`, in a warning, and in a withheld verdict.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Evaluate a loss at many points on many data sets, in blocks that stay in the cache."""
+"""Evaluate a loss at many points on many data sets, in blocks that stay in the cache.
+
+A user writes a loss for one theta and one data set, and `torch.vmap` lifts it to many of both. All
+at once, each step of the loss would be a pass through memory; in blocks, it never leaves the cache.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Try a problem's functions before any work starts, and find out whether its loss is continuous."""
+"""Try a problem's functions before any work starts, and find out whether its loss is continuous.
+
+A jump is invisible to autograd, so a method that trusts gradients would answer wrongly and
+converge. The check compares the risk's change along short segments with the integral of its slope.
+"""
 
 from __future__ import annotations
 

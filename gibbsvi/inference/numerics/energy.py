@@ -1,4 +1,8 @@
-"""The variational objective of a Gaussian, by a closed form or by nodes, and the error of that."""
+"""The variational objective of a Gaussian, by a closed form or by nodes, and the error of that.
+
+For q = N(m, L L^T) it is beta * E risk(m + L z) + D(q || prior), with z standard normal. Fixed
+nodes in z make that a smooth function of (m, L), which a deterministic optimiser can minimise.
+"""
 
 from __future__ import annotations
 

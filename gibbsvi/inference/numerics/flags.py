@@ -1,4 +1,8 @@
-"""What fails a fit whatever its method, and how to say so."""
+"""What fails a fit whatever its method, and how to say so.
+
+A method's own diagnostics say whether it has settled on the density that it was given. These say
+whether that density was the posterior: a NaN, a broken gradient or rounding can make it another.
+"""
 
 from __future__ import annotations
 

@@ -2,7 +2,8 @@
 
 Each transition is one leapfrog trajectory of random length in whitened coordinates, then one
 independent proposal from the mixture. Both have a Metropolis correction, so both leave the
-posterior invariant. Step sizes and the whitening adapt during warm-up only.
+posterior invariant. Step sizes and the whitening adapt during warm-up only. The trajectory
+keeps |momentum|^2 / 2 - log density nearly constant (Neal, "MCMC using Hamiltonian dynamics").
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""The tempered posterior of a user's own PyMC model: likelihood^lam * prior."""
+"""The tempered posterior of a user's own PyMC model: likelihood^lam * prior.
+
+The terms of the likelihood are replaced by one Potential, lam times their log density, in a twin of
+the model. The prior and its transforms stay as they are, so PyMC's own samplers do the rest.
+"""
 
 from __future__ import annotations
 
