@@ -1,7 +1,5 @@
 """The theory's quantities for a problem whose excess risk is known. None of them needs data."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

@@ -9,8 +9,6 @@ whatever passes through theta loses that mass.
 Densities keep the distribution's batch shape, as `log_prob` does. Draws use torch's own generator.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace

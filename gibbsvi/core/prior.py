@@ -5,8 +5,6 @@ each kind of prior. It is the identity for a prior on all of R^p. A Gaussian in 
 a prior of bounded support, which a Gaussian in theta has not.
 """
 
-from __future__ import annotations
-
 import copy
 import math
 import threading

@@ -1,7 +1,5 @@
 """What a problem is: a loss, a prior and, for studies, a source of data."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property

@@ -4,8 +4,6 @@ Everything is batched, because a study fits hundreds of small posteriors and tor
 call would outweigh the work. Methods `take` those that are unfinished, so none waits for another.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self

@@ -4,8 +4,6 @@ Over all q this is -log E_prior exp(-beta * excess) / beta. Over a Gaussian fami
 inference on the population risk, and since any q gives a valid bound, an imperfect optimum is safe.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from dataclasses import replace

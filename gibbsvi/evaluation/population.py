@@ -5,8 +5,6 @@ ways. The reference sample's minimiser is not theta*; minimisers of quarters of 
 how much. And the sample's risk is not the true one; its folds show by how much.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property

@@ -1,7 +1,5 @@
 """One posterior on one data set."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from dataclasses import dataclass, field

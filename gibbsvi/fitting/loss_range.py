@@ -4,8 +4,6 @@ A bound needs every loss in [0, C], for all that the prior can draw. A loss that
 for one theta in a hundred can carry nearly all of the risk, so a handful of draws is no check.
 """
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """One certified Gibbs posterior on a table of real data."""
 
-from __future__ import annotations
-
 import json
 import os
 import warnings

@@ -6,8 +6,6 @@ this is plain moment matching, which minimises the inclusive KL(posterior || q).
 from reweighted draws of the posterior, exact ones where there is a closed form, else SMC's.
 """
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np

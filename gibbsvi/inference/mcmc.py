@@ -9,8 +9,6 @@ come from one fixed kernel. With w = posterior / proposal, the first sampler goe
 probability min(1, w(v) / w(u)) (Tierney, "Markov chains for exploring posterior distributions").
 """
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor

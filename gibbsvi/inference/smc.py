@@ -10,8 +10,6 @@ gives R-hat and the standard error of log Z. All of them start from the prior, s
 same mode. The result is therefore audited, and where it fails, the run is repeated from the modes.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -10,8 +10,6 @@ A continuous loss starts from each mode found. A 0-1 loss has no modes to find, 
 optimum as beta rises from 1, then restarts from good points nearby.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from functools import partial

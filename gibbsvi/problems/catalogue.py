@@ -1,7 +1,5 @@
 """The built-in problems by name, and the limits of their options."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Callable

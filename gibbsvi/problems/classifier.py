@@ -3,8 +3,6 @@
 Only the direction of theta matters, so distances are taken between unit vectors.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

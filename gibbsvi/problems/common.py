@@ -1,7 +1,5 @@
 """Parts that the built-in problems share."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

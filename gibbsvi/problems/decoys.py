@@ -6,8 +6,6 @@ decoys, and its supremum over the gap is taken anew for each (n, lam). A gap fix
 n^-1/2 say, would dictate the exponent.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import lru_cache

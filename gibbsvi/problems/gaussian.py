@@ -4,8 +4,6 @@ The empirical risk is the quadratic v^T G v / 2 in v = (theta, -1), so the Gram 
 that is kept of the data. The log-likelihood's constant log(2 pi) / 2 is left out of the loss.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -3,8 +3,6 @@
 Both are conjugate, so the mean of the excess risk over data sets is computed exactly.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

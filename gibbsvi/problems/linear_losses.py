@@ -5,8 +5,6 @@ regression loss of the residual y - score. Under q = N(m, S) either is Gaussian,
 x^T S x, so E_q of the loss is a one-dimensional integral with a closed form.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Bounded losses with a smooth risk: Welsch location, and Welsch or clipped regression."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch

@@ -4,8 +4,6 @@ The classifier says +1 where x > theta. Its empirical risk is constant between n
 points, so one sort gives the exact posterior.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor

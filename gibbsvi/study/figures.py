@@ -1,7 +1,5 @@
 """Log-log plots of a metric against n: a panel for each method, a colour for each lam."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Sequence

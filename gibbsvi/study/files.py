@@ -1,7 +1,5 @@
 """Read a study file: the arguments of `rate_study`, for one study or for several parts."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import re

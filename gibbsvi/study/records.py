@@ -1,7 +1,5 @@
 """Which records a stored plan asks for, and what has been stored of them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A study's tables, figures and page, made from its stored records alone."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Mapping

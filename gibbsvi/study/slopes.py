@@ -6,8 +6,6 @@ bootstrap standard error times Student's t, with Satterthwaite's degrees of free
 intervals cover too rarely with few replicates.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ A mean is over every fit with a value, converged or not, since dropping the hard
 bias it. Doubts go beside the number instead: in `failed`, in a warning, and in a withheld verdict.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Mapping

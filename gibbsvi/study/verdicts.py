@@ -4,8 +4,6 @@ The theory gives upper bounds, so a bound can hold and be loose while the expone
 bound's. Absence of evidence is "inconclusive", never a match.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -4,8 +4,6 @@ A user writes a loss for one theta and one data set, and `torch.vmap` lifts it t
 at once, each step of the loss would be a pass through memory; in blocks, it never leaves the cache.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any

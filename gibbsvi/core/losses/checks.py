@@ -4,8 +4,6 @@ A jump is invisible to autograd, so a method that trusts gradients would answer 
 converge. The check compares the risk's change along short segments with the integral of its slope.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from typing import Any

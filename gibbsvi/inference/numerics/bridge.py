@@ -4,8 +4,6 @@ Its error depends on the last draws alone, where the error of a product along a 
 with every stage that mixed imperfectly.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor

@@ -5,8 +5,6 @@ improved R-hat for assessing convergence of MCMC"), and the tests hold them equa
 are computed here because ArviZ loops over variables and takes longer than a whole fit.
 """
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 import numpy as np

@@ -4,8 +4,6 @@ For q = N(m, L L^T) it is beta * E risk(m + L z) + D(q || prior), with z standar
 nodes in z make that a smooth function of (m, L), which a deterministic optimiser can minimise.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

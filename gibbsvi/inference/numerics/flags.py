@@ -4,8 +4,6 @@ A method's own diagnostics say whether it has settled on the density that it was
 whether that density was the posterior: a NaN, a broken gradient or rounding can make it another.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 

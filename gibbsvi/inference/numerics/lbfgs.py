@@ -4,8 +4,6 @@ Each pass evaluates one trial point for every unfinished problem. A problem whos
 shortens its step while the others move on, so no line search holds up the batch.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

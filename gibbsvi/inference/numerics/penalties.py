@@ -1,7 +1,5 @@
 """Divergences from q = N(mean, chol chol^T) to a Gaussian prior, batched and differentiable."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -5,8 +5,6 @@ and gives each the spread of its nearest neighbours. Cliffs, curved ridges and m
 one Gaussian at a mode cannot follow and which hold HMC to tiny steps, are covered alike.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 

@@ -3,8 +3,6 @@
 The two versions' `from_dict` read their arguments differently, so both get a plain xarray Dataset.
 """
 
-from __future__ import annotations
-
 import importlib
 import warnings
 from collections.abc import Mapping

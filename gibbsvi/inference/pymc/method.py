@@ -9,8 +9,6 @@ PyTensor only calls our densities and has nothing to compile, so it is kept from
 from the folder and lock that parallel workers would otherwise share.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

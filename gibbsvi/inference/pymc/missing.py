@@ -8,8 +8,6 @@ density. Otherwise the observed half carries the joint density, imputed entries 
 so the joint stays as it is, and the marginal density of the seen entries is needed beside it.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

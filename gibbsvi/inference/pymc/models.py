@@ -4,8 +4,6 @@ The terms of the likelihood are replaced by one Potential, lam times their log d
 the model. The prior and its transforms stay as they are, so PyMC's own samplers do the rest.
 """
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Iterator, Sequence

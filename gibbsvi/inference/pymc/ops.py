@@ -1,7 +1,5 @@
 """A density of ours as a PyTensor operation. Importing this module imports PyTensor."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -5,8 +5,6 @@ ordered vectors, say. So only draws that come back from the transform unchanged 
 rejection sampling of the prior that NUTS sees.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Any
 

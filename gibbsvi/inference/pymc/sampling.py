@@ -1,7 +1,5 @@
 """Run PyMC's samplers quietly in this process, and judge their draws. For PyMC 5 and 6."""
 
-from __future__ import annotations
-
 import logging
 import math
 import warnings

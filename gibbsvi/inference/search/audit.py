@@ -6,8 +6,6 @@ can be estimated from q's draws and from the posterior's. Both estimates average
 and they agree unless the draws give the mode the wrong share.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

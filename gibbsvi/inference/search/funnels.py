@@ -5,8 +5,6 @@ Gaussian once that coordinate is held. So it is cut into slices along it, and ea
 is listed as a mode, from which samplers propose and against which their draws are weighed.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field, fields, replace
 from typing import Self

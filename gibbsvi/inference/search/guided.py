@@ -4,8 +4,6 @@ With a mixture g in the prior's place, and risk + log(g / prior) / beta in the r
 at beta is unchanged, and so is Z. Particles then begin in every mode, however rare under the prior.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, fields, replace
 from typing import Self
 

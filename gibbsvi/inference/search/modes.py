@@ -6,8 +6,6 @@ than one peak it goes on, from more starts and from mixtures of the peaks' coord
 round adds no mass.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -4,8 +4,6 @@ Some are drawn far more widely than the prior. Others are read off the data, on 
 is a location or the coefficients of a regression. A wrong guess costs one evaluation of the risk.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator

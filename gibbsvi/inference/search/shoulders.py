@@ -5,8 +5,6 @@ So each mode is looked at from further and further away: all round, and along ea
 the others following it. Where the density has not died out, a wider Gaussian joins the modes.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Maps of the parameters that often leave a loss unchanged, and so repeat each of its modes."""
 
-from __future__ import annotations
-
 from functools import cache
 
 import numpy as np

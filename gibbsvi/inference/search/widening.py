@@ -5,8 +5,6 @@ tails curves quite differently than at the mode. By Stein's identity the mean cu
 Gaussian is the covariance of the gradient with the point, which gives a fixed-point iteration.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

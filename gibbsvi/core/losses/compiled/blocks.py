@@ -1,7 +1,5 @@
 """Empirical risks by compiled code, where that code has been seen to agree with torch."""
 
-from __future__ import annotations
-
 import warnings
 
 import numpy as np

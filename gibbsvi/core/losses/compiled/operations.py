@@ -5,8 +5,6 @@ The chain rule through the steps would multiply zero by infinity where a step ov
 take another side at a tie.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 

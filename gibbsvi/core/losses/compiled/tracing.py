@@ -4,8 +4,6 @@ Each tensor's storage has a shadow: an array of terms, read through the tensor's
 indexing, reshaping and writing in place need no rules; only arithmetic does.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any
