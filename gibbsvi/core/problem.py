@@ -81,15 +81,18 @@ class Problem:
         return make_target(self.loss, self.free_prior, forms, data, lam, continuous, device)
 
     def empirical_risk(self, theta: Any, data: Any) -> Tensor:
-        """The mean loss at each theta (m, p) in the prior's support, as the methods compute it.
+        """The mean loss at each theta (m, p) in the prior's support, compiled where it can be.
 
         It has a gradient if theta asks for one.
         """
         prior, theta = self.free_prior, torch.as_tensor(theta, dtype=torch.float64)
         if theta.shape[1:] != prior.to_theta(prior.centre).shape:
             raise InputError(f"theta must have shape (m, p), not {tuple(theta.shape)}")
-        u = prior.to_free(theta)
-        target = self.target(as_data(data)[None], 1.0, continuous=u.requires_grad)
+        u, rows = prior.to_free(theta), as_data(data)[None]
+        if not torch.allclose(prior.to_theta(u), theta, rtol=1e-9, atol=1e-12):
+            raise InputError("theta must lie in the prior's support")
+        # Closed forms are true only of rows like the problem's own, so this takes the loss itself.
+        target = make_target(self.loss, prior, ClosedForms(), rows, 1.0, u.requires_grad, "cpu")
         return target.risk_blocks(u[None], target.index)[0]
 
 

@@ -177,3 +177,10 @@ def test_the_empirical_risk_and_its_gradient_are_those_of_theta(prior):
     np.testing.assert_allclose(torch.autograd.grad(risks.sum(), theta)[0], 2 * offsets)
     with pytest.raises(gibbsvi.InputError, match="shape"):
         problem.empirical_risk([0.5, 2.0], rows)
+
+
+def test_the_empirical_risk_takes_any_rows_and_no_theta_outside_the_support():
+    problem, rows = gibbsvi.builtin("threshold"), [[-0.5, 0], [0.2, 0], [0.5, 1], [0.7, 1]]
+    assert problem.empirical_risk([[0.0]], rows).item() == 0.25
+    with pytest.raises(gibbsvi.InputError, match="support"):
+        problem.empirical_risk([[2.0]], rows)
