@@ -7,17 +7,19 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import App, Parameter
 
 from gibbsvi import __version__
+from gibbsvi.fitting.table_settings import TableSettings
 from gibbsvi.runs import Execution, check_writable, run_cli, say
 
 if TYPE_CHECKING:
-    from gibbsvi.study.report import Study
+    from gibbsvi.study.summary import Study
 
 app = App(
     name="gibbsvi",
     version=__version__,
     help="Measure how fast Gibbs and variational posteriors concentrate, beside the theory.",
 )
-_DEFAULT_EXECUTION = Execution()
+_DEFAULT_EXECUTION, _DEFAULT_TABLE = Execution(), TableSettings()
+_TABLE_FLAGS = Parameter(name="*", consume_multiple=True, negative_iterable="")
 
 
 def _show(results: "Study") -> int:
@@ -47,9 +49,9 @@ def study(
     out
         The result folder.
     """
-    from gibbsvi.study.run import read_settings, run_parts
+    from gibbsvi.study.run import read_cases, run_parts
 
-    return _show(run_parts(*read_settings(source), out, execution))
+    return _show(run_parts(*read_cases(source), out, execution))
 
 
 @app.command
@@ -77,30 +79,30 @@ def status(folder: Path, /) -> int:
 @app.command(name="list")
 def list_all() -> None:
     """Describe the built-in problems, the methods, the metrics and the presets."""
-    from gibbsvi.inference.methods import METHODS
+    from gibbsvi.evaluation.catalogue import METRICS
+    from gibbsvi.inference.catalogue import METHODS
     from gibbsvi.problems.catalogue import PROBLEMS, default_options, describe
-    from gibbsvi.study.metric_names import METRICS
-    from gibbsvi.study.presets import presets
+    from gibbsvi.study.files import presets
 
-    sections: dict[str, dict[str, tuple[str, dict[str, object]]]] = {
-        "Problems": {name: (describe(name), default_options(name)) for name in PROBLEMS},
-        "Methods": {name: (m.description, dict(m.options)) for name, m in METHODS.items()},
-        "Metrics": {name: (text, {}) for name, text in METRICS.items()},
-        "Presets": {name: (text, {}) for name, text in presets().items()},
-    }
-    for title, entries in sections.items():
-        print(title)
-        for name, (text, options) in entries.items():
-            print(f"  {name:22} {text}")
-            if options:
-                print(
-                    f"  {'':22}   "
-                    + ", ".join(
-                        key if value is None else f"{key} = {value}"
-                        for key, value in options.items()
-                    )
-                )
-        print()
+    def entry(name: str, text: str, options: dict[str, object] | None = None) -> None:
+        print(f"  {name:22} {text}")
+        if options:
+            shown = (key if value is None else f"{key} = {value}" for key, value in options.items())
+            print(f"  {'':22}   {', '.join(shown)}")
+
+    print("Problems")
+    for name in PROBLEMS:
+        entry(name, describe(name), default_options(name))
+    print("\nMethods")
+    for name, method in METHODS.items():
+        entry(name, method.description, {key: o.default for key, o in method.options.items()})
+    print("\nMetrics")
+    for name, metric in METRICS.items():
+        entry(name, metric.description)
+    print("\nPresets")
+    for name, text in presets().items():
+        entry(name, text)
+    print()
 
 
 @app.command
@@ -108,19 +110,7 @@ def fit(
     table: Path,
     /,
     *,
-    loss: str = "zero-one",
-    lam: str = "1",
-    method: str = "smc",
-    seed: int = 0,
-    delta: float = 0.05,
-    test_fraction: float = 0.0,
-    h: float = 1.0,
-    prior_sd: float = 1.0,
-    target: str | None = None,
-    features: Annotated[list[str] | None, Parameter(consume_multiple=True, negative="")] = None,
-    header: bool | None = None,
-    decimal: str | None = None,
-    repeats: str = "drop",
+    settings: Annotated[TableSettings, _TABLE_FLAGS] = _DEFAULT_TABLE,
     out: Path | None = None,
 ) -> int:
     """Fit a linear model's Gibbs posterior to a CSV file, and certify its risk.
@@ -129,45 +119,17 @@ def fit(
     ----------
     table
         The CSV file.
-    loss
-        zero-one or clipped-hinge for two classes; welsch for regression.
-    lam
-        A number, or a schedule such as n^-0.25.
-    method
-        One of those that `gibbsvi list` shows.
-    seed
-        Decides the split and the draws.
-    delta
-        The probability that the certificate is allowed to fail.
-    test_fraction
-        The share of rows to keep aside and measure the risk on.
-    h
-        The Welsch loss's scale, in standard deviations of the target.
-    prior_sd
-        The prior's standard deviation, for standardised features.
-    target
-        The column to predict, by name or by position from 0. Default: the last.
-    features
-        The columns to predict it from. Default: all others.
-    header
-        Whether the file has a header, where that is ambiguous.
-    decimal
-        The decimal mark, where that is ambiguous.
-    repeats
-        drop or keep: what to do with copies of rows that chance does not explain.
     out
         A folder for fit.json and draws.csv.
     """
-    arguments = dict(locals())
     if out is not None:
         check_writable(out)
     from gibbsvi.fitting.table import fit_table, print_fit
 
-    del arguments["out"]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* has not converged")  # print_fit says so
         warnings.filterwarnings("ignore", ".* rows are copies")
-        result = fit_table(**arguments)
+        result = fit_table(table, **vars(settings))
     print_fit(result)
     if out is not None:
         result.save(out)

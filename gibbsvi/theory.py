@@ -1,7 +1,5 @@
 """The theory's quantities for a problem whose excess risk is known. None of them needs data."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,9 +13,9 @@ from gibbsvi.core.losses.batching import pointwise
 from gibbsvi.core.posteriors import CHAINS, gaussian_draws
 from gibbsvi.core.problem import Problem
 from gibbsvi.core.target import risk_target
-from gibbsvi.evaluation.oracle import has_oracle, oracle_value
+from gibbsvi.evaluation.oracle import oracle_value
 from gibbsvi.fitting.fit import DRAWS, check_lam, check_seed
-from gibbsvi.inference.methods import METHODS, check_pairing, method_options
+from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.inference.numerics import penalties
 from gibbsvi.inference.smc import run_smc
 from gibbsvi.runs import InputError, check_choice, check_number
@@ -41,19 +39,18 @@ def oracle_bound(
     """
     excess, method = _excess(problem), check_choice("method", method, METHODS)
     n = check_number("n", n, low=1, integer=True)
-    value, options = check_lam(lam, n), method_options(method, options, DRAWS)
+    value, chosen = check_lam(lam, n), METHODS[method].choose(options, DRAWS)
     if problem.loss_range is None:
         raise InputError(
             "Catoni's bound needs a bounded loss: give the Problem a loss_range. "
             "For a likelihood, rate_study bounds the metric `renyi` instead."
         )
-    if not has_oracle(method, options):
+    if chosen.bound is None:
         raise InputError(f"{method} minimises no PAC-Bayes bound here: use vi-full or gvi-chi2")
-    if METHODS[method].kind != "gibbs":
-        check_pairing(method, options, problem, continuous=True)
-    complexity = oracle_value(
-        problem._space, excess, value * n, method, options, bool(problem.continuous)
-    )
+    if chosen.variational:
+        chosen.check(problem, continuous=True)
+    smooth = bool(problem.continuous)
+    complexity = oracle_value(problem.free_prior, excess, value * n, chosen.bound, smooth)
     return complexity + value * problem.loss_range**2 / 8
 
 
@@ -81,13 +78,13 @@ def prior_mass(problem: Problem, radii: Iterable[float], seed: int = 0) -> Prior
     These masses are too small to sample directly. SMC instead targets exp(-b excess) * prior, with
     b = p / 2r, under which the set is likely: its prior mass is Z * E[exp(b excess); excess <= r].
     """
-    excess, space = _excess(problem), problem._space
+    excess, prior = _excess(problem), problem.free_prior
     r = np.unique([check_number("a radius", value, low=1e-12) for value in radii])
     if len(r) < 4:
         raise InputError("prior_mass needs at least four different radii")
-    b = torch.from_numpy(max(1, space.dimension / 2) / r)
+    b = torch.from_numpy(max(1, prior.dimension / 2) / r)
     rng = np.random.default_rng(check_seed(seed))
-    _, risks, log_z, report = run_smc(risk_target(space, excess, b), rng, 16_000)
+    _, risks, log_z, report = run_smc(risk_target(prior, excess, b), rng, 16_000)
     beyond = risks - torch.from_numpy(r)[:, None, None]
     shares = torch.where(beyond <= 0, b[:, None, None] * beyond, -math.inf).exp()
     means = shares.mean(-1).numpy()
@@ -107,15 +104,15 @@ def prior_mass(problem: Problem, radii: Iterable[float], seed: int = 0) -> Prior
 
 def extended_prior_mass(problem: Problem, sd: float) -> tuple[float, float]:
     """E_q excess and KL(q || prior) for q = N(theta*, sd^2 I), as in the extended condition."""
-    excess, space = _excess(problem), problem._space
+    excess, prior = _excess(problem), problem.free_prior
     sd = check_number("sd", sd, low=0, low_open=True)
     if problem.theta_star is None:
         raise InputError("the extended prior-mass condition needs the Problem's theta_star")
-    if space.gaussian is None or not space.is_identity:
+    if prior.gaussian is None or not prior.is_identity:
         raise InputError(
             "the extended condition is computed for a Gaussian prior; a Gaussian has infinite KL "
             "to a prior of bounded support. oracle_bound takes any prior."
         )
-    q = problem.theta_star[None], sd * torch.eye(space.dimension, dtype=torch.float64)[None]
-    draws = gaussian_draws(space, *q, np.random.default_rng(0), 2**14)
-    return float(excess(draws).mean()), float(penalties.kl(q, space.gaussian))
+    q = problem.theta_star[None], sd * torch.eye(prior.dimension, dtype=torch.float64)[None]
+    draws = gaussian_draws(prior, *q, np.random.default_rng(0), 2**14)
+    return float(excess(draws).mean()), float(penalties.kl(q, prior.gaussian))

@@ -1,4 +1,8 @@
-"""What a method returns for a batch of data sets."""
+"""What a method returns for a batch of data sets.
+
+Draws come in independent chains, stratified or quasi-random within each where that is possible.
+A mean is then more precise than of plain draws, and the chains' spread still gives its error.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.core.prior import Space
+from gibbsvi.core.prior import Prior
+from gibbsvi.runs import check_number
 
 CHAINS = 4
 MAX_DRAWS = 1_000_000
@@ -29,22 +34,28 @@ class Posteriors:
 
     @staticmethod
     def of(
-        space: Space,
+        prior: Prior,
         u: Tensor,
         converged: np.ndarray,
         diagnostics: dict[str, np.ndarray],
         log_normalizer: np.ndarray | None = None,
     ) -> Posteriors:
-        return Posteriors(space.to_theta(u), converged, diagnostics, log_normalizer, free=u)
+        return Posteriors(prior.to_theta(u), converged, diagnostics, log_normalizer, free=u)
 
-    def free_draws(self, space: Space) -> Tensor:
+    def free_draws(self, prior: Prior) -> Tensor:
         """(r, m, p), in free coordinates."""
-        return (space.to_free(self.draws) if self.free is None else self.free).flatten(1, 2)
+        return (prior.to_free(self.draws) if self.free is None else self.free).flatten(1, 2)
 
     @property
     def free_energy(self) -> np.ndarray | None:
         """beta * E_q risk + KL(q || prior), which is -log Z for the Gibbs posterior itself."""
         return self.variational_energy if self.log_normalizer is None else -self.log_normalizer
+
+
+def check_draws(draws: object) -> int:
+    """A number of draws, rounded up to fill every chain alike."""
+    wanted = check_number("draws", draws, low=100, high=MAX_DRAWS, integer=True)
+    return wanted + -wanted % CHAINS
 
 
 def stratified(rng: np.random.Generator, count: int, draws: int) -> Tensor:
@@ -63,12 +74,12 @@ def sobol_normal(rng: np.random.Generator, *shape: int) -> Tensor:
 
 
 def gaussian_draws(
-    space: Space, mean: Tensor, chol: Tensor, rng: np.random.Generator, draws: int
+    prior: Prior, mean: Tensor, chol: Tensor, rng: np.random.Generator, draws: int
 ) -> Tensor:
     """Randomised quasi-Monte-Carlo draws of theta from Gaussians in free coordinates."""
-    z = sobol_normal(rng, len(mean), CHAINS, draws // CHAINS, space.dimension)
+    z = sobol_normal(rng, len(mean), CHAINS, draws // CHAINS, prior.dimension)
     z = z[:, :, rng.permutation(draws // CHAINS)]
-    return space.to_theta(mean[:, None, None] + z @ chol[:, None].mT)
+    return prior.to_theta(mean[:, None, None] + z @ chol[:, None].mT)
 
 
 def choose(probabilities: Tensor, uniform: Tensor) -> Tensor:

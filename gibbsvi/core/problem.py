@@ -1,44 +1,19 @@
 """What a problem is: a loss, a prior and, for studies, a source of data."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.core.prior import Space
+from gibbsvi.core.estimators import ClosedForms, make_target
+from gibbsvi.core.losses.checks import check_loss
+from gibbsvi.core.prior import Prior
+from gibbsvi.core.target import Target
 from gibbsvi.runs import InputError, check_number
-
-if TYPE_CHECKING:
-    from gibbsvi.core.posteriors import Posteriors
-    from gibbsvi.core.target import Target
-
-Exponent = Callable[[str, str, float], float | None]
-"""(method, metric, a) -> the exponent expected at lam = n^-a, or None where there is no claim."""
-
-
-@dataclass(frozen=True)
-class Known:
-    """Closed forms of a built-in problem. All are batched and take free coordinates.
-
-    `stats` is the stack of data sets, (r, n, k), or what `summarise` makes of it.
-    """
-
-    source: Mapping[str, Any] | None = None  # the name and options, which identify stored results
-    summarise: Callable[[Tensor], Tensor] | None = None
-    risk: Callable[[Tensor, Tensor], Tensor] | None = None  # (r, m, p), stats -> (r, m)
-    gaussian_risk: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # mean, chol, stats
-    gaussian_excess: Callable[[Tensor, Tensor], Tensor] | None = None  # mean, chol
-    posterior: Callable[[Target, np.random.Generator, int], Posteriors] | None = None
-    identify: Callable[[Tensor], Tensor] | None = None  # removes what the loss cannot see of theta
-    population: np.ndarray | None = None  # all rows, where the population is a finite table
-    exponent: Exponent | None = None
-    notices: tuple[str, ...] = ()  # what a report on this problem must say
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +46,7 @@ class Problem:
     continuous: bool | None = None
     name: str = "custom"
     # Not an argument, so dataclasses.replace drops closed forms that would no longer be true.
-    _known: Known = field(default=Known(), init=False, repr=False)
+    closed_forms: ClosedForms = field(default=ClosedForms(), init=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("loss", "simulate", "excess_risk", "renyi"):
@@ -85,7 +60,7 @@ class Problem:
                 raise InputError("prior_mass must be three numbers, (c, d, r0)")
             for letter, number in zip(("c", "d", "r0"), self.prior_mass, strict=True):
                 check_number(f"{letter} of prior_mass", number, low=1e-300, high=1e300)
-        shape = self._space.to_theta(self._space.centre).shape
+        shape = self.free_prior.to_theta(self.free_prior.centre).shape
         if self.theta_star is not None:
             star = torch.atleast_1d(torch.as_tensor(self.theta_star, dtype=torch.float64))
             if star.shape != shape or not star.isfinite().all():
@@ -93,27 +68,38 @@ class Problem:
             object.__setattr__(self, "theta_star", star)
 
     @cached_property
-    def _space(self) -> Space:
-        return Space(self.prior)
+    def free_prior(self) -> Prior:
+        return Prior(self.prior)
+
+    def check_loss(self, data: np.ndarray) -> bool:
+        """Return whether the loss is continuous. Raise InputError if it breaks its contract."""
+        return check_loss(self.loss, self.free_prior, data, self.loss_range, self.continuous)
+
+    def target(self, data: np.ndarray, lam: float, continuous: bool, device: str = "cpu") -> Target:
+        """The posteriors on a stack of data sets, (r, n, k)."""
+        forms = self.closed_forms
+        return make_target(self.loss, self.free_prior, forms, data, lam, continuous, device)
+
+    def empirical_risk(self, theta: Any, data: Any) -> Tensor:
+        """The mean loss at each theta (m, p) in the prior's support, compiled where it can be.
+
+        It has a gradient if theta asks for one.
+        """
+        prior, theta = self.free_prior, torch.as_tensor(theta, dtype=torch.float64)
+        if theta.shape[1:] != prior.to_theta(prior.centre).shape:
+            raise InputError(f"theta must have shape (m, p), not {tuple(theta.shape)}")
+        u, rows = prior.to_free(theta), as_data(data)[None]
+        if not torch.allclose(prior.to_theta(u), theta, rtol=1e-9, atol=1e-12):
+            raise InputError("theta must lie in the prior's support")
+        # Closed forms are true only of rows like the problem's own, so this takes the loss itself.
+        target = make_target(self.loss, prior, ClosedForms(), rows, 1.0, u.requires_grad, "cpu")
+        return target.risk_blocks(u[None], target.index)[0]
 
 
-def with_known(problem: Problem, known: Known) -> Problem:
+def with_closed_forms(problem: Problem, forms: ClosedForms) -> Problem:
     """Attach closed forms to a problem that has just been built."""
-    object.__setattr__(problem, "_known", known)
+    object.__setattr__(problem, "closed_forms", forms)
     return problem
-
-
-@dataclass(frozen=True)
-class Family:
-    """A problem that changes with n and lam, solved in closed form. It serves in studies only."""
-
-    name: str
-    methods: tuple[str, ...]
-    excess: Callable[[str, int, float, np.random.Generator], float]  # method, n, lam, generator
-    exponent: Exponent
-    bound: Callable[[int, float], float] | None = None
-    source: Mapping[str, Any] | None = None
-    random: bool = False  # otherwise `excess` is already the mean over data sets
 
 
 def as_data(data: Any, what: str = "data") -> np.ndarray:

@@ -1,6 +1,8 @@
-"""A batch of Gibbs posteriors, one for each data set: all that a method sees of a problem."""
+"""A batch of Gibbs posteriors, one for each data set: all that a method sees of a problem.
 
-from __future__ import annotations
+Everything is batched, because a study fits hundreds of small posteriors and torch's cost for each
+call would outweigh the work. Methods `take` those that are unfinished, so none waits for another.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,14 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.core.losses.batching import Batched, Blocks, Forgiving, Loss, mean_loss
-from gibbsvi.core.losses.checks import is_row_wise
-from gibbsvi.core.losses.compiled.blocks import CompiledBlocks, compiled
-from gibbsvi.core.prior import Space
-from gibbsvi.core.problem import Known, Problem
+from gibbsvi.core.losses.batching import Batched, Blocks, Forgiving, Loss
+from gibbsvi.core.losses.compiled.blocks import CompiledBlocks
+from gibbsvi.core.posteriors import Posteriors
+from gibbsvi.core.prior import Prior
 from gibbsvi.runs import InputError
-
-MAX_COMPILED = 24  # in more dimensions a built-in risk's matrix product beats the compiled loop
 
 
 @dataclass(frozen=True)
@@ -28,16 +27,17 @@ class Target:
     only the data and the losses, whose cost grows with n, are on the chosen device.
     """
 
-    space: Space
-    known: Known
+    prior: Prior
     continuous: bool
     beta: Tensor  # (r,)
     index: np.ndarray  # (r,): each posterior's data set
     risk_blocks: Blocks
-    gaussian_blocks: Blocks | None
     nan_losses: np.ndarray  # NaNs met by `risk`, for each data set
     broken_heights: np.ndarray  # the highest log density at which a gradient was not finite
+    gaussian_blocks: Blocks | None = None  # the closed form of a Gaussian's mean risk
+    summarised: bool = False  # whether `stats` is a summary of the data, and not its rows
     row_wise_loss: Loss | None = None  # a user's loss that is evaluated on rows in pieces
+    why_not_compiled: str | None = "there is no loss"  # None if it was compiled
 
     def __len__(self) -> int:
         return len(self.index)
@@ -52,17 +52,17 @@ class Target:
 
     def for_search(self, note_gradients: bool = True) -> Self:
         """The same posteriors, where a loss that is NaN or raises is only a dead end."""
-        nans, heights = _no_notes(len(self.nan_losses))
+        nans, heights = no_notes(len(self.nan_losses))
         blocks = Forgiving(getattr(self.risk_blocks, "blocks", self.risk_blocks))
         heights = self.broken_heights if note_gradients else heights
         return replace(self, risk_blocks=blocks, nan_losses=nans, broken_heights=heights)
 
     def start_draws(self, rng: np.random.Generator, *shape: int) -> Tensor:
         """Draws (r, *shape, p) from the density that tempering starts at: here, the prior."""
-        return self.space.sample(rng, len(self), *shape)
+        return self.prior.sample(rng, len(self), *shape)
 
     def log_start(self, u: Tensor) -> Tensor:
-        return self.space.log_prior(u)
+        return self.prior.log_prior(u)
 
     def risk(self, u: Tensor) -> Tensor:
         """Empirical risks (r, m). A NaN counts as infinite and is noted in `nan_losses`."""
@@ -81,7 +81,7 @@ class Target:
 
     def _slopes(self, u: Tensor, flat: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         risk, slope = self.risk_blocks.evaluate(u, self.index, gradient=True)
-        prior, prior_slope = self.space.prior_score(u.detach())
+        prior, prior_slope = self.prior.prior_score(u.detach())
         values, slopes = -self.beta[:, None] * risk, -self.beta[:, None, None] * slope
         density = prior + values
         if flat is None:
@@ -101,7 +101,7 @@ class Target:
             return values, slopes
         broken = dead & density.isfinite()
         if broken.any():
-            nudge = 1e-9 * (u.abs() + self.space.scale)
+            nudge = 1e-9 * (u.abs() + self.prior.scale)
             slopes = torch.where(broken[..., None], self._slopes(u + nudge, flat)[2], slopes)
             dead = ~(values + slopes.sum(-1)).isfinite()
             heights = density.masked_fill(~(broken & dead), -torch.inf).amax(1)
@@ -142,66 +142,28 @@ class Target:
         return self.gaussian_blocks(packed[:, None], self.index)[:, 0]
 
 
-def _unpacking(closed_form: Callable[[Tensor, Tensor, Tensor], Tensor], p: int) -> Batched:
-    def function(packed: Tensor, stats: Tensor) -> Tensor:
-        mean, chol = packed[:, 0, :p], packed[:, 0, p:].unflatten(1, (p, p))
-        return closed_form(mean, chol, stats)[:, None]
-
-    return function
+Sampler = Callable[..., Posteriors]
+"""(target, rng, draws) -> draws of the posteriors themselves."""
 
 
-def _in_free_coordinates(risk: Batched, space: Space) -> Batched:
-    if space.is_identity:
-        return risk
-    return lambda u, data: risk(space.to_theta(u.cpu()).to(u.device), data)
-
-
-def _by_columns(data: np.ndarray) -> Tensor:
-    """A copy with contiguous columns, as losses read them.
-
-    Columns start an odd number of cache lines apart. At n = 2^j they would all evict one another.
-    """
-    count, n, k = data.shape
-    columns = torch.empty(count, k, 8 * (-(-n // 8) | 1), dtype=torch.float64)[..., :n]
-    columns.numpy()[:] = data.transpose(0, 2, 1)
-    return columns.mT
-
-
-def _no_notes(count: int) -> tuple[np.ndarray, np.ndarray]:
+def no_notes(count: int) -> tuple[np.ndarray, np.ndarray]:
     return np.zeros(count, int), np.full(count, -np.inf)
 
 
-def make_target(
-    problem: Problem, data: np.ndarray, lam: float, continuous: bool, device: str = "cpu"
-) -> Target:
-    """The posteriors of a problem on a stack of data sets, (r, n, k)."""
-    known, space = problem._known, problem._space
-    stats = _by_columns(data)
-    own = known.risk is None
-    additive = known.summarise is None and (not own or is_row_wise(problem, data[0]))
-    stats = (stats if known.summarise is None else known.summarise(stats)).to(device)
-    risk = known.risk or _in_free_coordinates(mean_loss(problem.loss), space)
-    gaussian = None
-    if known.gaussian_risk is not None:
-        function = _unpacking(known.gaussian_risk, space.dimension)
-        gaussian = Blocks(function, stats, additive, width=stats.shape[2])
-    count, n, _ = data.shape
-    beta = torch.full((count,), lam * n, dtype=torch.float64)
-    blocks = Blocks(risk, stats, additive)
-    if additive and device == "cpu" and (own or space.dimension <= MAX_COMPILED):
-        blocks = compiled(blocks, problem.loss, space, continuous)
-    notes, loss = _no_notes(count), problem.loss if own and additive else None
-    return Target(space, known, continuous, beta, np.arange(count), blocks, gaussian, *notes, loss)
+def in_free_coordinates(risk: Batched, prior: Prior) -> Batched:
+    if prior.is_identity:
+        return risk
+    return lambda u, data: risk(prior.to_theta(u.cpu()).to(u.device), data)
 
 
 def risk_target(
-    space: Space, risk: Callable[[Tensor], Tensor], beta: Tensor, continuous: bool = True
+    prior: Prior, risk: Callable[[Tensor], Tensor], beta: Tensor, continuous: bool = True
 ) -> Target:
     """Densities exp(-beta * risk(theta)) * prior of a risk without data, one for each beta."""
-    function = _in_free_coordinates(lambda theta, _: risk(theta), space)
-    blocks = Blocks(function, torch.zeros(1, 1, 1), additive=False, width=space.dimension)
+    function = in_free_coordinates(lambda theta, _: risk(theta), prior)
+    blocks = Blocks(function, torch.zeros(1, 1, 1), additive=False, width=prior.dimension)
     index = np.zeros(len(beta), int)
-    return Target(space, Known(), continuous, beta, index, blocks, None, *_no_notes(1))
+    return Target(prior, continuous, beta, index, blocks, *no_notes(1))
 
 
 def resolve_device(name: str | None) -> str:

@@ -16,7 +16,6 @@ certificate, but cannot make it false.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,10 +27,11 @@ from gibbsvi.core.losses.checks import OWN_COLUMN
 from gibbsvi.core.posteriors import Posteriors
 from gibbsvi.core.prior import standard_normal
 from gibbsvi.core.problem import Problem
-from gibbsvi.core.target import Target, make_target
+from gibbsvi.core.target import Target
 from gibbsvi.fitting.loss_range import check_range_at, check_range_under_prior
+from gibbsvi.inference.method import Method
 from gibbsvi.inference.numerics import penalties
-from gibbsvi.inference.numerics.proposal import Mixture, moments, steady_cholesky
+from gibbsvi.inference.numerics.proposal import Mixture, gaussian_of
 from gibbsvi.runs import InputError, check_number, derive_seed
 
 FRESH_DRAWS = 20_000
@@ -68,40 +68,35 @@ class Fitted(NamedTuple):
     def of(
         problem: Problem, data: np.ndarray, target: Target, fit: Posteriors, seed: int
     ) -> Fitted:
-        u = fit.free_draws(target.space)[:, :0]
+        u = fit.free_draws(target.prior)[:, :0]
         risks = u[..., 0]
         if problem.loss_range is not None:
-            drawn = target.space.sample(np.random.default_rng(0), 1, WITNESSES)
-            u = fit.free_draws(target.space)
+            drawn = target.prior.sample(np.random.default_rng(0), 1, WITNESSES)
+            u = fit.free_draws(target.prior)
             u = torch.cat([u[:, :: max(1, u.shape[1] // WITNESSES)], drawn], 1)
             risks = target.for_search().risk(u)
         return Fitted(problem, data, fit, seed, u, risks)
 
 
 def _gaussian(
-    target: Target,
-    fit: Posteriors,
-    n: int,
-    scale: float,
-    delta: float,
-    rng: np.random.Generator,
-    check: Callable[[torch.Tensor], None],
+    source: Fitted, target: Target, scale: float, delta: float, rng: np.random.Generator
 ) -> Certificate:
+    fit, n = source.posteriors, len(source.data)
     assert fit.gaussian is not None
-    if target.space.gaussian is None:
+    if target.prior.gaussian is None:
         raise InputError(
             "a Gaussian fit is certified only under a Gaussian or uniform prior: use smc"
         )
     mean, chol = fit.gaussian
-    kl = float(penalties.kl(fit.gaussian, target.space.gaussian).clamp(min=0))
+    kl = float(penalties.kl(fit.gaussian, target.prior.gaussian).clamp(min=0))
     terms = {"kl": kl, "sampling_delta": 0.0 if target.gaussian_blocks else delta / 2}
     if target.gaussian_blocks:
         empirical = float(target.gaussian_risk(mean, chol))
         ceiling = float(np.clip(empirical / scale, 0, 1))
     else:
-        z = standard_normal(rng, 1, FRESH_DRAWS, target.space.dimension)
+        z = standard_normal(rng, 1, FRESH_DRAWS, target.prior.dimension)
         points = mean[:, None] + z @ chol.mT
-        check(points)
+        check_range_at(source.problem, source.data[None], points)
         empirical = float(target.risk(points).mean())
         slack = -math.log(terms["sampling_delta"]) / FRESH_DRAWS
         ceiling = bounds.kl_inverse(float(np.clip(empirical / scale, 0, 1)), slack)
@@ -109,21 +104,12 @@ def _gaussian(
     return Certificate(scale * risk, empirical, "kl", n, delta, terms)
 
 
-def _log_z_floor(
-    target: Target,
-    u: torch.Tensor,
-    delta: float,
-    rng: np.random.Generator,
-    check: Callable[[torch.Tensor], None],
-) -> float:
+def _log_z_floor(source: Fitted, target: Target, delta: float, rng: np.random.Generator) -> float:
     """A number that log Z exceeds with probability at least 1 - delta."""
-    mean, covariance = moments(u, torch.full_like(u[..., 0], 1 / u.shape[1]))
-    chol = steady_cholesky(covariance)
-    proposal = Mixture.around(
-        target.space, mean[:, None], chol[:, None], torch.zeros(1, 1).double()
-    )
+    mean, chol = (part[:, None] for part in gaussian_of(source.posteriors.free_draws(target.prior)))
+    proposal = Mixture.around(target.prior, mean, chol, torch.zeros(1, 1).double())
     points = proposal.sample(rng, FRESH_DRAWS)
-    check(points)
+    check_range_at(source.problem, source.data[None], points)
     log_weights = target.log_density(points) - proposal.log_density(points)
     return float(log_weights.logsumexp(1)) + math.log(delta / FRESH_DRAWS)
 
@@ -133,8 +119,8 @@ def _checked_target(source: Fitted, lam: float) -> Target:
     problem, fit = source.problem, source.posteriors
     if not fit.draws.isfinite().all() or fit.diagnostics.get("nan_losses", np.zeros(1)).any():
         raise InputError("the fit failed, so there is no posterior to certify")
-    target = make_target(problem, source.data[None], lam, continuous=False)
-    if problem._known.risk is None and target.row_wise_loss is None:
+    target = problem.target(source.data[None], lam, continuous=False)
+    if problem.closed_forms.risk is None and target.row_wise_loss is None:
         raise InputError(
             "a certificate needs a loss of each row alone, and this one depends on where the row "
             f"stands: {OWN_COLUMN}. The rows must still be independent."
@@ -148,7 +134,7 @@ def _checked_target(source: Fitted, lam: float) -> Target:
     return target
 
 
-def certify(source: Fitted, lam: float, method: str, delta: float) -> Certificate:
+def certify(source: Fitted, lam: float, method: Method, delta: float) -> Certificate:
     problem, data, fit = source.problem, source.data, source.posteriors
     delta = check_number("delta", delta, low=0, high=1, low_open=True, high_open=True)
     if problem.loss_range is None:
@@ -157,21 +143,17 @@ def certify(source: Fitted, lam: float, method: str, delta: float) -> Certificat
             "or use a bounded loss such as Welsch's; a likelihood has a Renyi bound in rate_study."
         )
     scale, n, target = problem.loss_range, len(data), _checked_target(source, lam)
-    u = fit.free_draws(target.space)
-
-    def check(points: torch.Tensor) -> None:
-        check_range_at(problem, data[None], points)
-
+    u = fit.free_draws(target.prior)
     check_range_under_prior(problem, data)
-    check(u)
+    check_range_at(problem, data[None], u)
     rng = np.random.default_rng(derive_seed("certificate", source.seed))
     if fit.gaussian is not None:
-        found = _gaussian(target, fit, n, scale, delta, rng, check)
+        found = _gaussian(source, target, scale, delta, rng)
     else:
-        if method == "exact" and problem._known.posterior and fit.log_normalizer is not None:
+        if method.is_closed(problem.closed_forms) and fit.log_normalizer is not None:
             share, log_z = 0.0, float(fit.log_normalizer[0])
         else:
-            share, log_z = delta / 2, _log_z_floor(target, u, delta / 2, rng, check)
+            share, log_z = delta / 2, _log_z_floor(source, target, delta / 2, rng)
         risk = math.expm1((log_z + math.log(delta - share)) / n) / math.expm1(-lam * scale)
         terms = {"log_normalizer_floor": log_z, "sampling_delta": share}
         rounded, risks = float(np.clip(risk * (1 + 1e-12), 0, 1)), target.risk(u)

@@ -1,7 +1,5 @@
 """One posterior on one data set."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from dataclasses import dataclass, field
@@ -9,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from gibbsvi.core.losses.checks import probe
-from gibbsvi.core.problem import Family, Problem, as_data, simulate
+from gibbsvi.core.problem import Problem, as_data, simulate
 from gibbsvi.core.schedules import parse_schedule
-from gibbsvi.core.target import make_target, resolve_device
+from gibbsvi.core.target import resolve_device
 from gibbsvi.fitting.certificate import Certificate, Fitted, certify
-from gibbsvi.inference.methods import METHODS, check_pairing, method_options, run_method
+from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.inference.numerics.flags import reasons
+from gibbsvi.problems.common import SolvedProblem
 from gibbsvi.runs import InputError, check_choice, check_number, derive_seed, enough_memory
 from gibbsvi.tabular.repeats import repeats_notice
 
@@ -34,7 +32,10 @@ class Fit:
         elbo: -(beta * E_q empirical risk + KL(q || prior)) of a variational fit; else None.
             log Z - elbo is the KL divergence from the fit to the posterior.
         converged: whether the diagnostics are within their limits.
-        diagnostics: the method's own, such as ess, r_hat or gradient.
+        diagnostics: the method's own, such as ess, r_hat or gradient; and `compiled`, 1 or 0.
+        gaussian: the mean and Cholesky factor of a Gaussian fit, in the free coordinates of
+            `problem.free_prior`; else None.
+        why_not_compiled: why torch evaluated the loss, and no compiled loop; else None.
     """
 
     method: str
@@ -47,6 +48,8 @@ class Fit:
     converged: bool
     diagnostics: dict[str, float]
     _source: Fitted = field(repr=False)
+    gaussian: tuple[np.ndarray, ...] | None = field(repr=False)
+    why_not_compiled: str | None = field(repr=False)
 
     def to_arviz(self) -> Any:
         """The draws as variable `theta` in four chains, in the installed ArviZ's own container."""
@@ -59,9 +62,9 @@ class Fit:
 
     def certificate(self, delta: float = 0.05) -> Certificate:
         """A bound on the posterior's mean risk that holds with probability at least 1 - delta."""
-        found = certify(self._source, self.lam, self.method, delta)
+        found = certify(self._source, self.lam, METHODS[self.method], delta)
         # fit_table has seen to its copies, and a table problem's rows are drawn with replacement.
-        of_a_table = "loss" in (self._source.problem._known.source or {})
+        of_a_table = "loss" in (self._source.problem.closed_forms.source or {})
         if not of_a_table and (notice := repeats_notice(self._source.data)):
             warnings.warn(notice, stacklevel=2)
         if not self.converged and found.bound == "catoni":
@@ -86,7 +89,7 @@ def check_seed(seed: Any) -> int:
 
 def _check_layout(problem: Problem, rows: np.ndarray) -> None:
     """A built-in problem's closed forms are true only of rows laid out like its own."""
-    if problem._known.source is None or problem.simulate is None:
+    if problem.closed_forms.source is None or problem.simulate is None:
         return
     own = simulate(problem, 0, 64)
     if rows.shape[1] != own.shape[1]:
@@ -125,25 +128,25 @@ def fit(
 
     A fit that has not converged is returned as it is, with a warning.
     """
-    if isinstance(problem, Family):
+    if isinstance(problem, SolvedProblem):
         raise InputError(f"{problem.name} changes with n and has no data: use it in rate_study")
     if not isinstance(problem, Problem):
         raise InputError(f"problem must be a gibbsvi.Problem, not {type(problem).__name__}")
     method = check_choice("method", method, METHODS)
-    options, rows = method_options(method, options, DRAWS), as_data(data).copy()
+    chosen, rows = METHODS[method].choose(options, DRAWS), as_data(data).copy()
     value, seed = check_lam(lam, len(rows)), check_seed(seed)
     _check_layout(problem, rows)
-    continuous = probe(problem, rows)
-    check_pairing(method, options, problem, continuous)
+    continuous = problem.check_loss(rows)
+    chosen.check(problem, continuous)
 
     with enough_memory("Ask for fewer draws, or use fewer rows or a lighter method."):
-        target = make_target(problem, rows[None], value, continuous, resolve_device(device))
-        found = run_method(method, target, derive_seed("fit", seed), options)
+        target = problem.target(rows[None], value, continuous, resolve_device(device))
+        found = chosen.fit(target, problem.closed_forms, derive_seed("fit", seed))
     draws = found.draws[0].flatten(0, 1).numpy().copy()
     mean, covariance = draws.mean(0), np.atleast_2d(np.cov(draws.T))
-    if found.gaussian is not None and problem._space.is_identity:
-        mean, chol = (part[0].numpy() for part in found.gaussian)
-        covariance = chol @ chol.T
+    gaussian = found.gaussian and tuple(np.array(part[0].numpy()) for part in found.gaussian)
+    if gaussian and problem.free_prior.is_identity:
+        mean, covariance = gaussian[0], gaussian[1] @ gaussian[1].T
     diagnostics = {name: float(values[0]) for name, values in found.diagnostics.items()}
     if not found.converged[0]:
         said = " ".join([f"{method} has not converged: {diagnostics}", *reasons(diagnostics)])
@@ -159,4 +162,6 @@ def fit(
         converged=bool(found.converged[0]),
         diagnostics=diagnostics,
         _source=Fitted.of(problem, rows, target, found, seed),
+        gaussian=gaussian,
+        why_not_compiled=target.why_not_compiled,
     )

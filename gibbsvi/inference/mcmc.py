@@ -5,17 +5,18 @@ independence Metropolis sampler mixes well, and all its proposals can be scored 
 the data. Where it does not, a mode may have been missed, so the search is repeated from more
 starts, and in few dimensions the proposal is reshaped. Posteriors that it still serves badly go on
 to Hamiltonian Monte Carlo. Every earlier attempt is warm-up for the next; the draws returned all
-come from one fixed kernel.
+come from one fixed kernel. With w = posterior / proposal, the first sampler goes from u to v with
+probability min(1, w(v) / w(u)) (Tierney, "Markov chains for exploring posterior distributions").
 """
-
-from __future__ import annotations
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gibbsvi.core.posteriors import CHAINS, Posteriors
+from gibbsvi.core.problem import Problem
 from gibbsvi.core.target import Target
+from gibbsvi.inference.method import ESS, STARTS, Bound, Method
 from gibbsvi.inference.numerics import hmc, tiling
 from gibbsvi.inference.numerics.diagnostics import chain_diagnostics, well_mixed
 from gibbsvi.inference.numerics.proposal import Mixture
@@ -23,6 +24,7 @@ from gibbsvi.inference.search.audit import missed_by_chains
 from gibbsvi.inference.search.modes import EXHAUSTED, find_modes
 from gibbsvi.inference.search.peaks import Modes
 from gibbsvi.inference.search.widening import widened
+from gibbsvi.runs import InputError
 
 BURN_IN = 6
 ESS_SHARE = 0.5  # the bulk ESS asked for by default, as a share of the draws
@@ -62,7 +64,7 @@ class _Attempts:
         self.target, self.rng = target, rng
         count, self.length, self.wanted = len(target), draws // CHAINS, ess
         self.u = torch.empty(
-            count, CHAINS, self.length, target.space.dimension, dtype=torch.float64
+            count, CHAINS, self.length, target.prior.dimension, dtype=torch.float64
         )
         names = ("ess", "r_hat", "thinning", "hamiltonian", "missed_mass", "funnel")
         self.report = {name: np.zeros(count) for name in names}
@@ -84,7 +86,7 @@ class _Attempts:
         self.report["funnel"][rows] = modes.unsliced
         if widen:
             modes = widened(self.target.take(rows), modes, self.rng)
-        mixture = Mixture.around(self.target.space, modes.mean, modes.chol, modes.log_mass)
+        mixture = Mixture.around(self.target.prior, modes.mean, modes.chol, modes.log_mass)
         return self.propose(rows, mixture, modes, (1, 3))
 
     def propose(
@@ -129,9 +131,9 @@ def mcmc(
     attempts = _Attempts(target, rng, draws, ESS_SHARE * draws if ess is None else ess)
     rows, mixture, modes = attempts.independent(np.arange(len(target)), starts)
     if len(rows):
-        widen = target.space.dimension > FEW_DIMENSIONS
+        widen = target.prior.dimension > FEW_DIMENSIONS
         rows, mixture, modes = attempts.independent(rows, MORE_STARTS * starts, widen)
-    for _ in range(TILINGS if target.space.dimension <= tiling.MAX_DIMENSION else 0):
+    for _ in range(TILINGS if target.prior.dimension <= tiling.MAX_DIMENSION else 0):
         if len(rows):
             mixture = tiling.tiled(target.take(rows), mixture, rng)
             rows, mixture, modes = attempts.propose(rows, mixture, modes, (1, 3, 10))
@@ -143,4 +145,22 @@ def mcmc(
         )
         for name, values in found.items():
             report[name][rows] = np.maximum(report[name][rows], values)
-    return Posteriors.of(target.space, attempts.u, attempts.done & ~attempts.search_failed, report)
+    return Posteriors.of(target.prior, attempts.u, attempts.done & ~attempts.search_failed, report)
+
+
+def _needs_gradients(method: Method, problem: Problem, continuous: bool) -> None:
+    if not continuous:
+        raise InputError(
+            "mcmc needs gradients, and this loss is discontinuous or has none: use smc"
+        )
+
+
+MCMC = Method(
+    "mcmc",
+    "Metropolis moves from the modes, then HMC",
+    mcmc,
+    options={"starts": STARTS, "ess": ESS},
+    needs=(_needs_gradients,),
+    minimises=lambda options: Bound(),
+    revision=2,
+)

@@ -1,32 +1,35 @@
 """Gaussian variational inference: minimise beta * E_q(empirical risk) + D(q || prior).
 
-With D = KL this is ordinary VI, and the minimum exceeds -log Z by KL(q || posterior). Other
-penalties give generalised VI. The expectation is a closed form where the problem has one. Otherwise
-it is a mean over fixed quasi-Monte-Carlo points, so the objective is deterministic; the number of
-points doubles until a fresh set leaves the optimum where it is. Each posterior has its own points,
-so that their error averages out over replicates and shows in a study's standard error.
+With D = KL this is ordinary VI, and the minimum exceeds -log Z by KL(q || posterior) (Alquier,
+Ridgway and Chopin, "On the properties of variational approximations of Gibbs posteriors"). The
+expectation is a closed form, or a mean over fixed quasi-Monte-Carlo points, so the objective is
+deterministic; their number doubles until a fresh set leaves the optimum where it is. Each posterior
+has its own points, so their error averages out over replicates and shows in a study's error.
 
 A continuous loss starts from each mode found. A 0-1 loss has no modes to find, so q follows the
 optimum as beta rises from 1, then restarts from good points nearby.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gibbsvi.core.estimators import ClosedForms
 from gibbsvi.core.posteriors import Posteriors, gaussian_draws
 from gibbsvi.core.prior import standard_normal, whiten
+from gibbsvi.core.problem import Problem
 from gibbsvi.core.target import Target
+from gibbsvi.inference.method import STARTS, Bound, Method, Need, Options
 from gibbsvi.inference.numerics import penalties
 from gibbsvi.inference.numerics.energy import (
     ELBO_ERROR,
     MAX_DOUBLINGS,
     MAX_NODE_VALUES,
+    NodeRule,
     Penalty,
     cubature,
     energy_of,
@@ -36,18 +39,20 @@ from gibbsvi.inference.numerics.energy import (
 )
 from gibbsvi.inference.numerics.gaussian_descent import Candidates, Energy, descend, restrict
 from gibbsvi.inference.search.modes import find_modes, spread_out
+from gibbsvi.runs import InputError
 
 CLOSED_TOLERANCE = 1e-4  # tolerances are whitened slopes, so shares of a standard deviation
 NODE_TOLERANCE = 3e-3
 SETTLED, ACCEPTABLE = 0.01, 0.05
 COOLING = 6.0
+MAX_FULL_COVARIANCE = 300
 
 
 def _prior_start(target: Target, family: str) -> Candidates:
-    space, count = target.space, len(target)
-    chol = torch.diag(space.scale) if space.gaussian is None else space.gaussian[1]
+    prior, count = target.prior, len(target)
+    chol = torch.diag(prior.scale) if prior.gaussian is None else prior.gaussian[1]
     return Candidates.at(
-        space.centre.expand(count, -1), restrict(chol.expand(count, -1, -1), family)
+        prior.centre.expand(count, -1), restrict(chol.expand(count, -1, -1), family)
     )
 
 
@@ -65,7 +70,7 @@ def _mode_starts(
     Returns them, their posteriors' numbers, and for which posteriors the search failed.
     """
     modes = find_modes(target, rng, starts)
-    found, p = modes.log_mass.isfinite(), target.space.dimension
+    found, p = modes.log_mass.isfinite(), target.prior.dimension
     found[:, starts * (4 if p <= 2 else 1) :] = False
     broad = _prior_start(target, family)
     energy = energy_of(target, penalties.kl, nodes)(broad.mean, broad.chol, np.arange(len(target)))
@@ -81,7 +86,7 @@ def _cooled_starts(
     target: Target, family: str, rng: np.random.Generator, starts: int
 ) -> tuple[Candidates, np.ndarray]:
     """The end of the path from the prior, and narrow candidates at the best points along it."""
-    count, p = len(target), target.space.dimension
+    count, p = len(target), target.prior.dimension
     path, everyone = _prior_start(target, family), np.arange(count)
     levels = max(1, int(math.log(max(float(target.beta.max()), 1), COOLING)))
     visited = []
@@ -115,17 +120,18 @@ def _settle(
     fits: Candidates,
     family: str,
     penalty: Penalty,
-    size: int,
+    rule: NodeRule,
     rng: np.random.Generator,
 ) -> np.ndarray:
     """Double the nodes until the optimum stays put. Returns how far it last moved, in sds."""
     rows, moved = np.arange(len(target)), np.zeros(len(target))
-    p, rescale = target.space.dimension, penalty is not penalties.kl
+    p, rescale = target.prior.dimension, penalty is not penalties.kl
+    size = node_count(p)
     for doubling in range(1, MAX_DOUBLINGS + 1):
         if doubling > 1 and p * size << doubling > MAX_NODE_VALUES:
             break
         before, after = fits.take(rows), fits.take(rows)
-        nodes = cubature(rng, size << doubling, p, len(rows))
+        nodes = rule(rng, size << doubling, p, len(rows))
         energy = energy_of(target.take(rows), penalty, nodes)
         everyone = np.arange(len(rows))
         descend(energy, after, everyone, family, NODE_TOLERANCE, rounds=4, rescale=rescale)
@@ -146,11 +152,12 @@ def vi(
     draws: int,
     starts: int,
     family: str,
+    rule: NodeRule | None,
     penalty: Penalty = penalties.kl,
 ) -> Posteriors:
     """The best Gaussian of a family that several starts find, for each posterior."""
-    count, p, rescale = len(target), target.space.dimension, penalty is not penalties.kl
-    nodes = None if target.gaussian_blocks else cubature(rng, node_count(p), p, count)
+    count, p, rescale = len(target), target.prior.dimension, penalty is not penalties.kl
+    nodes = None if rule is None else rule(rng, node_count(p), p, count)
     failed = np.zeros(count, bool)
     if target.continuous:
         fits, owner, failed = _mode_starts(target, family, nodes, rng, starts, by_kl=not rescale)
@@ -164,24 +171,69 @@ def vi(
     order = np.lexsort((fits.value, owner))
     best = fits.take(order[np.searchsorted(owner[order], np.arange(count))])
     report = {"worse_optima": np.bincount(owner, fits.value > best.value[owner] + 0.05, count)}
-    if nodes is None:
+    if rule is None:
         energy = energy_of(target, penalty, None)
         descend(energy, best, np.arange(count), family, CLOSED_TOLERANCE, rescale=rescale)
         error = best.slope
     else:
-        report["quadrature_error"] = _settle(target, best, family, penalty, nodes.shape[1], rng)
+        report["quadrature_error"] = _settle(target, best, family, penalty, rule, rng)
         error = np.maximum(best.slope, report["quadrature_error"])
+    q = best.mean, best.chol
     report.update(gradient=best.slope, objective=best.value)
     converged, free_energy = (error <= ACCEPTABLE) & np.isfinite(best.value) & ~failed, best.value
     if rescale:
-        free_energy, report["elbo_error"] = variational_energy(target, best.mean, best.chol, rng)
-    elif nodes is not None:
-        report["elbo_error"] = tail_error(target, best.mean, best.chol)
+        free_energy, report["elbo_error"] = variational_energy(target, *q, rule, rng)
+    elif rule is not None:
+        report["elbo_error"] = tail_error(target, *q)
     converged &= report.get("elbo_error", 0) <= ELBO_ERROR
-    return Posteriors(
-        gaussian_draws(target.space, best.mean, best.chol, rng, draws),
-        converged,
-        report,
-        gaussian=(best.mean, best.chol),
-        variational_energy=free_energy,
+    theta = gaussian_draws(target.prior, *q, rng, draws)
+    return Posteriors(theta, converged, report, gaussian=q, variational_energy=free_energy)
+
+
+def node_rule(forms: ClosedForms) -> Options:
+    """The estimator of a Gaussian's mean risk: the closed form, else cubature."""
+    return {"rule": None if forms.gaussian_risk else cubature}
+
+
+def needs_gradients(method: Method, problem: Problem, continuous: bool) -> None:
+    if not continuous and problem.closed_forms.gaussian_risk is None:
+        raise InputError(
+            f"{method.name} needs gradients, and this loss is discontinuous or has none: "
+            "use smc, or dvi-kl for a Gaussian approximation"
+        )
+
+
+def needs_smooth_prior(method: Method, problem: Problem, continuous: bool) -> None:
+    if not problem.free_prior.continuous:
+        raise InputError(f"{method.name} needs a prior whose density has no jumps or gaps: use smc")
+
+
+def needs_small_covariance(method: Method, problem: Problem, continuous: bool) -> None:
+    p, family = problem.free_prior.dimension, method.chosen.get("family")
+    if family in (None, "full") and p > MAX_FULL_COVARIANCE:
+        raise InputError(
+            f"a full covariance is limited to p <= {MAX_FULL_COVARIANCE}, and here p = {p}: "
+            + ('use family = "diagonal"' if family else "use vi-diagonal")
+        )
+
+
+gaussian_method = partial(Method, estimators=node_rule, variational=True, has_free_energy=True)
+
+
+def _ordinary(family: str, covariance: str, *needs: Need) -> Method:
+    return gaussian_method(
+        f"vi-{family}",
+        f"Gaussian VI with {covariance} covariance",
+        partial(vi, family=family),
+        options={"starts": STARTS},
+        needs=(needs_gradients, needs_smooth_prior, *needs),
+        minimises=lambda options: Bound(family),
+        revision=2,
     )
+
+
+ORDINARY = (
+    _ordinary("isotropic", "isotropic"),
+    _ordinary("diagonal", "diagonal (mean-field)"),
+    _ordinary("full", "full", needs_small_covariance),
+)

@@ -3,8 +3,6 @@
 Only the direction of theta matters, so distances are taken between unit vectors.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 
@@ -13,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gibbsvi.core.posteriors import Posteriors
-from gibbsvi.core.problem import Problem, with_known
+from gibbsvi.core.problem import Problem, with_closed_forms
 from gibbsvi.core.target import Target
 from gibbsvi.problems.common import margin_exponent, normal_prior, truth
 from gibbsvi.problems.linear_losses import zero_one
@@ -29,10 +27,8 @@ def _planar_posterior(target: Target, rng: np.random.Generator, draws: int) -> P
     data = target.stats
     signed = data[..., :2] * data[..., 2:]
     right_at = torch.atan2(signed[..., 1], signed[..., 0])
-    begins, ends = (
-        (right_at + math.pi / 2) % (2 * math.pi),
-        (right_at - math.pi / 2) % (2 * math.pi),
-    )
+    begins = (right_at + math.pi / 2) % (2 * math.pi)
+    ends = (right_at - math.pi / 2) % (2 * math.pi)
     cuts, order = torch.cat([begins, ends], 1).sort(1)
     changes = torch.where(order < data.shape[1], 1.0, -1.0).double()
     errors = torch.cat([(ends < begins).sum(1, keepdim=True), changes], 1).cumsum(1)
@@ -64,13 +60,13 @@ def _classifier(p: int, flip: float, noise: float) -> Problem:
 
     prior = normal_prior(p, 1.0)
     problem = Problem(loss.loss, prior, simulate, excess, 1.0, theta_star=star, continuous=False)
-    known = replace(
-        loss.known(),
+    forms = replace(
+        loss.closed_forms(),
         posterior=_planar_posterior if p == 2 else None,
         identify=direction,
         exponent=margin_exponent(2 if noise else 1) if p > 1 else None,
     )
-    return with_known(problem, known)
+    return with_closed_forms(problem, forms)
 
 
 def linear_classifier(p: int = 2, eta: float = 0.1) -> Problem:

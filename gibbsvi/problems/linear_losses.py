@@ -5,8 +5,6 @@ regression loss of the residual y - score. Under q = N(m, S) either is Gaussian,
 x^T S x, so E_q of the loss is a one-dimensional integral with a closed form.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.special import ndtr
 
-from gibbsvi.core.problem import Known
+from gibbsvi.core.estimators import ClosedForms
 
 
 @dataclass(frozen=True)
@@ -42,8 +40,8 @@ class LinearLoss:
         variance = (spread * spread).sum(1).clamp(min=1e-200)
         return self.smoothed(self.argument(mean[:, None], x)[:, 0], variance).mean(-1)
 
-    def known(self) -> Known:
-        return Known(risk=self.risk, gaussian_risk=self.gaussian_risk)
+    def closed_forms(self) -> ClosedForms:
+        return ClosedForms(risk=self.risk, gaussian_risk=self.gaussian_risk)
 
 
 def _positive_part(mean: Tensor, sd: Tensor) -> Tensor:

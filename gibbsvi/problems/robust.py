@@ -1,14 +1,13 @@
 """Bounded losses with a smooth risk: Welsch location, and Welsch or clipped regression."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from gibbsvi.core.estimators import ClosedForms
 from gibbsvi.core.prior import log_det, whiten
-from gibbsvi.core.problem import Known, Problem, with_known
+from gibbsvi.core.problem import Problem, with_closed_forms
 from gibbsvi.problems import linear_losses
 from gibbsvi.problems.common import (
     feature_root,
@@ -37,9 +36,8 @@ def welsch_location(
     def risk(theta: Tensor, x: Tensor) -> Tensor:
         # |x - theta|^2 = |x|^2 - 2 x.theta + |theta|^2, so that one product does the work.
         exponent = torch.baddbmm(x.square().sum(2)[:, None], theta, x.mT, alpha=-2)
-        return 1 - exponent.add_(theta.square().sum(2, keepdim=True)).mul_(-0.5 / h**2).exp_().mean(
-            2
-        )
+        exponent.add_(theta.square().sum(2, keepdim=True)).mul_(-0.5 / h**2)
+        return 1 - exponent.exp_().mean(2)
 
     def gaussian_excess(mean: Tensor, chol: Tensor) -> Tensor:
         return depth * (1 - _blurred_bump(star.expand(len(mean), 1, p), mean, chol, v)[:, 0])
@@ -53,13 +51,13 @@ def welsch_location(
         theta_star=star,
         continuous=True,
     )
-    known = Known(
+    forms = ClosedForms(
         risk=risk,
         gaussian_risk=lambda mean, chol, x: 1 - _blurred_bump(x, mean, chol, h * h).mean(1),
         gaussian_excess=gaussian_excess,
         exponent=regular_exponent(p),
     )
-    return with_known(problem, known)
+    return with_closed_forms(problem, forms)
 
 
 def _regression(
@@ -74,7 +72,8 @@ def _regression(
 
     prior, simulate = normal_prior(len(star), prior_sd), regression_data(star, root, s)
     problem = Problem(loss.loss, prior, simulate, excess, 1.0, theta_star=star, continuous=True)
-    return with_known(problem, replace(loss.known(), exponent=regular_exponent(len(star))))
+    forms = replace(loss.closed_forms(), exponent=regular_exponent(len(star)))
+    return with_closed_forms(problem, forms)
 
 
 def welsch_regression(

@@ -4,17 +4,17 @@ The classifier says +1 where x > theta. Its empirical risk is constant between n
 points, so one sort gives the exact posterior.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.special import ndtr, ndtri
 
+from gibbsvi.core.estimators import ClosedForms
 from gibbsvi.core.posteriors import CHAINS, Posteriors, choose, stratified
-from gibbsvi.core.problem import Known, Problem, with_known
+from gibbsvi.core.problem import Problem, with_closed_forms
 from gibbsvi.core.target import Target
 from gibbsvi.problems.common import margin_exponent
+from gibbsvi.runs import InputError
 
 FAR = 40.0  # stands for infinity in free coordinates
 
@@ -56,6 +56,8 @@ def _gaussian_risk(mean: Tensor, chol: Tensor, steps: Tensor) -> Tensor:
 
 def threshold(kappa: float = 1.0, h: float = 0.6) -> Problem:
     """0-1 loss of a threshold, uniform prior, 2 P(y=1|x) - 1 = h sign(x) |x|^(kappa-1)."""
+    if h > 1:
+        raise InputError(f"h is a difference of probabilities, so at most 1, not {h}")
     top = h / (2 * kappa)
 
     def simulate(rng: np.random.Generator, n: int) -> np.ndarray:
@@ -87,11 +89,11 @@ def threshold(kappa: float = 1.0, h: float = 0.6) -> Problem:
         prior_mass=(top, 1 / kappa, top),
         continuous=False,
     )
-    known = Known(
+    forms = ClosedForms(
         summarise=_staircase,
         risk=_risk,
         gaussian_risk=_gaussian_risk,
         posterior=posterior,
         exponent=margin_exponent(kappa),
     )
-    return with_known(problem, known)
+    return with_closed_forms(problem, forms)

@@ -1,7 +1,5 @@
 """Which records a stored plan asks for, and what has been stored of them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -48,6 +46,12 @@ def fit_specs(cell: Mapping[str, Any], replicates: int) -> Iterator[Spec]:
             end = min(end, next((count for count in USUAL_COUNTS if count > start), end))
         yield cell["fit"] | {"start": start, "size": end - start}
         start = end
+
+
+def planned_specs(plan: Mapping[str, Any]) -> list[Spec]:
+    """The specs as a plan holds them: one for each cell's fits, whatever their number."""
+    specs = [cell[task] for task in ("fit", "bound") for cell in plan["cells"]]
+    return [spec for spec in [*specs, plan["minimiser"]] if spec]
 
 
 def all_specs(plan: Mapping[str, Any]) -> list[Spec]:

@@ -1,6 +1,8 @@
-"""The variational objective of a Gaussian, by a closed form or by nodes, and the error of that."""
+"""The variational objective of a Gaussian, by a closed form or by nodes, and the error of that.
 
-from __future__ import annotations
+For q = N(m, L L^T) it is beta * E risk(m + L z) + D(q || prior), with z standard normal. Fixed
+nodes in z make that a smooth function of (m, L), which a deterministic optimiser can minimise.
+"""
 
 import math
 from collections.abc import Callable
@@ -17,6 +19,8 @@ from gibbsvi.inference.numerics import penalties
 from gibbsvi.inference.numerics.gaussian_descent import Energy
 
 Penalty = Callable[[penalties.Gaussian, penalties.Gaussian], Tensor]
+NodeRule = Callable[..., Tensor]
+"""(rng, size, p, sets) -> standard normal nodes. None in its place stands for the closed form."""
 
 ELBO_ERROR = 0.1  # in nats
 MAX_DOUBLINGS = 6
@@ -52,7 +56,7 @@ def energy_of(target: Target, penalty: Penalty, nodes: Tensor | None) -> Energy:
 
     Nodes are (m, p), or (r, m, p) with a set for each posterior.
     """
-    space = target.space
+    prior = target.prior
 
     def energy(mean: Tensor, chol: Tensor, rows: np.ndarray) -> Tensor:
         some = target.take(rows)
@@ -61,24 +65,24 @@ def energy_of(target: Target, penalty: Penalty, nodes: Tensor | None) -> Energy:
         else:
             points = mean[:, None] + (nodes if nodes.ndim == 2 else nodes[rows]) @ chol.mT
             value = some.beta * some.risk_blocks(points, some.index).mean(1)
-        if space.gaussian is not None:
-            return value + penalty((mean, chol), space.gaussian)
-        entropy = log_det(chol) + space.dimension * math.log(2 * math.pi * math.e) / 2
-        return value - entropy - space.log_prior(points).mean(1)
+        if prior.gaussian is not None:
+            return value + penalty((mean, chol), prior.gaussian)
+        entropy = log_det(chol) + prior.dimension * math.log(2 * math.pi * math.e) / 2
+        return value - entropy - prior.log_prior(points).mean(1)
 
     return energy
 
 
 def variational_energy(
-    target: Target, mean: Tensor, chol: Tensor, rng: np.random.Generator
+    target: Target, mean: Tensor, chol: Tensor, rule: NodeRule | None, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """beta * E_q(empirical risk) + KL(q || prior) of given Gaussians, and its error.
 
     A Gaussian that was fitted to something else may have most of this in its tails. So the nodes
     double, and the error is the spread of the last three values.
     """
-    p, rows = target.space.dimension, np.arange(len(target))
-    if target.gaussian_blocks:
+    p, rows = target.prior.dimension, np.arange(len(target))
+    if rule is None:
         return energy_of(target, penalties.kl, None)(mean, chol, rows).numpy(), np.zeros(len(rows))
     values = np.full((3, len(rows)), np.nan)
     for doubling in range(2, MAX_DOUBLINGS + 3):
@@ -86,7 +90,7 @@ def variational_energy(
         if not len(rows) or (doubling > 4 and p * size > MAX_NODE_VALUES):
             break
         for some in np.array_split(rows, min(len(rows), 1 + len(rows) * p * size // 2**24)):
-            energy = energy_of(target.take(some), penalties.kl, cubature(rng, size, p, len(some)))
+            energy = energy_of(target.take(some), penalties.kl, rule(rng, size, p, len(some)))
             values[:2, some] = values[1:, some]
             values[2, some] = energy(mean[some], chol[some], np.arange(len(some))).numpy()
         with np.errstate(invalid="ignore"):
@@ -97,7 +101,7 @@ def variational_energy(
 
 def tail_error(target: Target, mean: Tensor, chol: Tensor) -> np.ndarray:
     """The nats that a cliff beyond the nodes adds to the objective, judged along a few rays."""
-    p, radii = target.space.dimension, torch.tensor(RADII).double()
+    p, radii = target.prior.dimension, torch.tensor(RADII).double()
     rays = torch.eye(p).double()
     if p == 2:
         rays = torch.cat([rays, torch.tensor([[1, 1], [1, -1]]) / 2**0.5])

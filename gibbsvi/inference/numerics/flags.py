@@ -1,6 +1,8 @@
-"""What fails a fit whatever its method, and how to say so."""
+"""What fails a fit whatever its method, and how to say so.
 
-from __future__ import annotations
+A method's own diagnostics say whether it has settled on the density that it was given. These say
+whether that density was the posterior: a NaN, a broken gradient or rounding can make it another.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -41,7 +43,7 @@ def _nan_gradients(target: Target, fits: Posteriors) -> np.ndarray:
     heights, flagged = target.broken_heights[target.index], np.zeros(len(target))
     rows = np.flatnonzero(heights > -np.inf)
     if len(rows):
-        u = fits.free_draws(target.space)[rows]
+        u = fits.free_draws(target.prior)[rows]
         density = target.for_search().take(rows).log_density(u[:, :: max(1, u.shape[1] // 64)])
         flagged[rows] = heights[rows] > density.sort().values[:, 1].numpy() - MARGIN
     return flagged
@@ -49,23 +51,23 @@ def _nan_gradients(target: Target, fits: Posteriors) -> np.ndarray:
 
 def _beyond_floats(target: Target, fits: Posteriors) -> np.ndarray:
     """The share of draws at the last float of the support, if it matters to the loss."""
-    space, shares = target.space, np.zeros(len(target))
-    if space.is_identity:
+    prior, shares = target.prior, np.zeros(len(target))
+    if prior.is_identity:
         return shares
     theta = inner = _some_draws(fits)
-    for end, short_of_it in zip(*space.ends, strict=True):
+    for end, short_of_it in zip(*prior.ends, strict=True):
         inner = torch.where(theta == end, short_of_it, inner)
     rows = np.flatnonzero((inner != theta).any(2).any(1))
     if len(rows):
         some = target.for_search().take(rows)
-        change = some.risk(space.to_free(theta[rows])) - some.risk(space.to_free(inner[rows]))
+        change = some.risk(prior.to_free(theta[rows])) - some.risk(prior.to_free(inner[rows]))
         shares[rows] = (some.beta[:, None] * change.abs() > 0.01).double().mean(1)
     return shares * (shares > 0.01)
 
 
 def _cancelled_prior(target: Target, fits: Posteriors) -> np.ndarray:
-    u = fits.free_draws(target.space)
-    spread = target.space.log_prior(u[:, :: max(1, u.shape[1] // 16)]).nan_to_num(0, 0, 0).std(1)
+    u = fits.free_draws(target.prior)
+    spread = target.prior.log_prior(u[:, :: max(1, u.shape[1] // 16)]).nan_to_num(0, 0, 0).std(1)
     return (spread * STEEPER > 1e-3).double().numpy()
 
 
@@ -78,6 +80,7 @@ def judged(target: Target, fits: Posteriors) -> Posteriors:
             raise InputError(f"the loss of a row depends on where the row stands: {OWN_COLUMN}")
     report = {
         **fits.diagnostics,
+        "compiled": np.full(len(target), float(target.why_not_compiled is None)),
         "nan_losses": target.nan_losses[target.index],
         "nan_gradients": _nan_gradients(target, fits),
         "beyond_floats": _beyond_floats(target, fits),

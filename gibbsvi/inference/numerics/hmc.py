@@ -2,7 +2,8 @@
 
 Each transition is one leapfrog trajectory of random length in whitened coordinates, then one
 independent proposal from the mixture. Both have a Metropolis correction, so both leave the
-posterior invariant. Step sizes and the whitening adapt during warm-up only.
+posterior invariant. Step sizes and the whitening adapt during warm-up only. The trajectory
+keeps |momentum|^2 / 2 - log density nearly constant (Neal, "MCMC using Hamiltonian dynamics").
 """
 
 from __future__ import annotations
@@ -77,9 +78,8 @@ def run(
         for _ in range(thin):
             density, rate = _glide(target, chains, rng)
         if adapt:
-            chains.step = (chains.step * ((rate - ACCEPTANCE) / (1 + t) ** 0.5).exp()).clamp(
-                max=1.0
-            )
+            change = ((rate - ACCEPTANCE) / (1 + t) ** 0.5).exp()
+            chains.step = (chains.step * change).clamp(max=1.0)
         weight = density - mixture.log_density(chains.position)
         jumped = _accept(jump_weights[:, t] - weight, rng)
         chains.position = torch.where(jumped[..., None], jumps[:, t], chains.position)

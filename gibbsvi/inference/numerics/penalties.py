@@ -1,7 +1,5 @@
 """Divergences from q = N(mean, chol chol^T) to a Gaussian prior, batched and differentiable."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
@@ -17,9 +15,8 @@ def _relative(q: Gaussian, prior: Gaussian) -> Gaussian:
 
 def kl(q: Gaussian, prior: Gaussian) -> Tensor:
     mean, chol = _relative(q, prior)
-    return (mean.square().sum(-1) + chol.square().sum((-2, -1)) - mean.shape[-1]) / 2 - log_det(
-        chol
-    )
+    squares = mean.square().sum(-1) + chol.square().sum((-2, -1))
+    return (squares - mean.shape[-1]) / 2 - log_det(chol)
 
 
 def renyi(q: Gaussian, prior: Gaussian, order: float) -> Tensor:

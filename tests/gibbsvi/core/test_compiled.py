@@ -12,12 +12,12 @@ from torch import distributions as dist
 
 import gibbsvi
 from gibbsvi.core.losses.batching import Blocks
+from gibbsvi.core.losses.compiled import kernels
 from gibbsvi.core.losses.compiled.blocks import CompiledBlocks
 from gibbsvi.core.losses.compiled.kernels import Kernel
 from gibbsvi.core.losses.compiled.operations import ELEMENTWISE
 from gibbsvi.core.losses.compiled.terms import Term, gradient
 from gibbsvi.core.losses.compiled.tracing import trace
-from gibbsvi.core.target import make_target
 
 NORMAL = dist.Normal(torch.zeros(3), 1.0)
 WEIGHTS = torch.tensor([0.5, -2.0, 1.0], dtype=torch.float64)
@@ -90,9 +90,9 @@ def check_against_torch(loss, continuous, n=53, prior=NORMAL):
     """Risks and slopes at points and on data sets that the compiler's own check did not use."""
     rng, problem = np.random.default_rng(0), gibbsvi.Problem(loss, prior)
     data, index = rng.normal(size=(3, n, 4)), np.array([2, 0, 2])
-    blocks = make_target(problem, data, 1.0, continuous).risk_blocks
+    blocks = problem.target(data, 1.0, continuous).risk_blocks
     u = torch.tensor(2 * rng.normal(size=(3, 9, 3)), requires_grad=True)
-    theta = problem._space.to_theta(u)
+    theta = problem.free_prior.to_theta(u)
     wanted = torch.stack(
         [loss(t, torch.tensor(data[i])).double().mean() for i, ts in zip(index, theta) for t in ts]  # noqa: B905
     ).view(3, 9)
@@ -125,15 +125,59 @@ def test_every_row_counts_once(loss, n):
 )
 def test_slopes_pass_through_the_transform_of_a_constrained_prior(prior):
     problem = gibbsvi.Problem(SMOOTH["welsch"], prior)
-    target = make_target(problem, np.random.default_rng(0).normal(size=(1, 30, 4)), 1.0, True)
-    u = problem._space.sample(np.random.default_rng(1), 1, 2).requires_grad_()
+    target = problem.target(np.random.default_rng(0).normal(size=(1, 30, 4)), 1.0, True)
+    u = problem.free_prior.sample(np.random.default_rng(1), 1, 2).requires_grad_()
     assert isinstance(target.risk_blocks, CompiledBlocks)
     assert torch.autograd.gradcheck(lambda u: target.risk_blocks(u, target.index), u)
 
 
-def test_a_changed_constant_is_not_served_from_the_cache():
-    for scale in (1.0, 1.0 + 1e-9):
-        check_against_torch(lambda t, x, scale=scale: scale * residual(t, x) ** 2, continuous=True)
+def scaled_squares(scale):
+    """The bare kernel's risk, over that of scale 1. The check before use would hide a stale one."""
+    theta, rows = WEIGHTS, torch.tensor(np.random.default_rng(0).normal(size=(20, 4)))
+    formula = trace(lambda t, x: scale * residual(t, x) ** 2, theta, rows[:2], sloped=False)
+    risk = Kernel([formula], 3, 4)(theta.numpy()[None, None], rows.T.numpy()[None], np.array([0]))
+    return risk.item() / float(residual(theta, rows).square().mean())
+
+
+def assert_each_scale_has_its_kernel():
+    for scale in (3.0, 3.0 + 1e-12):
+        assert scaled_squares(scale) == pytest.approx(scale, rel=1e-14, abs=0)
+
+
+def test_the_cache_serves_the_same_formula_and_not_a_changed_constant():
+    assert_each_scale_has_its_kernel()
+    before = kernels._compile.cache_info()
+    assert_each_scale_has_its_kernel()
+    assert kernels._compile.cache_info() == before._replace(hits=before.hits + 2)
+
+
+def test_a_stale_kernel_would_fail_that_and_is_never_used(monkeypatch):
+    compile_anew, by_size = kernels._compile, {}
+
+    def blind_to_constants(program):
+        return by_size.setdefault(len(program.structure), compile_anew(program))
+
+    monkeypatch.setattr(kernels, "_compile", blind_to_constants)
+    with pytest.raises(AssertionError):
+        assert_each_scale_has_its_kernel()
+    assert scaled_squares(5.0) == pytest.approx(3.0, rel=1e-14)
+    assert check_against_torch(lambda t, x: 5 * residual(t, x) ** 2, continuous=True) is Blocks
+
+
+@pytest.mark.filterwarnings("ignore:.*has not converged")
+@pytest.mark.parametrize(
+    ("problem", "reason"),
+    [
+        (gibbsvi.Problem(SMOOTH["welsch"], NORMAL), None),
+        (gibbsvi.Problem(LEFT_TO_TORCH["no rule"], NORMAL), "no rule for lgamma"),
+        (gibbsvi.Problem(LEFT_TO_TORCH["single precision"], NORMAL), "rounds to torch.float32"),
+        (gibbsvi.builtin("gaussian-regression", p=3), "closed form"),
+    ],
+)
+def test_a_fit_says_whether_its_loss_was_compiled_and_why_not(problem, reason):
+    fit = gibbsvi.fit(problem, np.random.default_rng(0).normal(size=(30, 4)), draws=100)
+    assert fit.diagnostics["compiled"] == (reason is None)
+    assert fit.why_not_compiled is None if reason is None else reason in fit.why_not_compiled
 
 
 @pytest.mark.parametrize(("name", "exact"), [("exp", mpmath.exp), ("expm1", mpmath.expm1)])
@@ -157,7 +201,7 @@ def test_the_exponential_is_accurate_to_rounding(name, exact):
 @pytest.mark.parametrize("clip", [F.relu, lambda r: r.clamp(0, 1), lambda r: r.minimum(WEIGHTS[0])])
 def test_clipping_does_not_hide_a_nan(clip):
     problem = gibbsvi.Problem(lambda t, x: clip((t[0] + 9 + x[:, 0]).sqrt()), NORMAL)
-    target = make_target(problem, np.ones((1, 20, 1)), 1.0, continuous=False)
+    target = problem.target(np.ones((1, 20, 1)), 1.0, continuous=False)
     assert isinstance(target.risk_blocks, CompiledBlocks)
     assert target.risk(torch.full((1, 1, 3), -20.0).double()).isposinf().all()
     assert target.nan_losses[0] == 1
@@ -250,7 +294,7 @@ HOSTILE = {
 @pytest.mark.parametrize("name", HOSTILE)
 def test_zeros_ties_and_outliers_give_torchs_numbers(name):
     (is_compiled, loss), rows = HOSTILE[name], hostile_rows()
-    target = make_target(gibbsvi.Problem(loss, NORMAL), rows[None], 1.0, continuous=True)
+    target = gibbsvi.Problem(loss, NORMAL).target(rows[None], 1.0, continuous=True)
     assert isinstance(target.risk_blocks, CompiledBlocks) == is_compiled
     theta = torch.tensor(np.random.default_rng(1).normal(size=(12, 3)), requires_grad=True)
     values, slopes = target.risk_blocks.evaluate(theta[None], target.index, gradient=True)
@@ -267,9 +311,9 @@ def test_a_fault_that_shows_on_one_extreme_row_stops_the_compiler(monkeypatch, c
     monkeypatch.setitem(ELEMENTWISE, "tanh", faulty)
     problem = gibbsvi.Problem(lambda t, x: t[0] * x[:, 1].tanh(), NORMAL)
     data = np.random.default_rng(0).normal(size=(2, 1000, 2))
-    assert isinstance(make_target(problem, data, 1.0, True).risk_blocks, CompiledBlocks)
+    assert isinstance(problem.target(data, 1.0, True).risk_blocks, CompiledBlocks)
     data[1, 3, 1] = column
-    assert not isinstance(make_target(problem, data, 1.0, True).risk_blocks, CompiledBlocks)
+    assert not isinstance(problem.target(data, 1.0, True).risk_blocks, CompiledBlocks)
 
 
 @pytest.mark.parametrize("prior", [NORMAL, dist.LogNormal(torch.zeros(3), 1.0)])
@@ -280,10 +324,10 @@ def test_torch_has_the_last_word_where_the_kernel_is_not_finite(monkeypatch, pri
     monkeypatch.setitem(ELEMENTWISE, "sin", faulty)
     problem = gibbsvi.Problem(lambda t, x: t[0].sin() * x[:, 0] + t[1], prior)
     data, index = np.random.default_rng(0).normal(size=(3, 20, 1)), np.array([2, 0])
-    blocks = make_target(problem, data, 1.0, continuous=True).risk_blocks
+    blocks = problem.target(data, 1.0, continuous=True).risk_blocks
     assert isinstance(blocks, CompiledBlocks)
     theta = torch.tensor([[1, 2000, 3], [4000, 5, 6000]]).double()[..., None].repeat(1, 1, 3)
-    u = problem._space.to_free(theta)
+    u = problem.free_prior.to_free(theta)
     wanted = Blocks.evaluate(blocks, u, index, gradient=True)
     torch.testing.assert_close(blocks.evaluate(u, index, gradient=True), wanted)
     torch.testing.assert_close(blocks(u, index), wanted[0])

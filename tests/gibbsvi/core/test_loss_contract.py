@@ -100,7 +100,9 @@ def test_draws_that_missed_the_mass_do_not_get_the_posteriors_certificate():
     problem = gibbsvi.Problem(bounded, dist.Normal(0.0, 3.0), loss_range=1.0)
     fit = gibbsvi.fit(problem, NOISE[:2000] / 4, 0.3, "smc", draws=400)
     assert fit.certificate().risk < 0.2
-    astray = Posteriors.of(problem._space, fit._source.posteriors.draws + 4, np.ones(1, bool), {})
+    astray = Posteriors.of(
+        problem.free_prior, fit._source.posteriors.draws + 4, np.ones(1, bool), {}
+    )
     object.__setattr__(fit, "_source", fit._source._replace(posteriors=astray))
     with pytest.raises(gibbsvi.InputError, match="missed its mass"):
         fit.certificate()
@@ -161,3 +163,24 @@ def test_a_study_on_a_gpu_is_the_study_on_the_cpu():
         for execution in (ONE_JOB, gibbsvi.Execution(jobs=1, device="cuda"))
     ]
     np.testing.assert_allclose(*means, rtol=0.1)
+
+
+@pytest.mark.parametrize(
+    "prior", [dist.Normal(torch.zeros(2), 1.0), dist.Gamma(torch.ones(2), 1.0)]
+)
+def test_the_empirical_risk_and_its_gradient_are_those_of_theta(prior):
+    problem = gibbsvi.Problem(lambda t, x: (x - t).square().sum(1), prior)
+    rows = np.random.default_rng(0).normal(size=(30, 2))
+    theta = torch.tensor([[0.5, 2.0], [3.0, 0.1]], dtype=torch.float64, requires_grad=True)
+    risks, offsets = problem.empirical_risk(theta, rows), theta.detach().numpy() - rows.mean(0)
+    np.testing.assert_allclose(risks.detach(), (offsets**2 + rows.var(0)).sum(1))
+    np.testing.assert_allclose(torch.autograd.grad(risks.sum(), theta)[0], 2 * offsets)
+    with pytest.raises(gibbsvi.InputError, match="shape"):
+        problem.empirical_risk([0.5, 2.0], rows)
+
+
+def test_the_empirical_risk_takes_any_rows_and_no_theta_outside_the_support():
+    problem, rows = gibbsvi.builtin("threshold"), [[-0.5, 0], [0.2, 0], [0.5, 1], [0.7, 1]]
+    assert problem.empirical_risk([[0.0]], rows).item() == 0.25
+    with pytest.raises(gibbsvi.InputError, match="support"):
+        problem.empirical_risk([[2.0]], rows)

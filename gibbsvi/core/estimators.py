@@ -1,0 +1,106 @@
+"""How a problem's risks are computed: by its closed forms, by a compiled loop, or by torch.
+
+All give the same numbers, and a built-in problem's closed forms are only faster or exact. The
+choice is made here, once for each batch of data sets, and a `Target` carries it to the methods.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.core.losses.batching import Batched, Blocks, Loss, mean_loss
+from gibbsvi.core.losses.checks import is_row_wise
+from gibbsvi.core.losses.compiled.blocks import compiled
+from gibbsvi.core.prior import Prior
+from gibbsvi.core.target import Sampler, Target, in_free_coordinates, no_notes
+
+MAX_COMPILED = 24
+
+
+class Rates(NamedTuple):
+    """Conjectured exponents e, of posterior means that fall as n^-e. NaN makes no claim."""
+
+    excess: float = math.nan
+    distance: float = math.nan  # squared, to theta*
+    variance: float = math.nan
+
+
+Shrinkage = Callable[[int], float] | None  # p -> s, if a variance falls as beta^-s, not 1 / beta
+Exponent = Callable[[Shrinkage, float], Rates]  # of a method, at lam = n^-a
+
+
+@dataclass(frozen=True)
+class ClosedForms:
+    """What is known of a built-in problem. Its functions are batched and take free coordinates.
+
+    `stats` is the stack of data sets, (r, n, k), or what `summarise` makes of it.
+    """
+
+    source: Mapping[str, Any] | None = None  # the name and options, which identify stored results
+    summarise: Callable[[Tensor], Tensor] | None = None
+    risk: Callable[[Tensor, Tensor], Tensor] | None = None  # (r, m, p), stats -> (r, m)
+    gaussian_risk: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # mean, chol, stats
+    gaussian_excess: Callable[[Tensor, Tensor], Tensor] | None = None  # mean, chol
+    posterior: Sampler | None = None
+    identify: Callable[[Tensor], Tensor] | None = None  # removes what the loss cannot see of theta
+    population: np.ndarray | None = None  # all rows, where the population is a finite table
+    exponent: Exponent | None = None
+    notices: tuple[str, ...] = ()  # what a report on this problem must say
+
+
+def _unpacking(closed_form: Callable[[Tensor, Tensor, Tensor], Tensor], p: int) -> Batched:
+    def function(packed: Tensor, stats: Tensor) -> Tensor:
+        mean, chol = packed[:, 0, :p], packed[:, 0, p:].unflatten(1, (p, p))
+        return closed_form(mean, chol, stats)[:, None]
+
+    return function
+
+
+def _by_columns(data: np.ndarray) -> Tensor:
+    """A copy with contiguous columns, as losses read them.
+
+    Columns start an odd number of cache lines apart. At n = 2^j they would all evict one another.
+    """
+    count, n, k = data.shape
+    columns = torch.empty(count, k, 8 * (-(-n // 8) | 1), dtype=torch.float64)[..., :n]
+    columns.numpy()[:] = data.transpose(0, 2, 1)
+    return columns.mT
+
+
+def make_target(
+    loss: Loss,
+    prior: Prior,
+    forms: ClosedForms,
+    data: np.ndarray,
+    lam: float,
+    continuous: bool,
+    device: str,
+) -> Target:
+    stats, own, summarised = _by_columns(data), forms.risk is None, forms.summarise is not None
+    additive = not summarised and (not own or is_row_wise(loss, prior, data[0]))
+    stats = (forms.summarise(stats) if forms.summarise else stats).to(device)
+    blocks = Blocks(forms.risk or in_free_coordinates(mean_loss(loss), prior), stats, additive)
+    why: str | None
+    if summarised:
+        why = "the risk has a closed form in a summary of the data"
+    elif not additive:
+        why = "the loss of a row depends on where the row stands"
+    elif device != "cpu":
+        why = "compiled losses run only on the CPU"
+    elif not own and prior.dimension > MAX_COMPILED:
+        why = f"above {MAX_COMPILED} dimensions, the problem's own matrix product is faster"
+    else:
+        blocks, why = compiled(blocks, loss, prior, continuous)
+    gaussian = None
+    if forms.gaussian_risk is not None:
+        function = _unpacking(forms.gaussian_risk, prior.dimension)
+        gaussian = Blocks(function, stats, additive, width=stats.shape[2])
+    count, n, _ = data.shape
+    beta, index = torch.full((count,), lam * n, dtype=torch.float64), np.arange(count)
+    common = prior, continuous, beta, index, blocks, *no_notes(count)
+    return Target(*common, gaussian, summarised, loss if own and additive else None, why)
