@@ -34,7 +34,7 @@ from gibbsvi.runs.checks import InputError
 from gibbsvi.runs.files import file_checksum
 from gibbsvi.runs.imports import imported_by, source_digests
 from gibbsvi.runs.keys import digest
-from gibbsvi.runs.released_names import released
+from gibbsvi.runs.released_names import ATTRIBUTES, released
 from gibbsvi.runs.user_code import OUR_PACKAGES, is_user_file, is_user_module
 
 _CLASS_BOOKKEEPING = {
@@ -198,7 +198,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[object]:
         yield function.__code__
         yield from _reached_globals(function.__code__, function.__globals__)
     else:
-        yield from (released(home), function.__code__.co_qualname)
+        yield from released(str(home), function.__code__.co_qualname)
         if not is_user_module(function.__module__) and _is_importable(function):
             return
     yield from (function.__defaults__, function.__kwdefaults__)
@@ -246,14 +246,15 @@ def _module_parts(module: types.ModuleType) -> Iterator[object]:
 
 
 def _class_parts(kind: type) -> Iterator[object]:
-    yield from ("class", kind.__name__)
+    module, name = released(kind.__module__, kind.__name__)
+    yield from ("class", name)
     if is_user_module(kind.__module__):
         yield kind.__bases__
         yield {
             key: item for key, item in sorted(vars(kind).items()) if key not in _CLASS_BOOKKEEPING
         }
     else:
-        yield released(kind.__module__)
+        yield module
 
 
 def _array_parts(value: Any) -> list[object]:
@@ -298,7 +299,8 @@ def _object_parts(value: Any) -> Iterator[object]:
         return
     maker, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
     if isinstance(state, dict):
-        state = _without_caches(type(value), state)
+        names = ATTRIBUTES.get(type(value).__module__, {})
+        state = {names.get(k, k): v for k, v in _without_caches(type(value), state).items()}
     yield from (maker, arguments, state, list(items or ()), list(pairs or ()))
 
 

@@ -10,12 +10,20 @@ _MODULES = {
     "gibbsvi.fitting.fit": "gibbsvi.fitting",
     "gibbsvi.fitting.table": "gibbsvi.table_fit",
     "gibbsvi.inference.pymc.models": "gibbsvi.inference.pymc_models",
-    "vae_certificates.certification.verification": "vae_certificates.verification",
     "vae_certificates.api": "vae_certificates.experiment",
+    "vae_certificates.certification.verification": "vae_certificates.verification",
     "vae_certificates.experiment.folder": "vae_certificates.folder",
 }
+_NAMES = {
+    ("gibbsvi.core.estimators", "ClosedForms"): ("gibbsvi.problem", "Known"),
+    ("gibbsvi.core.prior", "Prior"): ("gibbsvi.space", "Space"),
+    ("gibbsvi.problems.common", "SolvedProblem"): ("gibbsvi.problem", "Family"),
+    ("gibbsvi.study.summary", "Study"): ("gibbsvi.study.report", "Study"),
+    ("vae_certificates.api", "verify"): ("vae_certificates.verification", "verify"),
+}
+ATTRIBUTES = {"gibbsvi.core.problem": {"closed_forms": "_known", "free_prior": "_space"}}
 
 
-def released(module: str | None) -> str | None:
-    """The name that a module had in the first release. Most have it still."""
-    return _MODULES.get(module or "", module)
+def released(module: str, name: str) -> tuple[str, str]:
+    """The module and the name of a class or a function, as the first release had them."""
+    return _NAMES.get((module, name), (_MODULES.get(module, module), name))

@@ -11,7 +11,7 @@ import gibbsvi
 from gibbsvi.cli import app
 from gibbsvi.problems.catalogue import PROBLEMS
 from gibbsvi.runs import run_cli
-from gibbsvi.study.metric_names import METRICS
+from gibbsvi.evaluation.catalogue import METRICS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
