@@ -240,7 +240,7 @@ def results():
     return Page(
         [*the_records(), *the_ablation(), *the_grid(), *the_long_runs(), *the_theory()],
         given=[
-            *("Zen 3", "the paper's 500,000", "dropout 0.3", "within 1% of the largest"),
+            *("Zen 3", "2.6 GHz", "the paper's 500,000", "dropout 0.3", "within 1% of the largest"),
             *("2 × (training loss)", "95% intervals", "correlated at 0.5", "α/((1 − α)n)"),
             *("exponent is 1/4", "against 2/3", "1/(κλn), of exponent 5/6", "p − 1"),
         ],
@@ -289,13 +289,12 @@ def the_training_steps():
         for threads in ("1 thread", "2 threads"):
             name = f"{objective} step: compiled engine, float32, cpu ({threads})"
             columns = {
-                "Ours": bench(name, "our step")[0],
                 "Plain": bench(name, "plain PyTorch step")[0],
-                "Products": bench(name, "bare float32 products")[0],
-                "Speed-up": bench(name, "speed-up over plain (target 2x)"),
-                "Ours over the products": bench(name, "our time over the products'")[0],
-                "Target": 2,
+                "Compiled over fast": bench(name, "compiled engine: over fast"),
             }
+            for kind in ("compiled engine", "fast engine", "autograd engine", "own modules"):
+                figures = [bench(name, f"{kind}: {each}")[0] for each in ("step", "over plain")]
+                columns[kind.removesuffix(" engine").capitalize()] = figures
             yield row({"Step": step, "Threads": threads[0]}, columns)
     name = "quadratic step of the authors: fast engine, float32, cpu (2 threads)"
     yield phrase("takes {} ms on two threads", bench(name, "our step, for each model")[0])
@@ -305,11 +304,13 @@ def the_training_steps():
 @cache
 def performance():
     return Page(
-        [*the_sweeps(), *the_training_steps(), phrase("at {} GHz", *bench("machine", "cpu"))],
+        [*the_sweeps(), *the_training_steps(), phrase("Xeon at {} GHz", *bench("machine", "cpu"))],
         given=[
             *("AVX-512", "Zen 3", "Python 3.11", "256 data sets", "0-1 problem", "(ESS) of 400"),
             *("680 `draws` and `smc` 600", "first 12 data sets (3 for ADVI)", "of 50 steps"),
+            "The target is 2×",
         ],
+        no_cell=["at 2.6 GHz, `mcmc` **misses its target**, with 41.5×"],
     )
 
 
