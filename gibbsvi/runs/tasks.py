@@ -5,11 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-from gibbsvi.runs.keys import digest
 
 Spec = Mapping[str, Any]
 
@@ -67,11 +64,6 @@ class Task:
     run: Callable[[TaskContext], Output]
     cost: float = 1.0
 
-    @cached_property
-    def key(self) -> str:
-        """The name of this task's record."""
-        return digest(self.spec)
-
 
 @dataclass(frozen=True)
 class TaskGroup:
@@ -111,13 +103,8 @@ class Unit:
 
 @dataclass(frozen=True)
 class RunSummary:
-    """How many records were computed now, were there already, and failed. Stages add up with +."""
+    """How many records were computed now, were there already, and failed."""
 
     done: int = 0
     reused: int = 0
     failed: int = 0
-
-    def __add__(self, other: RunSummary) -> RunSummary:
-        return RunSummary(
-            self.done + other.done, self.reused + other.reused, self.failed + other.failed
-        )

@@ -16,6 +16,7 @@ from gibbsvi.runs import (
     Store,
     Task,
     TaskGroup,
+    digest,
     machine,
     progress,
     run_tasks,
@@ -73,7 +74,7 @@ def test_tasks_share_the_cores_alike_when_resumed(store, monkeypatch, count, opt
     monkeypatch.setattr(machine, "gpu_count", lambda: 0)
     tasks = tasks_of(lambda context: Output({"threads": context.threads}), count)
     run_tasks(tasks, store, Execution(**options))
-    store.record_path(tasks[0].key).unlink()
+    store.record_path(digest(tasks[0].spec)).unlink()
     assert run_tasks(tasks, store, Execution(**options)).done == 1
     assert values_of(store, "threads") == [threads] * count
 

@@ -15,6 +15,7 @@ from gibbsvi.runs import (
     Store,
     Task,
     atomic_write,
+    digest,
     records,
     run_tasks,
 )
@@ -79,7 +80,7 @@ DAMAGE = {
 def test_a_damaged_record_is_reported_and_recomputed(store, capsys, damage):
     tasks = [square(1), square(2)]
     run_tasks(tasks, store)
-    path = store.record_path(tasks[1].key)
+    path = store.record_path(digest(tasks[1].spec))
     path.write_bytes(DAMAGE[damage](path.read_bytes()))
     status = store.status(task.spec for task in tasks)
     assert str(status) == "1 done, 0 failed, 1 pending (1 of them damaged)"
@@ -92,8 +93,12 @@ def test_a_record_of_another_run_or_task_is_not_taken(store, tmp_path):
     other = Store.create(tmp_path / "other", "test", {"seed": 1}, {})
     run_tasks([square(1)], other)
     run_tasks([square(2)], store)
-    shutil.copy(other.record_path(square(1).key), store.record_path(square(1).key))
-    shutil.copy(store.record_path(square(2).key), store.record_path(square(3).key))
+    shutil.copy(
+        other.record_path(digest(square(1).spec)), store.record_path(digest(square(1).spec))
+    )
+    shutil.copy(
+        store.record_path(digest(square(2).spec)), store.record_path(digest(square(3).spec))
+    )
     assert [record.spec for record in store.records()] == [{"i": 2}]
 
 
@@ -124,7 +129,7 @@ def test_a_damaged_manifest_is_rewritten_only_for_the_same_identity(store):
 
 def test_a_later_format_is_refused_and_left_alone(store):
     run_tasks([square(1)], store)
-    for path in (store.record_path(square(1).key), store.folder / "run.jsonl"):
+    for path in (store.record_path(digest(square(1).spec)), store.folder / "run.jsonl"):
         later = path.read_bytes().replace(b'"format": 1', b'"format": 2')
         path.write_bytes(later)
         with pytest.raises(InputError, match="has format 2.*Upgrade"):
@@ -134,7 +139,7 @@ def test_a_later_format_is_refused_and_left_alone(store):
 
 def test_a_pickled_array_in_a_record_is_never_loaded(store, capsys):
     run_tasks([square(1)], store)
-    path = store.record_path(square(1).key)
+    path = store.record_path(digest(square(1).spec))
     body = records.unseal(path.read_bytes(), path)
     data = base64.b64encode(pickle.dumps(np.array([{}]))).decode()
     body["arrays"]["a"] = {"dtype": "|O", "shape": [1], "data": data}
@@ -154,7 +159,7 @@ def test_a_wrong_folder_is_named(store, tmp_path):
 
 def test_results_from_other_library_versions_get_a_notice(store, capsys):
     old = records.Record({"i": 1}, "done", environment={"versions": {"numpy": "1.0"}})
-    store.put(square(1).key, old)
+    store.put(digest(square(1).spec), old)
     assert run_tasks([square(1)], store).reused == 1
     assert "other versions: numpy 1.0" in capsys.readouterr().err
 
