@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import os
 import sys
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,14 +46,12 @@ _NO_DATES: dict[str, dict[str, Any]] = {
 }
 
 
-@contextlib.contextmanager
-def paper_style() -> Iterator[None]:
+def paper_style() -> AbstractContextManager[None]:
     """Draw in the project's style, whatever the user's own settings, and restore those after."""
     from matplotlib import style
     from matplotlib.rcsetup import cycler
 
-    with style.context(["default", {**_STYLE, "axes.prop_cycle": cycler(color=COLOURS)}]):
-        yield
+    return style.context(["default", {**_STYLE, "axes.prop_cycle": cycler(color=COLOURS)}])
 
 
 def plain_text(name: object) -> str:

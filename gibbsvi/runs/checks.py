@@ -7,7 +7,7 @@ import math
 import numbers
 import unicodedata
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 
 class InputError(ValueError):
@@ -71,32 +71,21 @@ def check_keys(where: str, mapping: object, allowed: Iterable[str]) -> dict[str,
     return checked
 
 
+class _Limits(TypedDict, total=False):
+    low: float
+    high: float
+    low_open: bool
+    high_open: bool
+
+
 @overload
 def check_number(  # type: ignore[overload-overlap]
-    name: str,
-    value: object,
-    *,
-    low: float = ...,
-    high: float = ...,
-    integer: Literal[True],
-    low_open: bool = ...,
-    high_open: bool = ...,
+    name: str, value: object, *, integer: Literal[True], **limits: Unpack[_Limits]
 ) -> int: ...
-
-
 @overload
 def check_number(
-    name: str,
-    value: object,
-    *,
-    low: float = ...,
-    high: float = ...,
-    integer: bool = ...,
-    low_open: bool = ...,
-    high_open: bool = ...,
+    name: str, value: object, *, integer: bool = ..., **limits: Unpack[_Limits]
 ) -> float: ...
-
-
 def check_number(
     name: str,
     value: object,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import sys
 
@@ -15,10 +16,8 @@ def printable(text: object) -> str:
 
 def say(message: object) -> None:
     """Print one message. A closed terminal or a log on a full disk does not stop the run."""
-    try:
+    with contextlib.suppress(OSError):
         print(printable(message), file=sys.stderr, flush=True)
-    except OSError:
-        return
 
 
 def duration(seconds: float) -> str:

@@ -57,12 +57,8 @@ def check_writable(folder: str | os.PathLike[str]) -> None:
     path = Path(os.path.abspath(folder))
     with writing(folder):
         nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
-        handle, name = tempfile.mkstemp(prefix=".", dir=nearest)
-        try:
-            with open(handle, "wb") as stream:
-                stream.write(b"0")
-        finally:
-            os.unlink(name)
+        with tempfile.NamedTemporaryFile(buffering=0, prefix=".", dir=nearest) as probe:
+            probe.write(b"0")
 
 
 def replace_file(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import pickle
 import sys
 import time
 import traceback
@@ -56,12 +57,9 @@ class Work:
     @staticmethod
     def unpack(data: bytes) -> Work:
         """What `pack` wrote, with the sender's modules importable. This runs the sender's code."""
-        import pickle
-
         search_path, packed = pickle.loads(data)
         sys.path.extend(entry for entry in search_path if entry not in sys.path)
-        work: Work = pickle.loads(packed)
-        return work
+        return pickle.loads(packed)
 
     def run(
         self,

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -118,9 +119,7 @@ def as_numbers(sheet: Sheet, position: int, decimal: str) -> np.ndarray:
 def _parse_column(column: Sequence[str], decimal: str) -> np.ndarray:
     """NaN stands for a cell that is not a number."""
     if decimal == "." and re.fullmatch(r"[-+.0-9eE]*", "".join(column)):
-        try:
+        with suppress(ValueError):
             return np.array(column, dtype=np.float64)  # the usual case, and much faster
-        except ValueError:
-            pass
     values = (parse_number(cell, decimal) for cell in column)
     return np.array([math.nan if value is None else value for value in values])

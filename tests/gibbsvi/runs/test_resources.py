@@ -79,7 +79,7 @@ def test_a_place_that_takes_no_files_is_refused_before_any_work(tmp_path, monkey
                 attempt(place)
     check_writable(tmp_path / "new" / "deeper")
     assert os.listdir(tmp_path) == ["file"]
-    monkeypatch.setattr(tempfile, "mkstemp", refusing(errno.EROFS))
+    monkeypatch.setattr(tempfile, "NamedTemporaryFile", refusing(errno.EROFS))
     with pytest.raises(InputError, match="Read-only file system. Choose a folder"):
         Store.create(tmp_path / "out", "test", {}, {})
 
