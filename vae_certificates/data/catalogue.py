@@ -8,27 +8,20 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class RemoteFile:
-    """A file's name under each mirror, and its checksum as "algorithm:hex"."""
-
-    name: str
-    checksum: str
-
-
-@dataclass(frozen=True)
 class Entry:
     """One data set.
 
     Attributes:
         folders: Where its files may lie below the data folder. Downloads go to the first.
-        files: Those with the training images first, the one with the test images last.
+        files: Each one's name under the mirrors, and its checksum as "algorithm:hex". Those with
+            the training images come first, and the one with the test images last.
         digest: `Dataset.digest` of the real data. Without one, the files' checksums decide.
     """
 
     description: str
     folders: tuple[str, ...]
     mirrors: tuple[str, ...]
-    files: tuple[RemoteFile, ...]
+    files: dict[str, str]
     digest: str | None
     notices: tuple[str, ...] = ()
 
@@ -57,20 +50,17 @@ CATALOGUE = {
             "https://github.com/mingzhang-yin/ARM-gradient/raw/"
             "bac893cfcec486bbd00b755b12cf8402053b0e84/",
         ),
-        (
-            RemoteFile(
-                "binarized_mnist_train.amat",
-                "sha256:ad693b29f94c14277b095f5238ddefbbdaaae0939789dd2f4f0205278cee3e4d",
+        {
+            "binarized_mnist_train.amat": (
+                "sha256:ad693b29f94c14277b095f5238ddefbbdaaae0939789dd2f4f0205278cee3e4d"
             ),
-            RemoteFile(
-                "binarized_mnist_valid.amat",
-                "sha256:1de3d397c40fe8eeb33dafd4099a1f665ec01e96d9be234aaeeac8a34930e2e2",
+            "binarized_mnist_valid.amat": (
+                "sha256:1de3d397c40fe8eeb33dafd4099a1f665ec01e96d9be234aaeeac8a34930e2e2"
             ),
-            RemoteFile(
-                "binarized_mnist_test.amat",
-                "sha256:e6687bfea3f820c174f33b7865140b2a2dd2930ef786f35d45795fc193b5ab2c",
+            "binarized_mnist_test.amat": (
+                "sha256:e6687bfea3f820c174f33b7865140b2a2dd2930ef786f35d45795fc193b5ab2c"
             ),
-        ),
+        },
         "a151eda63d0f591351dc7d9d47a5f3882afc974cebb8e262bc95761ee64681b9",
         (_OTHER_WRITERS,),
     ),
@@ -81,16 +71,14 @@ CATALOGUE = {
             "https://ossci-datasets.s3.amazonaws.com/mnist/",
             "https://storage.googleapis.com/cvdf-datasets/mnist/",
         ),
-        (
-            RemoteFile(
-                "train-images-idx3-ubyte.gz",
-                "sha256:440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+        {
+            "train-images-idx3-ubyte.gz": (
+                "sha256:440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609"
             ),
-            RemoteFile(
-                "t10k-images-idx3-ubyte.gz",
-                "sha256:8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+            "t10k-images-idx3-ubyte.gz": (
+                "sha256:8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6"
             ),
-        ),
+        },
         "5e759d347fd3b13b525a68c4a0cd7948ae75f1199bec61c4d176ce2024521e1a",
         (_OTHER_WRITERS,),
     ),
@@ -98,10 +86,10 @@ CATALOGUE = {
         "Fashion-MNIST's grey clothes: 60,000 + 10,000 images",
         ("fashion_mnist", "fashion-mnist", "FashionMNIST/raw", "FashionMNIST"),
         ("http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",),
-        (
-            RemoteFile("train-images-idx3-ubyte.gz", "md5:8d4fb7e6c68d591d4c3dfef9ec88bf0d"),
-            RemoteFile("t10k-images-idx3-ubyte.gz", "md5:bef4ecab320f06d8554ea6380940ec79"),
-        ),
+        {
+            "train-images-idx3-ubyte.gz": "md5:8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+            "t10k-images-idx3-ubyte.gz": "md5:bef4ecab320f06d8554ea6380940ec79",
+        },
         "6312365a99ac3fb326b0753759254688d2967ec9d44f99401b5d6e683899d9e7",
     ),
     "omniglot": Entry(
@@ -111,7 +99,7 @@ CATALOGUE = {
             "https://github.com/yburda/iwae/raw/"
             "78a6075484bd7dd6f47a4bb9880d2295bc7a5220/datasets/OMNIGLOT/",
         ),
-        (RemoteFile("chardata.mat", "git-blob:016a3536ffe5e1d38e42563a18d7a78bfaf643ec"),),
+        {"chardata.mat": "git-blob:016a3536ffe5e1d38e42563a18d7a78bfaf643ec"},
         None,
         (_ONE_POOL,),
     ),
@@ -119,16 +107,14 @@ CATALOGUE = {
         "A stand-in for omniglot, made from the original drawings: 24,345 + 8,070 images",
         ("omniglot", "omniglot-py"),
         ("https://github.com/brendenlake/omniglot/raw/master/python/",),
-        (
-            RemoteFile(
-                "images_background.zip",
-                "sha256:ad41ab679c8b5d90b271ef46be6987cc81211774a695c29dcc5367b2b26ee640",
+        {
+            "images_background.zip": (
+                "sha256:ad41ab679c8b5d90b271ef46be6987cc81211774a695c29dcc5367b2b26ee640"
             ),
-            RemoteFile(
-                "images_evaluation.zip",
-                "sha256:1f61a8f3366785b057fc117d9228e78a16e3d976c8953b2a10fcc74cf0609cee",
+            "images_evaluation.zip": (
+                "sha256:1f61a8f3366785b057fc117d9228e78a16e3d976c8953b2a10fcc74cf0609cee"
             ),
-        ),
+        },
         "b19247dfbe373159c28ff51d3491bdc00a97ee1c1a6924712f97f2ae7093e118",
         (_STAND_IN, _ONE_POOL),
     ),

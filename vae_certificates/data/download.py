@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from gibbsvi.runs import InputError
-from vae_certificates.data.catalogue import Entry, RemoteFile
+from vae_certificates.data.catalogue import Entry
 from vae_certificates.data.readers.streams import reading
 
 _TIMEOUT = 30  # seconds of silence from a mirror
@@ -45,7 +45,7 @@ def gather(name: str, entry: Entry, folder: Path, download: bool) -> list[Path]:
     for file in entry.files:
         path = _find(entry, file, folder)
         if path is None:
-            path = folder / entry.folders[0] / file.name
+            path = folder / entry.folders[0] / file
             failures = _download(entry, file, path) if download else ["downloading is turned off"]
             if failures:
                 raise InputError(_instructions(name, entry, folder, failures))
@@ -53,15 +53,15 @@ def gather(name: str, entry: Entry, folder: Path, download: bool) -> list[Path]:
     return paths
 
 
-def _find(entry: Entry, file: RemoteFile, folder: Path) -> Path | None:
+def _find(entry: Entry, file: str, folder: Path) -> Path | None:
     """An unpacked copy comes first: it is the one that people and torchvision read and edit."""
-    plain = file.name.removesuffix(".gz")
+    plain = file.removesuffix(".gz")
     names = (plain, plain.replace("-idx3", ".idx3"), plain + ".gz")
     candidates = (folder / below / name for below in (*entry.folders, ".") for name in names)
     return next((path for path in candidates if os.path.isfile(path)), None)
 
 
-def _download(entry: Entry, file: RemoteFile, target: Path) -> list[str]:
+def _download(entry: Entry, file: str, target: Path) -> list[str]:
     """Try the mirrors in turn. Returns why each failed, or nothing once one has worked."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -70,10 +70,10 @@ def _download(entry: Entry, file: RemoteFile, target: Path) -> list[str]:
         return [f"{target.parent} cannot be written to: {error.strerror}"]
     failures = []
     for mirror in entry.mirrors:
-        url = mirror + file.name
+        url = mirror + file
         print(f"Downloading {url}", file=sys.stderr)
         try:
-            _retrieve(url, file.checksum, target)
+            _retrieve(url, entry.files[file], target)
         except (OSError, ValueError) as error:  # the errors of requests are OSErrors
             failures.append(f"{url}: {_cause(error)}")
         else:
@@ -124,6 +124,6 @@ def _instructions(name: str, entry: Entry, folder: Path, failures: list[str]) ->
             *(f"  {failure}" for failure in failures),
             f"Put these files in {(folder / entry.folders[0]).absolute()}, or name another "
             "folder with --data-dir:",
-            *(f"  {entry.mirrors[0]}{file.name}" for file in missing),
+            *(f"  {entry.mirrors[0]}{file}" for file in missing),
         ]
     )

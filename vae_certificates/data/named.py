@@ -48,9 +48,7 @@ def load_named(
 def _decode(name: str, paths: list[Path]) -> Dataset | None:
     """The data set, or None if the files hold other images."""
     entry = CATALOGUE[name]
-    if entry.digest is None and not all(
-        has_checksum(path, file.checksum) for path, file in zip(paths, entry.files, strict=True)
-    ):
+    if entry.digest is None and not all(map(has_checksum, paths, entry.files.values())):
         return None
     parts = []
     for path in paths:

@@ -12,7 +12,7 @@ import scipy.io
 
 from gibbsvi.runs import InputError
 from vae_certificates.data import download, fetch, load_dataset, strokes
-from vae_certificates.data.catalogue import CATALOGUE, RemoteFile
+from vae_certificates.data.catalogue import CATALOGUE
 
 IMAGES = strokes(9, seed=0).reshape(9, 28, 28) * np.float32(0.75)
 
@@ -62,7 +62,7 @@ def mirrors(monkeypatch):
         entry = dataclasses.replace(
             CATALOGUE["omniglot"],
             mirrors=tuple(f"http://127.0.0.1:{server.server_port}/{b}/" for b in behaviours),
-            files=(RemoteFile("chardata.mat", f"sha256:{hashlib.sha256(CONTENT).hexdigest()}"),),
+            files={"chardata.mat": f"sha256:{hashlib.sha256(CONTENT).hexdigest()}"},
         )
         monkeypatch.setitem(CATALOGUE, "omniglot", entry)
         return server.asked
