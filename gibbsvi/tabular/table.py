@@ -12,10 +12,9 @@ import numpy as np
 
 from gibbsvi.runs import InputError, check_choice, check_flag
 from gibbsvi.tabular.cells import as_numbers, find_decimal, thousands_notices
-from gibbsvi.tabular.frames import as_sheet
 from gibbsvi.tabular.labels import as_labels
 from gibbsvi.tabular.layout import read_sheet
-from gibbsvi.tabular.sheet import Sheet
+from gibbsvi.tabular.sheet import Sheet, as_sheet
 
 _TARGET_NAMES = ("label", "target", "class", "outcome", "response", "y")
 

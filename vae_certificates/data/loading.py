@@ -1,4 +1,7 @@
-"""The two ways in: `load_dataset` for any source of images, and `fetch` for login nodes."""
+"""The two ways in: `load_dataset` for any source of images, and `fetch` for login nodes.
+
+Only the real pixels pass under a built-in data set's name.
+"""
 
 import dataclasses
 import os
@@ -7,16 +10,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from gibbsvi.runs import InputError, check_choice, enough_memory
+from gibbsvi.runs import InputError, check_choice, check_number, enough_memory
+from vae_certificates.data import omniglot
 from vae_certificates.data.catalogue import CATALOGUE
 from vae_certificates.data.dataset import Dataset
-from vae_certificates.data.named import load_named, load_strokes
+from vae_certificates.data.download import data_folder, gather, has_checksum
 from vae_certificates.data.own import read_own, with_test
-from vae_certificates.data.pixels import describe
+from vae_certificates.data.pixels import as_images, describe
+from vae_certificates.data.readers.formats import read_file
+from vae_certificates.data.synthetic import MAX_STROKES, SIDE, draw_strokes
 
 Location = str | os.PathLike[str]
+STROKES_SIZE = 10_000
+_STROKES_TEST_SIZE = 2_000
 
 DATASETS: Mapping[str, str] = MappingProxyType(
     {name: entry.description for name, entry in CATALOGUE.items()}
@@ -106,3 +115,45 @@ def _own_name(source: object) -> str:
         return name if _built_in_name(name) is None else f"{name} (own images)"
     except InputError:
         return name
+
+
+def load_strokes(size: int | None) -> Dataset:
+    """The spawn keys give streams that no seed of `strokes` reproduces."""
+    size = STROKES_SIZE if size is None else size
+    size = check_number("size", size, low=1, high=MAX_STROKES, integer=True)
+    train, test = np.random.SeedSequence(0).spawn(2)
+    return Dataset(
+        "strokes", draw_strokes(size, train), draw_strokes(_STROKES_TEST_SIZE, test), (SIDE, SIDE)
+    )
+
+
+def load_named(name: str, data_dir: Location | None, download: bool) -> tuple[Dataset, list[Path]]:
+    """A data set of the catalogue, and the files that it was read from."""
+    paths = gather(name, CATALOGUE[name], data_folder(data_dir), download)
+    try:
+        dataset = omniglot.load_rebuilt(paths) if name == omniglot.NAME else _decode(name, paths)
+    except InputError as error:
+        raise InputError(f"{error} Remove the file to have it downloaded again.") from error
+    if dataset is None:
+        raise InputError(
+            f"The images in {', '.join(map(str, paths))} are not those of {name}. Move these "
+            "files away to have the real ones downloaded, or give their path as the data set."
+        )
+    return dataset, paths
+
+
+def _decode(name: str, paths: list[Path]) -> Dataset | None:
+    """The data set, or None if the files hold other images."""
+    entry = CATALOGUE[name]
+    if entry.digest is None and not all(map(has_checksum, paths, entry.files.values())):
+        return None
+    parts = []
+    for path in paths:
+        stored = read_file(path)
+        parts += [as_images(a, str(path)) for a in (stored.train, stored.test) if a is not None]
+    if any(part.shape[1:] != (28, 28) for part in parts):
+        return None
+    *train, test = (part.reshape(len(part), -1) for part in parts)
+    joined = train[0] if len(train) == 1 else np.concatenate(train)
+    dataset = Dataset(name, joined, test, (28, 28), entry.notices)
+    return dataset if entry.digest is None or dataset.digest == entry.digest else None
