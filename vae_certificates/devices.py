@@ -1,7 +1,5 @@
 """Which device a run uses, what it can do, and how to borrow its random state."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager

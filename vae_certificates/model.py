@@ -8,8 +8,6 @@ reconstruction guarantees for VAEs", sections 2.1 and 4.1.
 Shapes: B images, D pixels, L latents.
 """
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Sequence

@@ -4,8 +4,6 @@ Draws come in independent chains, stratified or quasi-random within each where t
 A mean is then more precise than of plain draws, and the chains' spread still gives its error.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -39,7 +37,7 @@ class Posteriors:
         converged: np.ndarray,
         diagnostics: dict[str, np.ndarray],
         log_normalizer: np.ndarray | None = None,
-    ) -> Posteriors:
+    ) -> "Posteriors":
         return Posteriors(prior.to_theta(u), converged, diagnostics, log_normalizer, free=u)
 
     def free_draws(self, prior: Prior) -> Tensor:

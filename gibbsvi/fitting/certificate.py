@@ -13,8 +13,6 @@ Markov's inequality Z is at least delta' times that estimate. A poor sampler can
 certificate, but cannot make it false.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -67,7 +65,7 @@ class Fitted(NamedTuple):
     @staticmethod
     def of(
         problem: Problem, data: np.ndarray, target: Target, fit: Posteriors, seed: int
-    ) -> Fitted:
+    ) -> "Fitted":
         u = fit.free_draws(target.prior)[:, :0]
         risks = u[..., 0]
         if problem.loss_range is not None:

@@ -8,8 +8,6 @@ mode, so cells where a search found one are halved until they are smaller than i
 cells, as with a narrow well on a wide plateau, those that changed least are left as they are.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from dataclasses import dataclass
@@ -55,7 +53,7 @@ class _Cells:
     def v(self) -> Tensor:
         return torch.from_numpy((self.index + 0.5) * self.width - HALF_WIDTH)
 
-    def take(self, which: np.ndarray) -> _Cells:
+    def take(self, which: np.ndarray) -> "_Cells":
         return _Cells(self.index[which], self.width, self.log_mass[which])
 
 

@@ -6,8 +6,6 @@ Fits, studies and bounds read the fields below and never a name, so a new method
 file but `catalogue`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
@@ -75,7 +73,7 @@ class Method:
     kernel: Callable[..., Posteriors]  # (target, rng, *, draws, its options, its estimators)
     _: KW_ONLY
     options: Mapping[str, Option] = field(default_factory=dict)  # beside `draws`
-    needs: tuple[Need, ...] = ()
+    needs: "tuple[Need, ...]" = ()
     estimators: Callable[[ClosedForms], Options] = lambda forms: {}
     minimises: Callable[[Options], Bound | None] = lambda options: None
     revision: int = 1  # raise it with a correction: studies then recompute what they had stored
@@ -87,7 +85,7 @@ class Method:
     batch: int = 100  # the most data sets that one task fits
     chosen: Options = field(default_factory=dict)  # the options' values, which `choose` sets
 
-    def choose(self, given: Options, draws: int) -> Method:
+    def choose(self, given: Options, draws: int) -> "Method":
         """This method with all of its options checked, and defaults where none is given."""
         values = check_keys(f"the options of method {self.name}", given, ["draws", *self.options])
         chosen = {"draws": check_draws(values.get("draws", draws))}

@@ -1,7 +1,5 @@
 """A table's cells as text, and that text made inert in each format. Names never become code."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import re
@@ -45,7 +43,7 @@ class Cells:
     numeric: list[bool]
 
     @classmethod
-    def of(cls, frame: DataFrame) -> Cells:
+    def of(cls, frame: "DataFrame") -> "Cells":
         """Floats get four significant digits. Text stays as it is, so round a bound beforehand."""
         rows = [[_readable(value) for value in row] for row in rows_of(frame)]
         columns = [[row[i] for row in rows if row[i]] for i in range(len(frame.columns))]
@@ -53,7 +51,7 @@ class Cells:
         return cls([_readable(name) for name in frame.columns], rows, numeric)
 
 
-def rows_of(frame: DataFrame) -> list[list[Any]]:
+def rows_of(frame: "DataFrame") -> list[list[Any]]:
     """The frame's rows without its index, with None wherever a value is missing."""
     rows = zip(frame.itertuples(index=False, name=None), frame.isna().to_numpy(), strict=True)
     return [

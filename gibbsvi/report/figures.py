@@ -1,7 +1,5 @@
 """Figures fit for a paper: embedded fonts, colours for every reader, and reproducible bytes."""
 
-from __future__ import annotations
-
 import io
 import os
 import sys
@@ -59,7 +57,7 @@ def plain_text(name: object) -> str:
     return str(name).replace("$", r"\$")
 
 
-def save_figure(figure: Figure, stem: str | os.PathLike[str]) -> Path:
+def save_figure(figure: "Figure", stem: str | os.PathLike[str]) -> Path:
     """Write STEM.png and STEM.pdf, close the figure, and return the path of the PNG."""
     with paper_style():
         for suffix, metadata in _NO_DATES.items():

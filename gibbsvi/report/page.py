@@ -1,7 +1,5 @@
 """One HTML page that holds its own pictures and style, and needs no script and no network."""
 
-from __future__ import annotations
-
 import base64
 import os
 from html import escape
@@ -58,7 +56,7 @@ class Page:
         """Add something that the reader must not miss."""
         return self._add(f'<p class="notice" role="note">{escape(text)}</p>')
 
-    def table(self, frame: DataFrame) -> Self:
+    def table(self, frame: "DataFrame") -> Self:
         """Add a table, without its index."""
         cells = Cells.of(frame)
         head = _row("th", cells.header, cells.numeric)

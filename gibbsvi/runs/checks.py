@@ -1,7 +1,5 @@
 """Checks on what users type: names, keys and numbers. Each failure names its cause."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import numbers

@@ -1,7 +1,5 @@
 """How both commands end: one message, and an exit status that a script can rely on."""
 
-from __future__ import annotations
-
 import errno
 import os
 import sys
@@ -21,7 +19,7 @@ if TYPE_CHECKING:
 _CARRY_ON = "Finished work is kept, and the same command carries on from there."
 
 
-def run_cli(app: App, arguments: Sequence[str] | None = None) -> int:
+def run_cli(app: "App", arguments: Sequence[str] | None = None) -> int:
     """Run the command that `arguments` name, and return its exit status.
 
     0 is success; 1 means failed tasks or a run cut short; 2 is bad input; 3 is --stop-after;

@@ -1,7 +1,5 @@
 """Messages for the person at the terminal. They go to standard error; results go to output."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import sys

@@ -4,8 +4,6 @@ Work can stop between two tasks, and wherever a task reports its progress. The f
 of a command is always done, so that repeating the command ends, however short the limit.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar

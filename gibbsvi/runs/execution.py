@@ -1,7 +1,5 @@
 """Where and how tasks run: the options that both commands share. None is part of a result's key."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Writing files so that a reader sees the whole old content or the whole new content."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import hashlib

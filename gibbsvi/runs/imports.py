@@ -3,8 +3,6 @@
 They need not be loaded when a run is planned, so they are found and read as source, never run.
 """
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import dis

@@ -1,7 +1,5 @@
 """Keys and seeds that depend on values alone: not on order, process, machine or grid position."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import math

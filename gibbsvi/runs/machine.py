@@ -3,8 +3,6 @@
 This layer never imports torch. It speaks to torch only if the caller has loaded it already.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """LLVM source, turned into machine code for this processor."""
 
-from __future__ import annotations
-
 from typing import Any
 
 

@@ -1,7 +1,5 @@
 """Telling that memory ran out, whichever library says so, and what to tell the user then."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Progress with time remaining. Tasks report through small files, so every executor works alike."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys
@@ -31,7 +29,7 @@ class Beacon:
         self.due = time.monotonic() + _BEACON_SECONDS
         self.written = False
 
-    def __enter__(self) -> Beacon:
+    def __enter__(self) -> "Beacon":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -3,8 +3,6 @@
 Arrays travel inside the body as base64, so one rename stores a record, and reading runs no code.
 """
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import json

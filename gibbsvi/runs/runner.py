@@ -1,7 +1,5 @@
 """Bring a store up to date with a list of tasks."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Iterable, Sequence

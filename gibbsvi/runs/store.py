@@ -9,13 +9,11 @@ seed). The plan holds what may grow (the grid). Every write is a rename, so any 
 can read and write at once.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from gibbsvi.runs import records
 from gibbsvi.runs.checks import InputError
@@ -76,7 +74,7 @@ class Store:
         self._manifest_seen: tuple[int, int] | None = None
 
     @classmethod
-    def create(cls, folder: str | os.PathLike[str], kind: str, identity: Spec, plan: Spec) -> Store:
+    def create(cls, folder: str | os.PathLike[str], kind: str, identity: Spec, plan: Spec) -> Self:
         """Start or carry on a run in `folder`. Results of another identity there are refused."""
         store = cls(Path(folder).expanduser().resolve(), kind, identity, plan)
         body = {"kind": kind, "identity": store.identity, "plan": store.plan}
@@ -89,7 +87,7 @@ class Store:
         return store
 
     @classmethod
-    def open(cls, folder: str | os.PathLike[str], kind: str) -> Store:
+    def open(cls, folder: str | os.PathLike[str], kind: str) -> Self:
         """Read the run in `folder`, finished or not. Nothing is written and no code is run."""
         path = Path(folder).expanduser().resolve()
         try:
@@ -163,7 +161,7 @@ class Store:
         """The name of that file."""
         return f"{key[:_NAME_LENGTH]}.jsonl"
 
-    def lock(self, name: str) -> BaseFileLock:
+    def lock(self, name: str) -> "BaseFileLock":
         """A lock shared by all processes on this folder. The system frees it if its holder dies."""
         from filelock import FileLock
 
@@ -183,7 +181,7 @@ class Store:
             raise RunError(f"{self.folder / MANIFEST} has gone or is damaged.") from None
 
     @classmethod
-    def _from_manifest(cls, folder: Path) -> Store:
+    def _from_manifest(cls, folder: Path) -> Self:
         body = records.unseal((folder / MANIFEST).read_bytes(), folder / MANIFEST)
         if not {"kind", "identity", "plan"} <= body.keys():
             raise Damaged("it does not describe a run")

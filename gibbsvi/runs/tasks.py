@@ -1,7 +1,5 @@
 """What a unit of work is, what it is given, and what it hands back."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

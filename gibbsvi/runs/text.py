@@ -1,7 +1,5 @@
 """Text and TOML files as editors, word processors and Windows save them."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

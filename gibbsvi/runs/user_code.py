@@ -1,7 +1,5 @@
 """Loading an object from the user's own Python file, in a form that can travel to workers."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

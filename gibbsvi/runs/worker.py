@@ -1,7 +1,5 @@
 """Running units and storing their records: the same code in every process of every executor."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
@@ -55,7 +53,7 @@ class Work:
             ) from error
 
     @staticmethod
-    def unpack(data: bytes) -> Work:
+    def unpack(data: bytes) -> "Work":
         """What `pack` wrote, with the sender's modules importable. This runs the sender's code."""
         search_path, packed = pickle.loads(data)
         sys.path.extend(entry for entry in search_path if entry not in sys.path)

@@ -15,8 +15,6 @@ weak, so a table also counts as resampled if repeats are common and most have no
 columns. In a resampled table, only plain chance excuses a repeat.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -8,8 +8,6 @@ noise.safetensors       s, if the posterior learnt one for each weight
 evidence.npz            each bound image's loss, and the split
 """
 
-from __future__ import annotations
-
 import io
 import json
 import math

@@ -5,8 +5,6 @@ the weights have moved from the prior. It gives a number that the expected loss 
 exceeds with probability at most delta. The bounds differ in their formula and in that charge.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from operator import itemgetter

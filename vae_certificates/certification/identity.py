@@ -6,8 +6,6 @@ certifies cannot pick them and whoever verifies can replay them. A setting that 
 added is stored only where it departs from its default, and then raises the format.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -4,8 +4,6 @@ PyTorch has two sets of switches for TensorFloat-32 and bfloat16: the older flag
 2.9 a tree of `fp32_precision` settings. Reading an older flag raises an error if the two disagree.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 

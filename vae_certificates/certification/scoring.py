@@ -4,8 +4,6 @@ The network runs in float32 and in evaluation mode; losses are formed and summed
 image gets one latent z of its own, which keeps the losses independent and costs no delta.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass

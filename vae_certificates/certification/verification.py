@@ -9,8 +9,6 @@ losses computed here. So the tolerances, which allow for other hardware, cannot 
 that is too low.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import os

@@ -8,8 +8,6 @@ With the prior's centre w0, the posterior's centre mu and the drawn weights w = 
 The sums run over the encoder and the decoder, each with its own sigma, in float64.
 """
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A data set as a certificate sees it: identified by its pixels, and binarised in a stated way."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections import Counter

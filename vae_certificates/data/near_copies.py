@@ -6,8 +6,6 @@ stands out: an image's *ratio* is its distance to its nearest image over that to
 Two sets share drawings if small ratios are far more common between them than within one of them.
 """
 
-from __future__ import annotations
-
 import math
 from functools import reduce
 

@@ -5,8 +5,6 @@ bound leaves out copies of the prior's images, and counts its own repeated image
 wrong for independent draws that coincide by chance, so the setting `copies` can keep them.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass

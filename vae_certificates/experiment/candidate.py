@@ -4,8 +4,6 @@ It is a candidate for the best certificate, and so takes a share of delta. It ho
 tasks need, travels to the workers with them, and has been checked before any training starts.
 """
 
-from __future__ import annotations
-
 import copy
 import math
 import os

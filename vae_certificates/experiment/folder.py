@@ -1,7 +1,5 @@
 """Reading a run's folder. This imports no PyTorch and runs none of the user's code."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -4,8 +4,6 @@ A list makes an axis of the grid. Each [[grid]] table is a grid of its own, whic
 top-level settings as its defaults; the experiment is their union.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import os

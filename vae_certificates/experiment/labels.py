@@ -1,7 +1,5 @@
 """Short names for a grid's models: each says what kind it is and how it differs from the rest."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Any

@@ -1,7 +1,5 @@
 """The user's own modules as a candidate's network: what identifies them, and what they may do."""
 
-from __future__ import annotations
-
 import math
 import pickle
 from dataclasses import dataclass

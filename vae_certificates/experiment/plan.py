@@ -4,8 +4,6 @@ A spec holds all that decides its task and nothing else. So models that share a 
 record, and changed settings, images or code can never pick up an old result.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from gibbsvi.runs import digest

@@ -1,7 +1,5 @@
 """A run: the grid becomes a plan, and then the plan's tasks are done, stage after stage."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import replace
 

@@ -5,8 +5,6 @@ untrained posterior for `objective`. Only those *in effect* are stored and hashe
 that differ in nothing else are one model, which is trained once and pays for delta once.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field
 from functools import partial

@@ -4,8 +4,6 @@ A task may run in another process or on another machine. It carries its candidat
 reads what the stage before it learnt from the store.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 from typing import Any

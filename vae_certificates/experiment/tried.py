@@ -5,8 +5,6 @@ The lowest of M certificates holds only if each was computed at delta / M, so M 
 name them too, so that the count does not fall when some of these are deleted.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Checking a run's bounds.csv against its models' certificates and its account of delta."""
 
-from __future__ import annotations
-
 import csv
 import json
 import math

@@ -1,7 +1,5 @@
 """The paper's two figures, from rows of bounds.csv."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Training curves, reconstructions and samples."""
 
-from __future__ import annotations
-
 import textwrap
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """All of a run's output files, and report.html, which gathers them."""
 
-from __future__ import annotations
-
 import os
 
 import pandas as pd

@@ -5,8 +5,6 @@ rows is a choice, so the "best" row computes every candidate again at delta / M,
 all that were ever asked for in the folder.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

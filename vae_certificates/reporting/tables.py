@@ -1,7 +1,5 @@
 """The bound table and the itemised certificates as people read them. Bounds round upward."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Training of priors and posteriors. PyTorch is imported only when training is asked for."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 from vae_certificates.training.recipe import BOUND_OBJECTIVES, PRIOR_OBJECTIVES, Recipe, stack_key

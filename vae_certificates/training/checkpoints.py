@@ -4,8 +4,6 @@ A file is one line, "gibbsvi-checkpoint VERSION SHA256", and then the bytes of `
 has no check of its own against a flipped bit. The folder keeps the latest file and the one before.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import hashlib

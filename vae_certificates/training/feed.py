@@ -10,8 +10,6 @@ to train on. Certificates never use it.
 Shapes: G models, B images, D pixels.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 

@@ -4,8 +4,6 @@ A field is `later` if the first stored formats lack it. At its default it then s
 and files, so that adding it changes no stored result's name.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import field, fields
 from functools import partial

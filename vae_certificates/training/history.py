@@ -1,7 +1,5 @@
 """What one training has done so far: its curves, its notices and its checkpoints."""
 
-from __future__ import annotations
-
 import copy
 import logging
 import math

@@ -5,8 +5,6 @@ Within a block nothing is read back. Between blocks it looks for divergence, ext
 may write a checkpoint, so a training can stop there and later go on as if it never had.
 """
 
-from __future__ import annotations
-
 import math
 import os
 import time

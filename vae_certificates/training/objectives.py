@@ -9,8 +9,6 @@ guarantees for VAEs", sections 2 to 4.
 Any function here also takes a leading axis of models. Pairs are (encoder, decoder).
 """
 
-from __future__ import annotations
-
 import math
 
 import torch

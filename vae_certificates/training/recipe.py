@@ -1,7 +1,5 @@
 """Everything that decides a training, apart from the network and the images."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import asdict, dataclass
 from functools import partial

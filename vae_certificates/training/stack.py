@@ -4,8 +4,6 @@ One small VAE leaves a GPU nearly idle. So models of one shape lie along a leadi
 tensors, and one batched step serves them all. A lone model is a stack of one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

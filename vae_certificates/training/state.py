@@ -6,8 +6,6 @@ noise, measuring the KL and taking Adam's step are one pass each, for any engine
 Shapes: G models, N weights. Pairs are (encoder, decoder).
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import torch

@@ -5,8 +5,6 @@ objective has about unit curvature whatever beta is, and a gradient is an error 
 deviations. A constant-step stochastic optimiser has neither property, and stalls at large beta.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,17 +32,17 @@ class Candidates:
     slope: np.ndarray
 
     @staticmethod
-    def at(mean: Tensor, chol: Tensor, frame: Tensor | None = None) -> Candidates:
+    def at(mean: Tensor, chol: Tensor, frame: Tensor | None = None) -> "Candidates":
         value, slope = np.full((2, len(mean)), np.inf)
         return Candidates(mean.clone(), chol.clone(), frame, value, slope)
 
-    def take(self, rows: np.ndarray) -> Candidates:
+    def take(self, rows: np.ndarray) -> "Candidates":
         frame = None if self.frame is None else self.frame[rows]
         return Candidates(
             self.mean[rows], self.chol[rows], frame, self.value[rows], self.slope[rows]
         )
 
-    def put(self, rows: np.ndarray, some: Candidates) -> None:
+    def put(self, rows: np.ndarray, some: "Candidates") -> None:
         self.mean[rows], self.chol[rows] = some.mean, some.chol
         self.value[rows], self.slope[rows] = some.value, some.slope
 

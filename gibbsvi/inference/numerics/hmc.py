@@ -6,8 +6,6 @@ posterior invariant. Step sizes and the whitening adapt during warm-up only. The
 keeps |momentum|^2 / 2 - log density nearly constant (Neal, "MCMC using Hamiltonian dynamics").
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
@@ -31,7 +29,7 @@ class Chains:
     frame: Tensor  # (r, p, p): a square root of the posterior's covariance
     step: Tensor  # (r,)
 
-    def take(self, rows: np.ndarray) -> Chains:
+    def take(self, rows: np.ndarray) -> "Chains":
         return Chains(self.position[rows], self.frame[rows], self.step[rows])
 
 

@@ -4,8 +4,6 @@ A bounded loss leaves the posterior with the prior's tails, so the prior keeps a
 bounds the importance weights and lets a chain reach mass that the mode search missed.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 
@@ -74,13 +72,13 @@ class Mixture:
     shares: Tensor  # (r, s + 1); the prior is last
 
     @staticmethod
-    def around(prior: Prior, mean: Tensor, chol: Tensor, log_mass: Tensor) -> Mixture:
+    def around(prior: Prior, mean: Tensor, chol: Tensor, log_mass: Tensor) -> "Mixture":
         shares = (1 - PRIOR_SHARE) * log_mass.softmax(1)
         return Mixture(
             prior, mean, chol, torch.nn.functional.pad(shares, (0, 1), value=PRIOR_SHARE)
         )
 
-    def take(self, rows: np.ndarray) -> Mixture:
+    def take(self, rows: np.ndarray) -> "Mixture":
         return Mixture(self.prior, self.mean[rows], self.chol[rows], self.shares[rows])
 
     def sample(self, rng: np.random.Generator, size: int) -> Tensor:
@@ -108,7 +106,7 @@ class Mixture:
     def _blocks(self, points: Tensor) -> tuple[Tensor, ...]:
         return points.split(max(64, BLOCK // self.mean.numel()), 1)
 
-    def reweighted(self, draws: Tensor) -> Mixture:
+    def reweighted(self, draws: Tensor) -> "Mixture":
         """Move the shares toward the part of the posterior's draws that each component explains."""
         parts = [self.log_parts(some).softmax(1).sum(-1) for some in self._blocks(draws)]
         shares = torch.stack(parts).sum(0).nan_to_num() / draws.shape[1] + 0.25 * self.shares

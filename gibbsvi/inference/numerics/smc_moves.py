@@ -5,8 +5,6 @@ t is fitted to the other islands, since a proposal fitted to the particles that 
 in high dimensions.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,10 +32,10 @@ class Particles:
     risk: Tensor  # (r, CHAINS, m)
     step: Tensor  # (r,)
 
-    def take(self, rows: np.ndarray) -> Particles:
+    def take(self, rows: np.ndarray) -> "Particles":
         return Particles(self.u[rows], self.risk[rows], self.step[rows])
 
-    def put(self, rows: np.ndarray, some: Particles) -> None:
+    def put(self, rows: np.ndarray, some: "Particles") -> None:
         self.u[rows], self.risk[rows], self.step[rows] = some.u, some.risk, some.step
 
 

@@ -1,7 +1,5 @@
 """The order and the batches in which units are handed to workers."""
 
-from __future__ import annotations
-
 import heapq
 import threading
 from collections import deque

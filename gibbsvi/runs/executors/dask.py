@@ -5,8 +5,6 @@ to the whole process, and Dask blames every task on a worker for that worker's d
 moves the batch of a lost worker to another, where units with a record are skipped.
 """
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import threading

@@ -5,8 +5,6 @@ work at once, and workers join only when enough of it is left. Each worker is a 
 death then disturbs no other, and the task that caused it is known.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
@@ -155,7 +153,7 @@ class _Crew:
         finally:
             worker.kill()
 
-    def _see_through(self, worker: _Worker, batch: list[int], device: str) -> None:
+    def _see_through(self, worker: "_Worker", batch: list[int], device: str) -> None:
         deaths: Counter[int] = Counter()
         left = batch
         while left:

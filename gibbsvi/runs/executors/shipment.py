@@ -1,7 +1,5 @@
 """Work on its way to a cluster: one file in the shared result folder, which every job reads."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import uuid
@@ -25,7 +23,7 @@ class Shipment:
     version: str | None
 
     @classmethod
-    def send(cls, work: Work) -> Shipment:
+    def send(cls, work: Work) -> "Shipment":
         """Write `work` in a new folder under the result folder's `cluster`."""
         data = work.pack()
         path = work.store.folder / "cluster" / uuid.uuid4().hex[:12] / FILE_NAME

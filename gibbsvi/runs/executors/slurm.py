@@ -6,8 +6,6 @@ itself back in the queue; it then skips what is stored, and training resumes fro
 No name or setting of the user's appears in a job script, apart from the quoted result folder.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

@@ -1,7 +1,5 @@
 """What runs on a Slurm node: one pack of units, which requeues itself before its time limit."""
 
-from __future__ import annotations
-
 import os
 import signal
 from collections.abc import Callable

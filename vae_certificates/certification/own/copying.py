@@ -5,8 +5,6 @@ which a hook computes from the real parameters at each call. Such a tensor, like
 is part of a graph, and cannot be deep-copied. A parametrised layer can, but cannot be pickled.
 """
 
-from __future__ import annotations
-
 import copy
 import io
 import math

@@ -1,7 +1,5 @@
 """Finding the user's own encoder and decoder, and joining them into a VAE."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

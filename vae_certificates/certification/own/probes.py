@@ -4,8 +4,6 @@ A bound takes each image's loss to depend on that image, its z and the stored we
 cannot be read for that, so each probe changes something that should not matter, and compares.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

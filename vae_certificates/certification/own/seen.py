@@ -4,8 +4,6 @@ An image that is wrongly taken for unseen lowers the certificate and leaves no o
 statement that cannot be matched is refused, and one that may be a slip comes back with a doubt.
 """
 
-from __future__ import annotations
-
 import os
 import reprlib
 from collections.abc import Iterator, Set

@@ -1,7 +1,5 @@
 """What the second output of a user's encoder is, and how it becomes a log standard deviation."""
 
-from __future__ import annotations
-
 import math
 
 import torch

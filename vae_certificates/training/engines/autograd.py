@@ -3,8 +3,6 @@
 This is the definition of a step. The other engines are tested against it.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext

@@ -1,7 +1,5 @@
 """Which engine takes a recipe's steps, and why."""
 
-from __future__ import annotations
-
 import torch
 
 from gibbsvi.runs import InputError

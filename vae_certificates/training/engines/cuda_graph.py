@@ -5,8 +5,6 @@ inputs from tensors that are overwritten in place, draw no random numbers, read 
 take no decision that depends on a value. The tests check that without a GPU.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import torch

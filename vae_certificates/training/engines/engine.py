@@ -7,8 +7,6 @@ each for its `obstacle` and its `drawback`, and tells the user what they answere
 Shapes: G models.
 """
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 import torch

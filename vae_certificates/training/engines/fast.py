@@ -6,8 +6,6 @@ marginal KL is left to autograd. On a GPU the step reads nothing back, so it can
 Shapes: G models, N weights, B images, D pixels, L latents. Pairs are (encoder, decoder).
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -3,8 +3,6 @@
 Shapes: G models, B images. A layer's matrix is (G, inputs, outputs) and its bias (G, 1, outputs).
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -100,7 +98,7 @@ class BatchedPerceptron:
         self.input: Tensor | Ink = weights[0]
         self.dropout: Dropout | None = None
 
-    def forward(self, x: Tensor | Ink, dropout: Dropout | None) -> Tensor:
+    def forward(self, x: "Tensor | Ink", dropout: Dropout | None) -> Tensor:
         """The last layer's output, (G, B, outputs), which the next call overwrites."""
         self.input, self.dropout = x, dropout
         for number, ((matrix, bias), out) in enumerate(zip(self.layers, self.outputs, strict=True)):

@@ -7,8 +7,6 @@ that share that s. A step calls `scaled` first and `differentiate` last.
 Shapes: G models, N weights. Pairs are (encoder, decoder).
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

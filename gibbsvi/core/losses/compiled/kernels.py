@@ -1,7 +1,5 @@
 """Machine code that sums formulas over the rows of a data set, at many values of theta."""
 
-from __future__ import annotations
-
 import ctypes
 import itertools
 import math
@@ -167,7 +165,7 @@ class _Program:
     structure: tuple[Any, ...]
 
     @staticmethod
-    def of(results: Sequence[Term], p: int) -> _Program:
+    def of(results: Sequence[Term], p: int) -> "_Program":
         place = {term: number for number, term in enumerate(in_order(results))}
         steps = [
             (t.op, callable(t.detail) or repr(t.detail), *(place[a] for a in t.arguments))

@@ -1,7 +1,5 @@
 """The kernel of a layer's backward pass, which also takes Adam's step."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache, partial
 

@@ -1,7 +1,5 @@
 """What the two kernels of a layer share: its description, its weights and their panels."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from vae_certificates.training.engines.compiled.writer import LANES, Array, Value

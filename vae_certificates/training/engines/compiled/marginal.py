@@ -1,7 +1,5 @@
 """`objectives.marginal_rate` and its gradient, by matrix products."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

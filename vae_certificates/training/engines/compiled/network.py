@@ -1,7 +1,5 @@
 """One perceptron's buffers, and the calls of its kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 

@@ -1,7 +1,5 @@
 """The kernel that turns the decoder's logits into losses and their derivatives."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache
 

@@ -5,8 +5,6 @@ What is left between the kernels is small, so it is in NumPy, whose calls cost l
 Shapes: B images, L latents. Pairs are (encoder, decoder).
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
