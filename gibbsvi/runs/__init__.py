@@ -9,7 +9,7 @@ from gibbsvi.runs.command import run_cli
 from gibbsvi.runs.console import say
 from gibbsvi.runs.deadline import OutOfTime, time_limit
 from gibbsvi.runs.execution import Execution
-from gibbsvi.runs.files import atomic_write, check_writable, file_checksum
+from gibbsvi.runs.files import atomic_write, check_writable, file_checksum, replace_file
 from gibbsvi.runs.fingerprint import code_digest
 from gibbsvi.runs.keys import derive_seed, digest
 from gibbsvi.runs.memory import enough_memory, out_of_memory
@@ -48,6 +48,7 @@ __all__ = [
     "load_object",
     "out_of_memory",
     "read_toml",
+    "replace_file",
     "run_cli",
     "run_tasks",
     "say",

@@ -25,6 +25,10 @@ def square(i):
     return Task({"i": i}, f"square {i}", lambda context: Output({"y": i * i}, {"a": np.ones(i)}))
 
 
+def path_of(store, task):
+    return store.record_path(digest(task.spec))
+
+
 def test_values_and_arrays_read_back_bit_for_bit(store):
     arrays = {
         "floats": np.array([[np.pi, np.nan], [-0.0, 5e-324]]).T,
@@ -80,7 +84,7 @@ DAMAGE = {
 def test_a_damaged_record_is_reported_and_recomputed(store, capsys, damage):
     tasks = [square(1), square(2)]
     run_tasks(tasks, store)
-    path = store.record_path(digest(tasks[1].spec))
+    path = path_of(store, tasks[1])
     path.write_bytes(DAMAGE[damage](path.read_bytes()))
     status = store.status(task.spec for task in tasks)
     assert str(status) == "1 done, 0 failed, 1 pending (1 of them damaged)"
@@ -93,12 +97,8 @@ def test_a_record_of_another_run_or_task_is_not_taken(store, tmp_path):
     other = Store.create(tmp_path / "other", "test", {"seed": 1}, {})
     run_tasks([square(1)], other)
     run_tasks([square(2)], store)
-    shutil.copy(
-        other.record_path(digest(square(1).spec)), store.record_path(digest(square(1).spec))
-    )
-    shutil.copy(
-        store.record_path(digest(square(2).spec)), store.record_path(digest(square(3).spec))
-    )
+    shutil.copy(path_of(other, square(1)), path_of(store, square(1)))
+    shutil.copy(path_of(store, square(2)), path_of(store, square(3)))
     assert [record.spec for record in store.records()] == [{"i": 2}]
 
 
@@ -129,7 +129,7 @@ def test_a_damaged_manifest_is_rewritten_only_for_the_same_identity(store):
 
 def test_a_later_format_is_refused_and_left_alone(store):
     run_tasks([square(1)], store)
-    for path in (store.record_path(digest(square(1).spec)), store.folder / "run.jsonl"):
+    for path in (path_of(store, square(1)), store.folder / "run.jsonl"):
         later = path.read_bytes().replace(b'"format": 1', b'"format": 2')
         path.write_bytes(later)
         with pytest.raises(InputError, match="has format 2.*Upgrade"):
@@ -139,7 +139,7 @@ def test_a_later_format_is_refused_and_left_alone(store):
 
 def test_a_pickled_array_in_a_record_is_never_loaded(store, capsys):
     run_tasks([square(1)], store)
-    path = store.record_path(digest(square(1).spec))
+    path = path_of(store, square(1))
     body = records.unseal(path.read_bytes(), path)
     data = base64.b64encode(pickle.dumps(np.array([{}]))).decode()
     body["arrays"]["a"] = {"dtype": "|O", "shape": [1], "data": data}
