@@ -45,11 +45,10 @@ def minimise(
     passes: int,
     tolerance: float = 0.0,
     decrement: float = 0.0,
-    reach: np.ndarray | float = 1.0,
 ) -> Minimum:
     """Descend until no slope exceeds `tolerance`, or a full step promises less than `decrement`.
 
-    The first step assumes unit curvature and moves no coordinate further than its `reach`.
+    The first step assumes unit curvature and moves no coordinate by more than 1.
     That limit doubles whenever a step at the limit succeeds.
     """
     x = start.copy()
@@ -70,7 +69,7 @@ def minimise(
         rows, direction = rows[promising], direction[promising]
         if not len(rows):
             break
-        overshoot = np.abs(direction / reach).max(1) / radius[rows]
+        overshoot = np.abs(direction).max(1) / radius[rows]
         step = direction * (length[rows] / np.maximum(overshoot, 1))[:, None]
         new_value, new_gradient = objective(x[rows] + step, rows)
 
