@@ -1,7 +1,6 @@
 """Messages for the person at the terminal. They go to standard error; results go to output."""
 
-from __future__ import annotations
-
+import contextlib
 import re
 import sys
 
@@ -15,10 +14,8 @@ def printable(text: object) -> str:
 
 def say(message: object) -> None:
     """Print one message. A closed terminal or a log on a full disk does not stop the run."""
-    try:
+    with contextlib.suppress(OSError):
         print(printable(message), file=sys.stderr, flush=True)
-    except OSError:
-        return
 
 
 def duration(seconds: float) -> str:
