@@ -164,6 +164,12 @@ def register_likelihood(kind: type[Likelihood]) -> None:
     name = getattr(kind, "name", "")
     if not re.fullmatch("[a-z][a-z0-9-]*", name) or _BUILT_IN.get(name, kind) is not kind:
         raise InputError(f"{kind.__name__} needs a `name` of its own, of a-z, digits and hyphens.")
+    if any(base.__module__ == "abc" for base in kind.__mro__ if base is not ABC):
+        raise InputError(f"Write {kind.__name__} with a class statement, not with type().")
+    for other in ("constant_loss", "training_loss"):
+        source = next(base for base in kind.__mro__ if other in vars(base))
+        if getattr(source, "loss", kind.loss) not in (Likelihood.loss, kind.loss):
+            raise InputError(f"{kind.__name__} has a `loss` of its own, so it must define {other}.")
     LIKELIHOODS[name] = kind
 
 

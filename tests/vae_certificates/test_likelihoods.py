@@ -202,6 +202,8 @@ def test_edited_code_never_finds_the_old_results(laplace, tmp_path):
     [
         ("pixels / NARROWEST", "pixels / 10", "outside its range of 0 to 4.9"),
         ("(scale / NARROWEST).log()", "(scale / 100).log()", "outside its range"),
+        ("(x - self.mean(outputs))", "(x - outputs.chunk(2, -1)[0])", "outside its range"),
+        ("(Laplace)", "(type(Laplace)('K', (Laplace,), {'__module__': 'abc'}))", "class statement"),
         ("pixels / NARROWEST", "math.inf", "loss_range must be finite"),
         (".log()).sum(-1)", ".log()).sum(-1).mean()", "one loss for each image"),
         (".log()).sum(-1)", ".log())", "one loss for each image"),
@@ -249,6 +251,11 @@ def test_a_subclass_is_never_trained_on_bernoullis_hand_written_slopes():
         def loss(self, outputs, x):
             return super().loss(outputs, x) / 2
 
+    for missing in ("constant_loss", "training_loss"):
+        with pytest.raises(InputError, match=f"must define {missing}"):
+            register_likelihood(Halved)
+        whole = getattr(Bernoulli(), missing)
+        setattr(Halved, missing, lambda self, *given, whole=whole: whole(*given) / 2)
     register_likelihood(Halved)
     vae, images = build_vae(49, hidden=4, latents=2), GREY.reshape(-1, 49)
     halved, whole = (

@@ -87,6 +87,16 @@ def _in_range(losses: np.ndarray, likelihood: Likelihood, count: int, pixels: in
     return clipped
 
 
+def check_range(likelihood: Likelihood, images: Pixels) -> None:
+    """Try outputs far wilder than a trained decoder's, since the range must hold for any."""
+    x = torch.as_tensor(np.stack([*images[:2], 0 * images[0], 0 * images[0] + 1])).float()
+    shape = len(x), likelihood.outputs_per_pixel * x.shape[1]
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    for outputs in (1e4 * noise, 30 * noise, torch.full(shape, 1e4), torch.full(shape, -1e4)):
+        losses = likelihood.loss(outputs, x).double().numpy()
+        _in_range(np.where(np.isnan(losses), 0, losses), likelihood, *x.shape)
+
+
 def _with_noise(network: VAE, levels: Levels, seed: int, independent: bool) -> Forward:
     """`network`, which this changes, under fresh weights for each image or else each batch."""
     stream = frozen_stream(derive_seed(seed, "weights of each image"))

@@ -18,7 +18,7 @@ import torch
 from gibbsvi.runs import InputError, derive_seed, digest
 from vae_certificates.certification.certificate import baseline_indices
 from vae_certificates.certification.identity import layers_of
-from vae_certificates.certification.scoring import score
+from vae_certificates.certification.scoring import check_range, score
 from vae_certificates.data.images import Images, Location, resolve
 from vae_certificates.data.split import NO_INDICES, Indices, Split, fingerprints, make_split
 from vae_certificates.devices import CPU
@@ -194,6 +194,7 @@ def _check_own_likelihood(candidate: Candidate) -> None:
             f"Under the likelihood {kind.name!r} an image's loss is random, or depends on the "
             "other images in its batch, so it cannot be certified."
         )
+    check_range(kind, images)
 
 
 def _check_network(candidate: Candidate) -> None:
