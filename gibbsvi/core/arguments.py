@@ -23,7 +23,10 @@ def takes(
 
         @wraps(function)
         def call(*arguments: Any, **keywords: Any) -> Any:
-            given = signature.bind(*arguments, **keywords).arguments
+            try:
+                given = signature.bind(*arguments, **keywords).arguments
+            except TypeError as error:
+                raise TypeError(f"{function.__name__}() {error}") from None
             return function(given.pop(subject.name), build(**given))
 
         text = "\n\n".join(inspect.getdoc(part) or "" for part in (function, declared))

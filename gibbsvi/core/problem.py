@@ -81,19 +81,18 @@ class Problem:
         return make_target(self.loss, self.free_prior, forms, data, lam, continuous, device)
 
     def empirical_risk(self, theta: Any, data: Any) -> Tensor:
-        """The mean loss at each theta (m, p) in the prior's support, compiled where it can be.
+        """The mean loss at each theta (m, p), compiled where it can be.
 
-        It has a gradient if theta asks for one.
+        It has a gradient if theta asks for one, but no second derivative.
         """
-        prior, theta = self.free_prior, torch.as_tensor(theta, dtype=torch.float64)
-        if theta.shape[1:] != prior.to_theta(prior.centre).shape:
+        theta, like = torch.as_tensor(theta, dtype=torch.float64), self.free_prior
+        if theta.shape[1:] != like.to_theta(like.centre).shape:
             raise InputError(f"theta must have shape (m, p), not {tuple(theta.shape)}")
-        u, rows = prior.to_free(theta), as_data(data)[None]
-        if not torch.allclose(prior.to_theta(u), theta, rtol=1e-9, atol=1e-12):
-            raise InputError("theta must lie in the prior's support")
+        plain = Prior(torch.distributions.Normal(torch.zeros(theta.shape[1]), 1.0))  # u is theta
         # Closed forms are true only of rows like the problem's own, so this takes the loss itself.
-        target = make_target(self.loss, prior, ClosedForms(), rows, 1.0, u.requires_grad, "cpu")
-        return target.risk_blocks(u[None], target.index)[0]
+        rows, slopes = as_data(data)[None], theta.requires_grad
+        target = make_target(self.loss, plain, ClosedForms(), rows, 1.0, slopes, "cpu")
+        return target.risk_blocks(theta[None], target.index)[0]
 
 
 def with_closed_forms(problem: Problem, forms: ClosedForms) -> Problem:

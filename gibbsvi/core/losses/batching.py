@@ -208,4 +208,6 @@ class _WithGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor, None, None]:
+        if torch.is_grad_enabled():  # the saved slopes would pass for constants
+            raise NotImplementedError("the empirical risk has no second derivative here")
         return ctx.saved_tensors[0] * outer[0].unsqueeze(-1), None, None

@@ -179,8 +179,15 @@ def test_the_empirical_risk_and_its_gradient_are_those_of_theta(prior):
         problem.empirical_risk([0.5, 2.0], rows)
 
 
-def test_the_empirical_risk_takes_any_rows_and_no_theta_outside_the_support():
+def test_the_empirical_risk_takes_any_rows_and_any_theta():
     problem, rows = gibbsvi.builtin("threshold"), [[-0.5, 0], [0.2, 0], [0.5, 1], [0.7, 1]]
     assert problem.empirical_risk([[0.0]], rows).item() == 0.25
-    with pytest.raises(gibbsvi.InputError, match="support"):
-        problem.empirical_risk([[2.0]], rows)
+    assert problem.empirical_risk([[2.0]], rows).item() == 0.5
+
+
+def test_the_empirical_risk_has_a_slope_at_the_priors_edge_and_refuses_a_hessian():
+    problem = gibbsvi.Problem(lambda t, x: (x[:, 0] - t[0]) ** 2, torch.distributions.Gamma(2.0, 1))
+    risk, edge = lambda t: problem.empirical_risk(t, [1.0, 2.0]).sum(), torch.zeros(1, 1).double()
+    assert torch.autograd.functional.jacobian(risk, edge).item() == pytest.approx(-3)
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.autograd.functional.hessian(risk, edge)
