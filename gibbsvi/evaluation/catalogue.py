@@ -2,7 +2,7 @@
 
 from gibbsvi.evaluation import distances, energies, risks
 
-_BUILT_IN = (
+BUILT_IN = (
     risks.EXCESS_RISK,
     distances.SQUARED_DISTANCE,
     distances.VARIANCE,
@@ -12,4 +12,4 @@ _BUILT_IN = (
     energies.KL_TO_POSTERIOR,
     energies.OBJECTIVE,
 )
-METRICS = {metric.name: metric for metric in _BUILT_IN}
+METRICS = {metric.name: metric for metric in BUILT_IN}

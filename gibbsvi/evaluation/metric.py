@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from gibbsvi.core.posteriors import CHAINS, Posteriors
 from gibbsvi.core.target import Target
 from gibbsvi.evaluation.population import Population
 from gibbsvi.inference.method import Method
+from gibbsvi.runs import InputError
 
 SCORED_DRAWS = 8  # for each chain, where scoring a draw means a pass over the population
 CHEAP_ROWS = 2048
@@ -48,7 +49,7 @@ class Subject:
     target: Target
     fits: Posteriors
     lam: float
-    radius: float  # M * epsilon, where a metric is a tail
+    radius: float  # M * epsilon, where a metric needs it
     _rng: np.random.Generator
 
     @cached_property
@@ -72,7 +73,7 @@ class Heading:
     description: str
     _: KW_ONLY
     is_share: bool = False  # whether it lies in [0, 1], and is drawn on that scale
-    is_tail: bool = False  # whether it is the mass beyond a radius, which Markov bounds
+    is_tail: bool = False  # whether it is the mass with excess risk > radius: Markov bounds that
     nominal: float | None = None  # the value that it should have at any n; then it has no exponent
     uses_risk: bool = False  # whether it errs with an estimate of the population risk
     star_error: str | None = None  # how it shares the risk's error at θ*: "absolute" or "relative"
@@ -89,6 +90,7 @@ class Metric(Heading):
     measure: Callable[[Subject], Measurement]
     _: KW_ONLY
     needs_likelihood: bool = False
+    needs_radius: bool = False  # whether it reads `Subject.radius`
     refusal: Callable[[Collection[Method], list[float]], Text] = lambda methods, lams: False
     notice: Callable[[list[float]], Text] = lambda lams: False  # what the report must say
     bound: Callable[[float, Population, float], float | None] | None = None
@@ -96,6 +98,15 @@ class Metric(Heading):
     is_free: bool = False  # whether it is stored unasked; that is part of every fit's key
     is_usual: bool = False  # whether it is shown where a study names no metrics
     revision: int = 1  # raise it with a correction: studies then recompute what they had stored
+
+
+def _check_shape(metric: Metric, found: Any, count: int) -> None:
+    paired = isinstance(found, tuple)
+    values = found[0] if paired else found
+    allowed = [(count,)] if paired else [(count,), (count, CHAINS)]
+    if not isinstance(values, Tensor | np.ndarray) or values.shape not in allowed:
+        shapes = " or ".join(map(str, allowed))
+        raise InputError(f"the metric {metric.name} must give an array of shape {shapes}")
 
 
 def measure(of: Subject, metrics: Iterable[Metric]) -> dict[str, np.ndarray]:
@@ -106,6 +117,8 @@ def measure(of: Subject, metrics: Iterable[Metric]) -> dict[str, np.ndarray]:
     for metric in metrics:
         exact = of.fits.exact.get(metric.name)
         found = metric.measure(of) if exact is None else exact
+        if found is not None:
+            _check_shape(metric, found, len(of.target))
         if isinstance(found, Tensor | np.ndarray):
             by_chain = torch.as_tensor(found).reshape(len(of.target), -1).expand(-1, CHAINS)
             values, error = by_chain.mean(1).numpy(), by_chain.std(1).numpy() / math.sqrt(CHAINS)

@@ -27,7 +27,7 @@ from gibbsvi.core.prior import standard_normal
 from gibbsvi.core.problem import Problem
 from gibbsvi.core.target import Target
 from gibbsvi.fitting.loss_range import check_range_at, check_range_under_prior
-from gibbsvi.inference.method import Method
+from gibbsvi.inference.method import Bound, Method
 from gibbsvi.inference.numerics import penalties
 from gibbsvi.inference.numerics.proposal import Mixture, gaussian_of
 from gibbsvi.runs import InputError, check_number, derive_seed
@@ -57,6 +57,7 @@ class Fitted(NamedTuple):
 
     problem: Problem
     data: np.ndarray
+    method: Method
     posteriors: Posteriors
     seed: int
     witnesses: torch.Tensor
@@ -64,7 +65,7 @@ class Fitted(NamedTuple):
 
     @staticmethod
     def of(
-        problem: Problem, data: np.ndarray, target: Target, fit: Posteriors, seed: int
+        problem: Problem, data: np.ndarray, target: Target, how: Method, fit: Posteriors, seed: int
     ) -> "Fitted":
         u = fit.free_draws(target.prior)[:, :0]
         risks = u[..., 0]
@@ -73,7 +74,7 @@ class Fitted(NamedTuple):
             u = fit.free_draws(target.prior)
             u = torch.cat([u[:, :: max(1, u.shape[1] // WITNESSES)], drawn], 1)
             risks = target.for_search().risk(u)
-        return Fitted(problem, data, fit, seed, u, risks)
+        return Fitted(problem, data, how, fit, seed, u, risks)
 
 
 def _gaussian(
@@ -132,8 +133,8 @@ def _checked_target(source: Fitted, lam: float) -> Target:
     return target
 
 
-def certify(source: Fitted, lam: float, method: Method, delta: float) -> Certificate:
-    problem, data, fit = source.problem, source.data, source.posteriors
+def certify(source: Fitted, lam: float, delta: float) -> Certificate:
+    problem, data, fit, method = source.problem, source.data, source.posteriors, source.method
     delta = check_number("delta", delta, low=0, high=1, low_open=True, high_open=True)
     if problem.loss_range is None:
         raise InputError(
@@ -147,6 +148,11 @@ def certify(source: Fitted, lam: float, method: Method, delta: float) -> Certifi
     rng = np.random.default_rng(derive_seed("certificate", source.seed))
     if fit.gaussian is not None:
         found = _gaussian(source, target, scale, delta, rng)
+    elif method.bound != Bound():
+        raise InputError(
+            f"{method.name} gives no Gaussian and does not declare that it draws from the Gibbs "
+            "posterior, so no bound here covers its draws"
+        )
     else:
         if method.is_closed(problem.closed_forms) and fit.log_normalizer is not None:
             share, log_z = 0.0, float(fit.log_normalizer[0])

@@ -11,10 +11,10 @@ from gibbsvi.core.problem import Problem, as_data, simulate
 from gibbsvi.core.schedules import parse_schedule
 from gibbsvi.core.target import resolve_device
 from gibbsvi.fitting.certificate import Certificate, Fitted, certify
-from gibbsvi.inference.catalogue import METHODS
+from gibbsvi.inference.catalogue import method_named
 from gibbsvi.inference.numerics.flags import reasons
 from gibbsvi.problems.common import SolvedProblem
-from gibbsvi.runs import InputError, check_choice, check_number, derive_seed, enough_memory
+from gibbsvi.runs import InputError, check_number, derive_seed, enough_memory
 from gibbsvi.tabular.repeats import repeats_notice
 
 DRAWS = 4000
@@ -62,7 +62,7 @@ class Fit:
 
     def certificate(self, delta: float = 0.05) -> Certificate:
         """A bound on the posterior's mean risk that holds with probability at least 1 - delta."""
-        found = certify(self._source, self.lam, METHODS[self.method], delta)
+        found = certify(self._source, self.lam, delta)
         # fit_table has seen to its copies, and a table problem's rows are drawn with replacement.
         of_a_table = "loss" in (self._source.problem.closed_forms.source or {})
         if not of_a_table and (notice := repeats_notice(self._source.data)):
@@ -132,8 +132,7 @@ def fit(
         raise InputError(f"{problem.name} changes with n and has no data: use it in rate_study")
     if not isinstance(problem, Problem):
         raise InputError(f"problem must be a gibbsvi.Problem, not {type(problem).__name__}")
-    method = check_choice("method", method, METHODS)
-    chosen, rows = METHODS[method].choose(options, DRAWS), as_data(data).copy()
+    chosen, rows = method_named(method).choose(options, DRAWS), as_data(data).copy()
     value, seed = check_lam(lam, len(rows)), check_seed(seed)
     _check_layout(problem, rows)
     continuous = problem.check_loss(rows)
@@ -149,10 +148,10 @@ def fit(
         mean, covariance = gaussian[0], gaussian[1] @ gaussian[1].T
     diagnostics = {name: float(values[0]) for name, values in found.diagnostics.items()}
     if not found.converged[0]:
-        said = " ".join([f"{method} has not converged: {diagnostics}", *reasons(diagnostics)])
+        said = " ".join([f"{chosen.name} has not converged: {diagnostics}", *reasons(diagnostics)])
         warnings.warn(said, stacklevel=2)
     return Fit(
-        method=method,
+        method=chosen.name,
         lam=value,
         draws=draws,
         mean=mean,
@@ -161,7 +160,7 @@ def fit(
         elbo=_number(found.variational_energy, -1),
         converged=bool(found.converged[0]),
         diagnostics=diagnostics,
-        _source=Fitted.of(problem, rows, target, found, seed),
+        _source=Fitted.of(problem, rows, target, chosen, found, seed),
         gaussian=gaussian,
         why_not_compiled=target.why_not_compiled,
     )

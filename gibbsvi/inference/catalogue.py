@@ -1,9 +1,14 @@
 """The methods by name. From outside the package, `METHODS[method.name] = method` adds one."""
 
-from gibbsvi.inference import discrepancy, exact, generalised, mcmc, smc, vi
-from gibbsvi.inference.pymc.method import PYMC
+from dataclasses import replace
+from functools import partial
 
-_BUILT_IN = (
+from gibbsvi.inference import discrepancy, exact, generalised, mcmc, outside, smc, vi
+from gibbsvi.inference.method import Method
+from gibbsvi.inference.pymc.method import PYMC
+from gibbsvi.runs import InputError, check_choice
+
+BUILT_IN = (
     exact.EXACT,
     smc.SMC,
     mcmc.MCMC,
@@ -15,4 +20,14 @@ _BUILT_IN = (
     discrepancy.INCLUSIVE_KL,
     discrepancy.RENYI,
 )
-METHODS = {method.name: method for method in _BUILT_IN}
+METHODS = {method.name: method for method in BUILT_IN}
+
+
+def method_named(name: str) -> Method:
+    """The method, with its results checked if it is from outside the package."""
+    name = check_choice("method", name, METHODS)
+    if (method := METHODS[name]).name != name:
+        raise InputError(f"the method registered as {name} has the name {method.name}")
+    if method in BUILT_IN:
+        return method
+    return replace(method, kernel=partial(outside.checked, name, method.kernel))

@@ -62,6 +62,8 @@ class Bound:
     arguments: Options = field(default_factory=dict)  # the penalty's own, such as its order
 
     def __post_init__(self) -> None:
+        if self.family not in (None, *FAMILIES) or self.arguments.get("order", 1) < 1:
+            raise ValueError(f"a bound needs a family among {FAMILIES}, and an order of at least 1")
         if self.family is None and self.penalty is not penalties.kl:
             raise ValueError("over all distributions, only the bound with KL can be computed")
 
@@ -100,6 +102,9 @@ class Method:
     def check(self, problem: Problem, continuous: bool) -> None:
         for need in self.needs:
             need(self, problem, continuous)
+        by_kl = self.bound is None or self.bound.penalty is penalties.kl
+        if not by_kl and problem.free_prior.gaussian is None:
+            raise InputError(f"the bound of {self.name} needs a Gaussian prior")
 
     def is_closed(self, forms: ClosedForms) -> bool:
         return self.takes_closed_form and forms.posterior is not None

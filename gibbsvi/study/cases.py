@@ -16,14 +16,14 @@ from gibbsvi.evaluation.metric import Metric
 from gibbsvi.evaluation.population import Population
 from gibbsvi.evaluation.risks import EXCESS_RISK
 from gibbsvi.fitting.loss_range import check_range_under_prior
-from gibbsvi.inference.catalogue import METHODS
+from gibbsvi.inference.catalogue import METHODS, method_named
 from gibbsvi.inference.exact import EXACT
 from gibbsvi.inference.method import Method
 from gibbsvi.problems.common import SolvedProblem
 from gibbsvi.runs import InputError, check_keys, derive_seed
 from gibbsvi.runs.fingerprint import fingerprint
 from gibbsvi.study.records import Spec
-from gibbsvi.study.revisions import with_revisions
+from gibbsvi.study.revisions import outside_digests, with_revisions
 from gibbsvi.study.settings import Settings
 from gibbsvi.study.tasks import Simulation, Solution
 
@@ -92,16 +92,21 @@ class SimulatedCase:
         self.continuous, self.columns = _examine(problem, settings.n[-1], settings.seed)
         names = settings.method_names("method", METHODS)
         given = check_keys("method_options", settings.method_options or {}, names)
-        self.methods = {name: METHODS[name].choose(given.get(name, {}), DRAWS) for name in names}
+        self.methods = {
+            name: method_named(name).choose(given.get(name, {}), DRAWS) for name in names
+        }
         for method in self.methods.values():
             method.check(problem, self.continuous)
         self.shown, self.computed = _metrics(problem, self.methods, settings)
+        self._outside = outside_digests(names, self.computed)
         estimated = problem.excess_risk is None and problem.closed_forms.population is None
         self._reference = {"reference_size": settings.reference_size} if estimated else {}
         self.minimiser = self._spec({"task": "minimiser"}) if problem.theta_star is None else None
 
     def _spec(self, spec: Spec) -> Spec:
-        return with_revisions(spec | self._reference, self.problem)
+        keys = [f"method {spec.get('method')}", *(f"metric {m}" for m in spec.get("metrics", ()))]
+        code = {key: self._outside[key] for key in keys if key in self._outside}
+        return with_revisions(spec | self._reference | code, self.problem)
 
     def identity(self) -> tuple[Mapping[str, Any], dict[str, str]]:
         """What names the problem, and digests of the modules that its code imports as it runs."""
@@ -126,7 +131,8 @@ class SimulatedCase:
         problem, bound = self.problem, method.bound
         if bound is None or not (problem.loss_range or (problem.renyi and spec["lam"] < 1)):
             return None
-        if asked := [m.name for m in self.computed if m.bound and not m.is_free]:
+        named = [m for m in self.computed if not m.is_free or f"metric {m.name}" in self._outside]
+        if asked := [m.name for m in named if m.bound]:
             spec = spec | {"metrics": asked}
         if bound.family is None:
             return self._spec(spec | {"method": EXACT.name, "options": {}})

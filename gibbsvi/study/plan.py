@@ -20,7 +20,7 @@ def _cell(case: Case, method: Method, schedule: Schedule, n: int) -> dict[str, A
     settings, lam = case.settings, schedule(n)
     fit = {"task": "fit", "method": method.name, "options": method.chosen, "n": n, "lam": lam}
     fit["metrics"] = sorted(metric.name for metric in case.computed)
-    if any(metric.is_tail for metric in case.computed):
+    if any(metric.needs_radius or metric.is_tail for metric in case.computed):
         fit["radius"] = settings.radius(n, lam, case.loss_scale)
     return {
         "lam": schedule.text,

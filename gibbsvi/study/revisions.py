@@ -1,17 +1,22 @@
 """Which stored results were computed by code that has been corrected since.
 
 A record's spec names the revision of the code behind it, so a correction gives it a new key: it is
-computed again, and the old record stays. Revision 1 is left unsaid.
+computed again, and the old record stays. Revision 1 is left unsaid. A method or a metric from
+outside the package needs no revision: a digest of its code is in the spec.
 """
 
 import math
+from collections.abc import Iterable
 
 from gibbsvi.core.estimators import ClosedForms
 from gibbsvi.core.problem import Problem
+from gibbsvi.evaluation.catalogue import BUILT_IN as OUR_METRICS
 from gibbsvi.evaluation.catalogue import METRICS
+from gibbsvi.evaluation.metric import Metric
+from gibbsvi.inference.catalogue import BUILT_IN as OUR_METHODS
 from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.problems.catalogue import PROBLEMS, builtin
-from gibbsvi.runs import Store
+from gibbsvi.runs import Store, code_digest
 from gibbsvi.study.records import Spec, planned_specs
 
 BOUND_REVISION = 2
@@ -34,6 +39,13 @@ def with_revisions(spec: Spec, problem: Problem) -> Spec:
     if problem.theta_star is None and spec["task"] != "minimiser":
         found["minimiser_revision"] = MINIMISER_REVISION
     return spec | {key: number for key, number in found.items() if number > 1}
+
+
+def outside_digests(methods: Iterable[str], metrics: Iterable[Metric]) -> dict[str, str]:
+    """Of those that are not built in, by their keys in a spec."""
+    own = {f"method {name}": METHODS[name] for name in methods if METHODS[name] not in OUR_METHODS}
+    measures = {f"metric {m.name}": m for m in metrics if m not in OUR_METRICS}
+    return {key: code_digest(each) for key, each in (own | measures).items()}
 
 
 def corrected_since(store: Store) -> list[str]:

@@ -9,9 +9,9 @@ import pytest
 
 import gibbsvi
 from gibbsvi.cli import app
+from gibbsvi.evaluation.catalogue import METRICS
 from gibbsvi.problems.catalogue import PROBLEMS
 from gibbsvi.runs import run_cli
-from gibbsvi.evaluation.catalogue import METRICS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -116,3 +116,76 @@ def test_a_metric_that_draws_random_numbers_changes_no_other():
     )
     METRICS.update(spread=noisy, kl_to_posterior=METRICS.pop("kl_to_posterior"))  # measured last
     assert kl_to_posterior("spread") == kl_to_posterior()
+
+
+def with_result(change, **fields):
+    """The outside method again, with this change to what its kernel returns."""
+    kernel = METHODS["laplace"].kernel
+
+    def changed(*arguments, **options):
+        fit = kernel(*arguments, **options)
+        return dataclasses.replace(fit, **change(fit))
+
+    METHODS["laplace"] = dataclasses.replace(METHODS["laplace"], kernel=changed, **fields)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda fit: {"draws": fit.draws.numpy()}, "float64 tensor"),
+        (lambda fit: {"draws": fit.draws.float()}, "float64 tensor"),
+        (lambda fit: {"draws": fit.draws.flatten(1, 2)[:, None]}, r"shape \(1, 4, 1000, 1\)"),
+        (lambda fit: {"converged": True}, "converged"),
+        (lambda fit: {"gaussian": (fit.gaussian[0], fit.gaussian[1] ** 2)}, "not the covariance"),
+        (lambda fit: {"gaussian": (fit.gaussian[0] + 0.1, fit.gaussian[1])}, "free coordinates"),
+    ],
+)
+def test_a_kernels_slip_is_named(change, message):
+    with_result(change)
+    with pytest.raises(gibbsvi.InputError, match=f"kernel of laplace.*{message}"):
+        gibbsvi.fit(gibbsvi.builtin("gaussian-location"), np.linspace(0, 3, 40), 0.5, "laplace")
+
+
+def test_draws_that_no_bound_covers_get_no_certificate():
+    with_result(lambda fit: {"gaussian": None})
+    fit = gibbsvi.fit(gibbsvi.builtin("welsch"), np.linspace(-1, 1, 40), 0.5, "laplace")
+    with pytest.raises(gibbsvi.InputError, match="no bound here covers"):
+        fit.certificate()
+
+
+def test_a_method_under_another_name_is_refused():
+    METHODS["wide"] = METHODS["laplace"]
+    with pytest.raises(gibbsvi.InputError, match="registered as wide has the name laplace"):
+        gibbsvi.rate_study("gaussian-location", [10], methods=["laplace", "wide"])
+
+
+def test_an_edited_method_is_fitted_again(tmp_path, monkeypatch):
+    def variance():
+        settings = {"out": tmp_path, "metrics": "variance", "execution": SERIAL}
+        study = gibbsvi.rate_study("gaussian-location", [50], 1, "laplace", 2, **settings)
+        return study.summary["mean"][0], len(list((tmp_path / "records").iterdir()))
+
+    monkeypatch.setattr(report, "_add_study", lambda *_: None)
+    first = variance()
+    assert variance() == first
+    with_result(lambda fit: {"draws": 3 * fit.draws, "gaussian": None})
+    assert variance()[0] == pytest.approx(9 * first[0], rel=0.05)
+
+
+def test_an_edited_metric_or_its_bound_is_computed_again(spread_row):
+    measure = METRICS["spread"].measure
+    before = spread_row(is_free=True, bound=lambda infimum, population, lam: 7 * lam)
+    assert spread_row(measure=lambda of: 2 * measure(of))["mean"] == 2 * before["mean"]
+    assert spread_row(bound=lambda infimum, population, lam: 9 * lam)["bound"] == 4.5
+
+
+def test_a_metric_may_read_the_radius_without_markovs_bound(spread_row):
+    row = spread_row(needs_radius=True, measure=lambda of: np.full(len(of.target), of.radius))
+    assert row["mean"] == pytest.approx(2 * (0.5 + 1 / 25))
+    assert math.isnan(row["bound"])
+
+
+def test_a_metric_with_its_axes_swapped_gives_no_mean(spread_row, capsys):
+    measure = METRICS["spread"].measure
+    assert math.isnan(spread_row(measure=lambda of: measure(of).T)["mean"])
+    assert "metric spread must give an array of shape" in capsys.readouterr().err
