@@ -94,7 +94,7 @@ def test_the_threshold_posterior_against_a_fine_grid():
     fit = gibbsvi.fit(problem, data, 0.7, "exact")
     assert fit.log_normalizer == pytest.approx(math.log(weights.mean()), abs=1e-3)
     assert fit.mean[0] == pytest.approx(np.average(grid, weights=weights), abs=2e-3)
-    exact = fit._source[2].exact["excess_risk"][0]
+    exact = fit._source.posteriors.exact["excess_risk"][0]
     assert exact == pytest.approx(np.average(grid**2 / 4, weights=weights), rel=2e-3)
 
 

@@ -28,6 +28,7 @@ def test_only_the_corrected_method_is_fitted_again(run, tmp_path, monkeypatch, c
     before, vi = stored(tmp_path), METHODS["vi-full"]
     corrected = dataclasses.replace(vi, revision=vi.revision + 1)
     monkeypatch.setitem(METHODS, "vi-full", corrected)
+    monkeypatch.setattr("gibbsvi.study.revisions.OUR_METHODS", tuple(METHODS.values()))
     (warning,) = gibbsvi.load_study(tmp_path).warnings
     assert "a correction to gibbsvi (vi-full)" in warning
     assert run().warnings == ()
