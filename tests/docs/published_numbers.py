@@ -217,6 +217,21 @@ def the_long_runs():
     yield phrase("draw has {} and {}", *(vae.test_nats - vae.train_nats))
 
 
+def the_ladder():
+    rungs = table("vae_questions/budget-0.02/binarized-mnist/ladder.csv")
+    headings = ["β-VAE", "Figure 1", "Attenuated", "Zero prior"]
+    for change, models in rungs.groupby("change", sort=False):
+        label = change if change in ("tanh", "σ = 0.03 and δ = 0.025") else change[1:]
+        yield row(label, dict(zip(headings, models.unperturbed_test_nats, strict=True)))
+    sampled = models.unperturbed_test_nats.where(models.baseline, models.sampled_test_nats)
+    yield row("sampled weights", dict(zip(headings, sampled, strict=True)))
+    yield phrase("starts with {} steps", rungs.steps[0])
+    yield phrase("a further {} nats", (sampled - models.unperturbed_test_nats).iloc[1])
+    *_, short, long, each = map(Up, rungs[rungs.kind == "attenuated"].certificate_nats)
+    yield phrase("from {} to {}, of a possible {}.", short, long, rungs.loss_range[0])
+    yield phrase("back to {},", each)
+
+
 def the_theory():
     runs = {file.parent.name: find(file) for file in RESULTS.glob("*/run.csv")}
     for name in table("theory.csv").study.unique():
@@ -238,11 +253,15 @@ def the_theory():
 @cache
 def results():
     return Page(
-        [*the_records(), *the_ablation(), *the_grid(), *the_long_runs(), *the_theory()],
+        [
+            *(*the_records(), *the_ablation(), *the_grid()),
+            *(*the_long_runs(), *the_ladder(), *the_theory()),
+        ],
         given=[
             *("Zen 3", "2.6 GHz", "the paper's 500,000", "dropout 0.3", "within 1% of the largest"),
             *("2 × (training loss)", "95% intervals", "correlated at 0.5", "α/((1 − α)n)"),
             *("exponent is 1/4", "against 2/3", "1/(κλn), of exponent 5/6", "p − 1"),
+            "by over 5%",
         ],
         no_cell=[
             *("30 and 15 minutes", "(6 minutes)", "(15 minutes)", "(16 minutes)"),
