@@ -38,10 +38,15 @@ def decode_text(data: bytes, where: str) -> str:
     """
     from bs4 import UnicodeDammit
 
+    if not data:
+        return ""
     # Without a mark, a wide encoding shows in the zero bytes at either end of the text.
     unmarked = max(json.detect_encoding(data), json.detect_encoding(data[-4:]), key=len)
-    text = data and UnicodeDammit(data, user_encodings=[unmarked, "cp1252"]).unicode_markup or ""
-    if "\0" in text:
+    found = UnicodeDammit(data, user_encodings=[unmarked, "cp1252"])
+    text, marked = found.unicode_markup or "", found.detector.sniffed_encoding
+    allowed = [marked] if marked else [unmarked, "cp1252"]  # the library would go on to guess
+    guessed = found.original_encoding not in allowed or found.contains_replacement_characters
+    if "\0" in text or (text and guessed):
         raise InputError(f"{where} is not a text file, or is cut short. Save it as UTF-8.")
     return text.lstrip("\ufeff").removesuffix("\x1a")
 

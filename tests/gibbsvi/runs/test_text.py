@@ -139,3 +139,9 @@ def test_decoding_leaves_line_ends_alone():
 @pytest.mark.parametrize("text", ["λ,µ\n1,2\n", "x,y\n1,猫\n", "Ã,Â\n1,2\n", ""])
 def test_short_texts_in_any_script_are_not_guessed_at(text, encoding):
     assert decode_text(text.encode(encoding), "table.csv") == text
+
+
+@pytest.mark.parametrize("data", ["a,é".encode("utf-8-sig")[:-1], "名前、値\n".encode("shift_jis")])
+def test_bytes_in_none_of_the_encodings_are_refused_and_not_guessed_at(data):
+    with pytest.raises(InputError, match="table.csv is not a text file, or is cut short"):
+        decode_text(data, "table.csv")
