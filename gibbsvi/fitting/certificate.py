@@ -67,12 +67,12 @@ class Fitted(NamedTuple):
     def of(
         problem: Problem, data: np.ndarray, target: Target, how: Method, fit: Posteriors, seed: int
     ) -> "Fitted":
-        u = fit.free_draws(target.prior)[:, :0]
+        free = fit.free_draws(target.prior)
+        u = free[:, :0]
         risks = u[..., 0]
         if problem.loss_range is not None:
             drawn = target.prior.sample(np.random.default_rng(0), 1, WITNESSES)
-            u = fit.free_draws(target.prior)
-            u = torch.cat([u[:, :: max(1, u.shape[1] // WITNESSES)], drawn], 1)
+            u = torch.cat([free[:, :: max(1, free.shape[1] // WITNESSES)], drawn], 1)
             risks = target.for_search().risk(u)
         return Fitted(problem, data, how, fit, seed, u, risks)
 
