@@ -240,6 +240,7 @@ def test_step(benchmark, capsys, images, objective, device, threads):
         plain, own = Plain(vae, on_device, recipe.trains_bound), own_modules()
         stack = Stack([vae], [recipe], on_device)
         engines = [each.name for each in ENGINES if not each.obstacle(vae, recipe, device)]
+        engines = [name for name in engines if name != "fused" or device.type == "cuda"]
         others = {
             f"{name} engine": Stack([vae], [replace(recipe, engine=name)], on_device)
             for name in engines
@@ -291,13 +292,18 @@ def test_stack(benchmark, capsys, images, reading, device, models):
     with own_random_state(device, 0):
         plain = peer(vae, images.to(device), pac_bayes=True)
         stack = Stack([vae] * models, recipes, images.to(device))
-        ours, theirs = race(benchmark, stack, {"plain": plain.step})
+        fast = [replace(recipe, engine="fast") for recipe in recipes]
+        others = {"fast": Stack([vae] * models, fast, images.to(device))} if models > 1 else {}
+        ours, theirs = race(benchmark, stack, {"plain": plain.step}, others)
 
     aim = " (target 10x)" if models > 1 else ""
     figures = {
         "our step, for each model": spread(ours * 1000 / BLOCK / models, " ms"),
         f"speed-up over plain, one by one{aim}": spread(models * theirs["plain"] / ours, "x"),
     }
+    if others:
+        figures["plain PyTorch step"] = spread(theirs["plain"] * 1000 / BLOCK, " ms")
+        figures["fast engine: over plain"] = spread(models * theirs["plain"] / theirs["fast"], "x")
     show(benchmark, capsys, f"quadratic step of the {reading}: {stack.describe()}", ROUNDS, figures)
     losses = [final_loss(trained_network(stack, i, vae), images) for i in range(models)]
     assert np.mean(losses) == pytest.approx(final_loss(plain.as_vae(), images), rel=0.1)

@@ -8,7 +8,7 @@ model without dropout at the smallest β over-fits: its test curve ends over 1 n
 
 import pandas as pd
 from vae_findings import COLUMNS, COMPARABLE, FINDINGS, certified_models, verdict_on
-from vae_readings import Config, Study, baseline_of, models_of
+from vae_readings import Config, Study, baseline_of, folder_of, models_of
 
 from gibbsvi.bounds import format_up
 from gibbsvi.report import write_table
@@ -62,7 +62,7 @@ def _add_to_match(
     """Run one model, and enter it in the table beside those of earlier commands."""
     stem = study.table(f"match-{reading}")
     config = models_of(reading, study.dataset, study.budget, {"beta": 0.1} | part)
-    rows = study.run(config if scaled else config | {"budget": 1}, stem.name)
+    rows = study.run(config if scaled else config | {"budget": 1}, folder_of(reading))
     rows = rows.query("row == 'model'").assign(name=name, objective=rows.get("objective", "none"))
     file = stem.with_name(f"{stem.name}.csv")
     earlier = [pd.read_csv(file).query("name != @name")] if file.exists() else []
@@ -82,7 +82,7 @@ def baseline(study: Study, reading: str) -> pd.DataFrame:
     last = _add_to_match(study, reading, LAST, part)
     if (last["status"] != "done").any():
         return last
-    curve = study.test_curve(f"match-{reading}", last["folder"].iloc[0])
+    curve = study.test_curve(folder_of(reading), last["folder"].iloc[0])
     write_table(curve.reset_index(), study.table(f"baseline-curve-{reading}"), formats=("csv",))
     steps = {"prior_steps": 0, "posterior_steps": int(curve.idxmin())}
     return _add_to_match(study, reading, BEST, part | steps, scaled=False)
@@ -99,11 +99,11 @@ def posteriors(study: Study, reading: str) -> pd.DataFrame:
 def dropout(study: Study, reading: str) -> pd.DataFrame:
     """Figure 1's model at the grid's smallest and largest β, with and without dropout."""
     name, part = f"dropout-{reading}", {"beta": [0.03, 3], "dropout": [0, 0.3]}
-    table = study.run(models_of(reading, study.dataset, study.budget, part), name)
+    table = study.run(models_of(reading, study.dataset, study.budget, part), folder_of(reading))
     row = dict(zip(COLUMNS, verdict_on(DROPOUT, table, reading), strict=True))
     if (table["status"] == "done").all():
         curve = study.test_curve(
-            name, table.query("beta == 0.03 and dropout == 0")["folder"].iloc[0]
+            folder_of(reading), table.query("beta == 0.03 and dropout == 0")["folder"].iloc[0]
         )
         rise = curve.iloc[-1] - curve.min()
         row["numbers"] += f"; without it the test curve ends {rise:.2f} above its lowest"

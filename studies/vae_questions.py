@@ -2,8 +2,8 @@
 
     python studies/vae_questions.py ladder --budget 0.04
 
-Each part's rule is at the top of its file: vae_ladder.py, vae_overfitting.py, vae_close_calls.py.
-Tables are written as their rows arrive, and running a part again resumes it.
+Each part's rule is at the top of its file: vae_ladder.py, vae_core.py, vae_overfitting.py or
+vae_close_calls.py. Tables are written as their rows arrive, and running a part again resumes it.
 """
 
 import sys
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import vae_close_calls
+import vae_core
 import vae_ladder
 import vae_overfitting
 from cyclopts import App, Parameter
@@ -24,7 +25,7 @@ app = App(help=__doc__)
 
 @app.default
 def questions(
-    *parts: Literal["ladder", "baseline", "priors", "posteriors", "dropout", "seeds"],
+    *parts: Literal["ladder", "core", "baseline", "priors", "posteriors", "dropout", "seeds"],
     dataset: str = "binarized-mnist",
     reading: Literal["authors", "paper"] = "authors",
     budget: float = 1,
@@ -39,9 +40,10 @@ def questions(
     Parameters
     ----------
     parts
-        ladder goes from the paper's text to its authors' code, one change at a time. baseline,
-        priors and posteriors ask whether PAC-Bayes models match the β-VAE's best checkpoint or only
-        its last. dropout tests that it matters most at small β. seeds repeats close calls.
+        ladder goes from the paper's text to its authors' code, one change at a time. core is a
+        quarter of the grid, which judges all findings but the last. baseline, priors and posteriors
+        ask whether PAC-Bayes models match the β-VAE's best checkpoint or only its last. dropout
+        tests that it matters most at small β. seeds repeats close calls.
     dataset
         binarized-mnist, omniglot, or omniglot-rebuilt in its place.
     reading
@@ -58,13 +60,15 @@ def questions(
         Where the data sets are.
     """
     if not parts:
-        raise InputError("Name a part: ladder, baseline, priors, posteriors, dropout or seeds.")
+        raise InputError("Name a part: ladder, core, baseline, priors, posteriors, dropout, seeds.")
     numbers = [check_number("finding", n, low=1, high=len(FINDINGS), integer=True) for n in finding]
     study = Study(dataset, budget, out, results, data_dir, execution or Execution())
     failed = False
     for part in parts:
         if part == "ladder":
             table = vae_ladder.ladder(study)
+        elif part == "core":
+            table = vae_core.core(study, reading)
         elif part == "seeds":
             table = vae_close_calls.seeds(study, reading, numbers)
         else:

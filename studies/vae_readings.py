@@ -36,6 +36,11 @@ def baseline_of(reading: str, dataset: str, budget: float) -> Config:
     return next(part for part in parts if part.get("objective") == "beta-vae") | {"beta": 0.1}
 
 
+def folder_of(reading: str) -> str:
+    """The run that the questions about long trainings share, since they share models."""
+    return f"long-{reading}"
+
+
 @dataclass(frozen=True)
 class Study:
     """One data set at one budget. Both folders are named after them, so no length hides another."""

@@ -17,7 +17,7 @@ from vae_certificates.experiment.labels import label_models
 from vae_certificates.experiment.plan import doubts_about, make_plan
 from vae_certificates.experiment.tried import note_tried
 
-GPU_STACK = 16
+GPU_STACK = 32
 
 
 class Run:

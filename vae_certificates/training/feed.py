@@ -50,7 +50,10 @@ class Feed:
 
     def plan(self, block: int) -> Tensor:
         """The rows of a block's steps, (BLOCK, G, row), on the CPU."""
-        return torch.from_numpy(np.stack([self._plan(r, block) for r in self.recipes], axis=1))
+        keys = [(recipe.seed, recipe.shift_probability) for recipe in self.recipes]
+        distinct = dict(zip(keys, self.recipes, strict=True))  # a grid's models share their seed
+        plans = {key: self._plan(recipe, block) for key, recipe in distinct.items()}
+        return torch.from_numpy(np.stack([plans[key] for key in keys], axis=1))
 
     def _plan(self, recipe: Recipe, block: int) -> np.ndarray:
         rng = np.random.default_rng(derive_seed("block", recipe.seed, block))

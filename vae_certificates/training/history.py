@@ -39,6 +39,7 @@ class History:
         self.failure: Diverged | None = None
         self.checkpoints: Checkpoints | None = None
         self._stored: dict[str, Any] | None = None
+        self._watched: tuple[VAE, int] | None = None  # a copy on the device, and its latents
         if job.checkpoint is not None:
             identity = job.recipe.identity() | self.likelihood.code | data
             self.checkpoints = Checkpoints(job.checkpoint, identity, job.vae)
@@ -97,7 +98,9 @@ class History:
 
     def _network(self, stack: Stack) -> VAE:
         """A copy of the job's network, on the CPU, with the weights as they are now."""
-        vae = copy.deepcopy(self.job.vae).cpu()
+        return self._brought_up_to_date(copy.deepcopy(self.job.vae).cpu(), stack)
+
+    def _brought_up_to_date(self, vae: VAE, stack: Stack) -> VAE:
         current = (
             stack.state.layout.unflatten(stack.state.mean(self.index)) | stack.engine.buffers()
         )
@@ -107,9 +110,12 @@ class History:
 
     def _monitor_loss(self, stack: Stack, images: Tensor) -> float:
         """The mean loss without weight noise, with the same draws at every point."""
-        recipe, vae = self.job.recipe, self._network(stack)
-        latents = latent_size(vae, images.shape[1], self.likelihood, images.device)
-        vae.to(images.device).eval()
+        if self._watched is None:
+            vae = self._network(stack)
+            latents = latent_size(vae, images.shape[1], self.likelihood, images.device)
+            self._watched = vae.to(images.device).eval(), latents
+        recipe, latents = self.job.recipe, self._watched[1]
+        vae = self._brought_up_to_date(self._watched[0], stack)
         total = 0.0
         with torch.no_grad(), own_random_state(images.device, 0):
             for grey in images.split(MONITOR_BATCH):
@@ -120,6 +126,7 @@ class History:
 
     def outcome(self, stack: Stack, monitored: bool) -> Trained | Diverged:
         """What the training came to."""
+        self._watched = None
         if self.failure is not None:
             return self.failure
         recipe = self.job.recipe

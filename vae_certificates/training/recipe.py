@@ -49,7 +49,7 @@ class Recipe:
     delta: float = number(0.05, low=1e-30, high=1, high_open=True)
     attenuation: float = number(1.0, low=0, high=1)
     # How the step is computed.
-    engine: str = choice("auto", "compiled", "fast", "autograd")
+    engine: str = choice("auto", "compiled", "fused", "fast", "autograd")
     precision: str = choice("auto", "float32", "bfloat16")
     # Read by the bound objectives too.
     posterior_noise: str = choice("per-network", "per-weight", later=True)
@@ -116,10 +116,10 @@ def stack_key(recipe: Recipe) -> tuple[object, ...]:
     """What recipes must share to be trained as one batched network.
 
     They may differ in seed, beta, dropout, sigma, attenuation, attenuate, n_bound, delta,
-    shift_probability, zero_start and the amount of weight noise.
+    shift_probability, zero_start, the amount of weight noise, and which bound they train on.
     """
     return (
-        recipe.objective,
+        "a bound" if recipe.trains_bound else recipe.objective,
         recipe.steps,
         recipe.batch_size,
         recipe.learning_rate,

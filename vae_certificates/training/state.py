@@ -6,7 +6,7 @@ noise, measuring the KL and taking Adam's step are one pass each, for any engine
 Shapes: G models, N weights. Pairs are (encoder, decoder).
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -78,6 +78,11 @@ class State:
         self.noise_attenuation = self.attenuation.where(whole, 1.0)  # (G, 1)
         self.sigma, self.weight_noise = setting("sigma"), setting("weight_noise")  # (G, 2)
         self.stiffness = self.attenuation / self.sigma.square()  # of the KL's pull, (G, 2)
+        names = [recipe.objective for recipe in recipes]
+        self.others = {  # the models with each objective but the first model's, (G,)
+            name: torch.tensor([each == name for each in names]).to(device)
+            for name in sorted(set(names) - {names[0]})
+        }
         self.sizes = torch.tensor(layout.sizes, dtype=torch.float32).to(device)
 
         given = torch.stack([layout.flatten(dict(vae.named_parameters())) for vae in vaes])
@@ -129,6 +134,14 @@ class State:
     def attenuated_kl(self, distance: Tensor, noise_price: Tensor) -> Tensor:
         """What the objective takes for the KL."""
         return self.kl(self.attenuation * distance, self.noise_attenuation * noise_price)
+
+    def by_objective(self, formula: Callable[..., Tensor], losses: Tensor, kl: Tensor) -> Tensor:
+        """formula(name, losses, kl, n, delta), in which each model has its own objective's name."""
+        values = formula(self.recipe.objective, losses, kl, self.n, self.delta)
+        for name, chosen in self.others.items():
+            theirs = formula(name, losses, kl, self.n, self.delta)
+            values = theirs.where(chosen[:, None] if values.ndim > 1 else chosen, values)
+        return values
 
     def mean(self, index: int) -> Tensor:
         """One model's weights without noise, (N,)."""

@@ -67,6 +67,8 @@ def plain_objective(means, log_sds, centres, feed, layout, recipe, activation):
         ("fast", "tanh", {"posterior_noise": "per-network"}),
         ("fast", "relu", {}),
         ("fast", "tanh", {"zero_start": "zero"}),
+        ("fused", "tanh", {"objective": "mcallester", "dropout": 0.3}),
+        ("fused", "relu", {"posterior_noise": "per-network", "zero_start": "zero"}),
         ("autograd", "tanh", {}),
         ("autograd", "relu", {"attenuate": "distance"}),
         ("autograd", "tanh", {"posterior_noise": "per-network", "zero_start": "zero"}),

@@ -150,6 +150,17 @@ def test_a_stack_trains_as_its_models_do_alone(bars, objective):
         assert stacked.noise == pytest.approx(alone.noise, rel=1e-3)
 
 
+@pytest.mark.parametrize("engine", ["fast", "fused"])
+def test_models_of_one_stack_train_on_different_bounds(vae, bars, engine):
+    recipes = [replace(BASE, objective=name, steps=30) for name in BOUND_OBJECTIVES]
+    jobs = [Job(vae, replace(each, engine=engine, precision="float32")) for each in recipes]
+    for recipe, stacked in zip(recipes, train_stack(jobs, bars, device="cpu"), strict=True):
+        assert "stack of 4" in stacked.method
+        alone = train(vae, bars, replace(recipe, engine="autograd"), device="cpu")
+        torch.testing.assert_close(stacked.weights, alone.weights, rtol=0, atol=2e-4)
+        np.testing.assert_allclose(stacked.curves["objective"], alone.curves["objective"], 1e-4)
+
+
 def test_updates_are_those_of_torchs_adam(vae, bars):
     state = prepared(vae, bars, replace(BASE, objective="product")).state
     copies = [nn.Parameter(tensor.clone()) for tensor in state.learnt]

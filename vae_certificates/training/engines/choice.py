@@ -8,9 +8,11 @@ from vae_certificates.training.engines.autograd import AutogradEngine
 from vae_certificates.training.engines.compiled.step import CompiledEngine
 from vae_certificates.training.engines.engine import Engine
 from vae_certificates.training.engines.fast import FastEngine
+from vae_certificates.training.engines.fused import FusedEngine
 from vae_certificates.training.recipe import Recipe
 
-ENGINES: tuple[type[Engine], ...] = (CompiledEngine, FastEngine, AutogradEngine)  # quickest first
+# The quickest comes first.
+ENGINES: tuple[type[Engine], ...] = (CompiledEngine, FusedEngine, FastEngine, AutogradEngine)
 
 
 def choose_engine(vae: VAE, recipe: Recipe, device: torch.device) -> tuple[type[Engine], str]:

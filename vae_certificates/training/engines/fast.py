@@ -91,8 +91,8 @@ class FastEngine(Engine):
         if bound:
             terms = dots(self.positions, self.positions), self.noise.price()
             kl = state.attenuated_kl(*terms)
-            scaled = losses / self.scale
-            d_losses, d_kl = bound_slopes(self.recipe.objective, scaled, kl, state.n, state.delta)
+            slopes = state.by_objective(_joined_slopes, losses / self.scale, kl)
+            d_losses, d_kl = slopes.split([feed.batch, 2], dim=1)
             error.mul_(d_losses[..., None])
         else:
             error.mul_(1 / feed.batch)
@@ -173,10 +173,15 @@ def measure_step(
         objective = loss + state.beta * (mean_rate if marginal is None else marginal)
         whole_kl = torch.zeros_like(loss)
     else:
-        name, kl = state.recipe.objective, state.attenuated_kl(*terms)
-        objective = scale * bound_objective(name, losses / scale, kl, state.n, state.delta)
+        kl = state.attenuated_kl(*terms)
+        objective = scale * state.by_objective(bound_objective, losses / scale, kl)
         whole_kl = state.kl(*terms).sum(-1)
     return [objective, loss, mean_rate, whole_kl]
+
+
+def _joined_slopes(name: str, losses: Tensor, kl: Tensor, n: Tensor, delta: Tensor) -> Tensor:
+    d_losses, d_kl = bound_slopes(name, losses, kl, n, delta)
+    return torch.cat([d_losses.expand_as(losses), d_kl.expand_as(kl)], dim=1)
 
 
 def bound_slopes(

@@ -1,0 +1,42 @@
+"""The core of the paper's grid: 20 of its 74 models, for those who cannot train all at full length.
+
+The models were chosen before any was run at that length, and the rules are those of the whole grid.
+They judge the first eight findings. The ninth needs the sweep over σ.
+"""
+
+import pandas as pd
+from vae_findings import judge
+from vae_paper_figures import draw_figures
+from vae_readings import Config, Study, folder_of, grid_of, models_of
+
+from gibbsvi.report import write_table
+from vae_certificates.reporting import write_tables
+
+BETAS = [0.03, 0.1, 3]  # the grid's smallest, the paper's best and the grid's largest
+JUDGED = 8
+
+
+def core_of(reading: str, dataset: str, budget: float) -> Config:
+    """Every β-VAE; and of the PAC-Bayes models, what each finding compares."""
+    parts = grid_of(reading, dataset, budget)["grid"]
+    baselines = next(part for part in parts if part["objective"] == "beta-vae")
+    free, dropping = (part for part in parts if "prior" in part)
+    attenuated = {"beta": BETAS, "dropout": 0.3, "attenuation": 1e-4}
+    chosen = [
+        baselines,
+        {"beta": BETAS, "dropout": [0.3, 0]},
+        attenuated,
+        attenuated | {"objective": "quadratic"},
+        free | {"objective": "quadratic", "attenuation": 1e-4},
+        dropping,
+    ]
+    return models_of(reading, dataset, budget, *(part | {"order": 0} for part in chosen))
+
+
+def core(study: Study, reading: str) -> pd.DataFrame:
+    table = study.run(core_of(reading, study.dataset, study.budget), folder_of(reading))
+    folder = study.table(f"core-{reading}")
+    write_tables(table, folder / "grid")
+    draw_figures(table, folder, reading)
+    write_table(judge(table, reading=reading).head(JUDGED), folder / "findings")
+    return table
