@@ -27,6 +27,7 @@ from vae_certificates.experiment.plan import training_spec
 from vae_certificates.experiment.run import GPU_STACK
 from vae_certificates.experiment.tasks import stacks
 from vae_certificates.training import Recipe, stack_key
+from vae_certificates.training.engines.choice import choose_engine
 from vae_certificates.training.feed import BLOCK
 from vae_certificates.training.stack import Stack
 
@@ -60,17 +61,23 @@ class Stopwatch:
         return self.known[key]
 
     def training(self, candidates: list[Candidate], recipes: list[Recipe]) -> float:
-        def step() -> float:
+        """A step's time grows in a line with the stack, so the two ends of that line are timed."""
+        vae, recipe = candidates[0].network(), max(recipes, key=lambda each: each.dropout)
+
+        def step(models: int) -> float:
             images = torch.from_numpy(self.images).to(self.device)
-            stack = Stack([candidates[0].network()] * len(candidates), recipes, images, (28, 28))
-            blocks = range(TIMED_BLOCKS if recipes[0].steps >= TIMED_BLOCKS * BLOCK else 1)
+            stack = Stack([vae] * models, [recipe] * models, images, (28, 28))
+            blocks = range(TIMED_BLOCKS if recipe.steps >= TIMED_BLOCKS * BLOCK else 1)
             stack.run_block(0).tolist()
             seconds = _seconds(lambda: [stack.run_block(b).tolist() for b in blocks], self.device)
-            return seconds / min(len(blocks) * BLOCK, recipes[0].steps)
+            return seconds / min(len(blocks) * BLOCK, recipe.steps)
 
-        dropping = any(recipe.dropout for recipe in recipes)
-        key = stack_key(recipes[0]), candidates[0].settings.activation, len(candidates), dropping
-        return recipes[0].steps * self._once(key, step)
+        kind: object = stack_key(recipe), candidates[0].settings.activation, recipe.dropout > 0
+        if self.device.type == "cuda":  # only its memory traffic counts, and compiling is slow
+            kind = choose_engine(vae, recipe, self.device)[0], recipe.noisy, recipe.per_weight
+        ends = [1, self.stack]
+        times = [self._once((kind, models), functools.partial(step, models)) for models in ends]
+        return recipe.steps * float(np.interp(len(recipes), ends, times))
 
     def certificate(self, candidate: Candidate) -> float:
         """Two and a half passes over the images, and one of the sampled weights' test loss."""
@@ -138,7 +145,9 @@ def main(
     table = estimate(grids, chosen, size)
     print_table(table, f"Minutes on {describe_device(chosen)}, in stacks of up to {size}")
     hours = table["minutes"].iloc[-1] / 60
-    print(f"The whole will take about {hours:,.1f} hours, without checkpoints and reports.")
+    print(
+        f"The whole will take about {hours:,.1f} hours, without compiling, checkpoints and reports."
+    )
 
 
 if __name__ == "__main__":
