@@ -20,14 +20,20 @@ from vae_certificates.experiment.grid import read_grid
 from vae_certificates.experiment.labels import label_models
 from vae_certificates.experiment.plan import make_plan
 from vae_certificates.experiment.settings import Settings
+from vae_certificates.training.engines import fast
 
 DOCS = Path(__file__).parents[2] / "docs"
 GUIDE = (DOCS / "certificates.md").read_text("utf-8")
 REFERENCE = (DOCS / "vae-reference.md").read_text("utf-8")
 TRAINING = (DOCS / "vae-training.md").read_text("utf-8")
-# Training in bfloat16, as some CPUs do, moves the examples' losses by up to 4%.
-TOLERANCE = 0.06
+TOLERANCE = 0.06  # CPUs round differently, so their trainings drift apart
 DECIMAL = re.compile(r"(-?\d+\.\d+)")
+
+
+@pytest.fixture(autouse=True)
+def _in_float32(monkeypatch):
+    """As the pages were made. bfloat16 acts like another seed, and these trainings are short."""
+    monkeypatch.setattr(fast, "has_bfloat16", lambda device: False)
 
 
 def block(page, language):
