@@ -6,7 +6,7 @@ choice is made here, once for each batch of data sets, and a `Target` carries it
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ from torch import Tensor
 from gibbsvi.core.losses.batching import Batched, Blocks, Loss, mean_loss
 from gibbsvi.core.losses.checks import is_row_wise
 from gibbsvi.core.losses.compiled.blocks import compiled
+from gibbsvi.core.losses.minibatches import Minibatches
+from gibbsvi.core.losses.whole_sample import whole_sample_blocks
 from gibbsvi.core.prior import Prior
 from gibbsvi.core.target import Sampler, Target, in_free_coordinates, no_notes
 
@@ -72,6 +74,22 @@ def _by_columns(data: np.ndarray) -> Tensor:
     return columns.mT
 
 
+def _batch(
+    prior: Prior, data: np.ndarray, lam: float, continuous: bool, blocks: Blocks, **more: Any
+) -> Target:
+    count, n, _ = data.shape
+    beta, index = torch.full((count,), lam * n, dtype=torch.float64), np.arange(count)
+    return Target(prior, continuous, beta, index, blocks, *no_notes(count), **more)
+
+
+def whole_sample_target(
+    risk: Loss, prior: Prior, data: np.ndarray, lam: float, continuous: bool, device: str
+) -> Target:
+    blocks = whole_sample_blocks(risk, prior, _by_columns(data).to(device))
+    why = "the risk is a function of the whole sample"
+    return _batch(prior, data, lam, continuous, blocks, why_not_compiled=why)
+
+
 def make_target(
     loss: Loss,
     prior: Prior,
@@ -84,7 +102,8 @@ def make_target(
     stats, own, summarised = _by_columns(data), forms.risk is None, forms.summarise is not None
     additive = not summarised and (not own or is_row_wise(loss, prior, data[0]))
     stats = (forms.summarise(stats) if forms.summarise else stats).to(device)
-    blocks = Blocks(forms.risk or in_free_coordinates(mean_loss(loss), prior), stats, additive)
+    risk = in_free_coordinates(mean_loss(loss), prior)
+    blocks = Blocks(forms.risk or risk, stats, additive)
     why: str | None
     if summarised:
         why = "the risk has a closed form in a summary of the data"
@@ -100,7 +119,11 @@ def make_target(
     if forms.gaussian_risk is not None:
         function = _unpacking(forms.gaussian_risk, prior.dimension)
         gaussian = Blocks(function, stats, additive, width=stats.shape[2])
-    count, n, _ = data.shape
-    beta, index = torch.full((count,), lam * n, dtype=torch.float64), np.arange(count)
-    common = prior, continuous, beta, index, blocks, *no_notes(count)
-    return Target(*common, gaussian, summarised, loss if own and additive else None, why)
+    return replace(
+        _batch(prior, data, lam, continuous, blocks),
+        gaussian_blocks=gaussian,
+        summarised=summarised,
+        row_wise_loss=loss if own and additive else None,
+        why_not_compiled=why,
+        minibatches=Minibatches(loss, risk, prior, data, blocks) if additive or not own else None,
+    )

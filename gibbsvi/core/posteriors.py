@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.core.prior import Prior
+from gibbsvi.core.prior import MAX_DENSE, Prior, standard_normal
 from gibbsvi.runs import check_number
 
 CHAINS = 4
@@ -29,6 +29,7 @@ class Posteriors:
     variational_energy: np.ndarray | None = None  # beta * E_q risk + KL(q || prior), of a VI fit
     exact: dict[str, np.ndarray] = field(default_factory=dict)  # metrics known without the draws
     free: Tensor | None = None  # the draws in free coordinates, which theta may not determine
+    diagonal: tuple[Tensor, Tensor] | None = None  # mean and sds (r, p) of a mean-field Gaussian
 
     @staticmethod
     def of(
@@ -39,6 +40,28 @@ class Posteriors:
         log_normalizer: np.ndarray | None = None,
     ) -> "Posteriors":
         return Posteriors(prior.to_theta(u), converged, diagnostics, log_normalizer, free=u)
+
+    @staticmethod
+    def of_diagonal(
+        prior: Prior,
+        q: tuple[Tensor, Tensor],
+        rng: np.random.Generator,
+        draws: int,
+        converged: np.ndarray,
+        diagnostics: dict[str, np.ndarray],
+        energy: np.ndarray | None = None,
+    ) -> "Posteriors":
+        """Gaussians with means and sds (r, p). Above MAX_DENSE they have no `gaussian`."""
+        mean, sd = q
+        shape, dense = (len(mean), CHAINS, draws // CHAINS, prior.dimension), None
+        if prior.dimension <= MAX_DENSE:
+            z = sobol_normal(rng, *shape)[:, :, rng.permutation(draws // CHAINS)]
+            dense = mean, torch.diag_embed(sd)
+        else:
+            z = standard_normal(rng, *shape)
+        u = z.mul_(sd[:, None, None]).add_(mean[:, None, None])
+        theta = prior.to_theta(u)
+        return Posteriors(theta, converged, diagnostics, None, dense, energy, free=u, diagonal=q)
 
     def free_draws(self, prior: Prior) -> Tensor:
         """(r, m, p), in free coordinates."""

@@ -8,7 +8,7 @@ a prior of bounded support, which a Gaussian in theta has not.
 import copy
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -19,9 +19,12 @@ from torch import Tensor
 from torch import distributions as dist
 
 from gibbsvi.core.charts import Chart, chart_of
+from gibbsvi.core.names import Names
+from gibbsvi.core.product import flat_chart, product
 from gibbsvi.runs import InputError
 
-MAX_DIMENSION = 2000
+MAX_DIMENSION = 100_000
+MAX_DENSE = 2000  # the most dimensions in which a p x p matrix is ever made unasked
 # A loss may cancel the prior, and far out the rounding of their sum would pass for mass. So the log
 # prior is steeper by this share, which is more than rounding and less than any fit could show.
 STEEPER = 1e-12
@@ -88,79 +91,140 @@ def _seeded(seed: int) -> Iterator[None]:
         yield
 
 
-class Prior:
-    """A prior and its free coordinates. `gaussian` is (mean, chol) where the prior on u is one."""
+@contextmanager
+def _trying(what: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(str(error).replace("the prior", what, 1)) from None
+    except Exception as error:
+        raise InputError(
+            f"{what} must have a `support`, draw batches by `sample` and score them by "
+            f"`log_prob`, in float64, but that failed: {type(error).__name__}: {error}"
+        ) from error
 
-    def __init__(self, prior: dist.Distribution) -> None:
-        if not isinstance(prior, dist.Distribution):
-            raise InputError(f"prior must be a torch distribution, not {type(prior).__name__}")
-        self._prior = _in_float64(prior)
-        shape = tuple(prior.batch_shape + prior.event_shape)
-        if len(shape) > 1:
+
+def _shape_of(prior: Any, what: str) -> tuple[int, ...]:
+    if not isinstance(prior, dist.Distribution):
+        others = ", or a dict of them" if what == "prior" else ""
+        raise InputError(f"{what} must be a torch distribution{others}, not {type(prior).__name__}")
+    shape = tuple(prior.batch_shape + prior.event_shape)
+    if 0 in shape:
+        raise InputError(f"{what} draws nothing: its shape is {shape}")
+    return shape
+
+
+def _names_of(prior: Any) -> Names:
+    if not isinstance(prior, Mapping):
+        if len(shape := _shape_of(prior, "prior")) > 1:
             raise InputError(
-                f"the prior must draw vectors of shape (p,), but it draws shape {shape}"
+                f"the prior must draw vectors of shape (p,), but it draws shape {shape}. "
+                'A prior by name, such as {"w": ...}, may have any shape.'
             )
-        if math.prod(shape) > MAX_DIMENSION:
-            raise InputError(f"the prior has {shape[0]} dimensions; the limit is 2000")
-        try:
-            self._survey()
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(
-                "the prior must have a `support`, draw batches by `sample` and score them by "
-                f"`log_prob`, in float64, but that failed: {type(error).__name__}: {error}"
-            ) from error
+        return Names({"theta": shape or (1,)}, given=False)
+    if not prior or not all(isinstance(name, str) and name for name in prior):
+        raise InputError(f"a prior by name needs one or more strings as keys, not {list(prior)}")
+    return Names({name: _shape_of(part, f"prior[{name!r}]") for name, part in prior.items()}, True)
 
-    def __reduce__(self) -> tuple[type, tuple[dist.Distribution]]:
+
+def _draws(chart: Chart, rng: np.random.Generator, *shape: int) -> Tensor:
+    with _seeded(int(rng.integers(2**63))):
+        u = chart.sample(torch.Size(shape)).double()
+    return u if u.ndim > len(shape) else u[..., None]
+
+
+def _surveyed(chart: Chart, size: int) -> tuple[Tensor, Tensor]:
+    """The centre and scale of u, once the chart has been checked on its own draws."""
+    draws = _draws(chart, np.random.default_rng(0), 512 if size <= MAX_DENSE else 64)
+    if not (chart.to_theta(draws).isfinite().all() and chart.log_density(draws).isfinite().all()):
+        raise InputError(
+            "the prior draws values that are not finite, lie outside the support that it "
+            "declares, or have no density"
+        )
+    low, centre, high = draws.quantile(torch.tensor([0.16, 0.5, 0.84]).double(), dim=0)
+    if chart.foreign:
+        _check_total_mass(chart, centre, (high - low) / 2)
+    return centre, (high - low) / 2
+
+
+def _check_total_mass(chart: Chart, centre: Tensor, scale: Tensor) -> None:
+    """A density that is not normalised, or that reaches beyond the draws, fails to sum to 1."""
+    rng, size = np.random.default_rng(0), 8192 if len(centre) <= MAX_DENSE else 256
+    proposal = dist.Cauchy(centre, scale, validate_args=False)
+
+    def log_ratios(u: Tensor) -> Tensor:
+        own = chart.log_density(u).reshape(size, -1).nan_to_num(-torch.inf)
+        return (own - proposal.log_prob(u).view(size, own.shape[1], -1).sum(-1)).T
+
+    fresh = proposal.icdf(torch.from_numpy(rng.random((size, len(centre)))))
+    log_mass, overlap = bridged(log_ratios(_draws(chart, rng, size)), log_ratios(fresh))
+    wrong = log_mass.abs() > 0.01 + 6 * ((1 / overlap - 2).abs() / size).sqrt()
+    if wrong.any():
+        raise InputError(
+            f"the prior's density sums to about {float(log_mass[wrong][0].exp()):.3g}, not 1, "
+            "or is not that of its draws. Its `log_prob` must be normalised, and its `support` "
+            "must be no wider than what `sample` draws."
+        )
+
+
+class Prior:
+    """A prior, plain or by name, and its free coordinates.
+
+    Where the prior on u is Gaussian, `is_gaussian` is true and `gaussian` gives (mean, chol).
+    Where its coordinates are also independent, `diagonal` is (mean, sds), and nothing p x p is
+    made until `gaussian` is read.
+    """
+
+    def __init__(self, prior: Any) -> None:
+        self.names = _names_of(prior)
+        if (size := sum(self.names.sizes)) > MAX_DIMENSION:
+            raise InputError(f"the prior has {size} dimensions; the limit is {MAX_DIMENSION:,}")
+        if isinstance(prior, Mapping):
+            self._prior: Any = {name: _in_float64(part) for name, part in prior.items()}
+            self._survey_parts()
+        else:
+            self._prior = _in_float64(prior)
+            with _trying("the prior"):
+                with _seeded(0):
+                    self._chart = chart_of(self._prior)
+                self.centre, self.scale = _surveyed(self._chart, size)
+        self.dimension = len(self.centre)
+        self.continuous, self.is_identity = self._chart.continuous, self._chart.is_identity
+        self.is_gaussian = self._chart.gaussian is not None
+        self.diagonal: tuple[Tensor, Tensor] | None = None
+        if self._chart.gaussian is not None:
+            self._take_gaussian(*self._chart.gaussian)
+
+    def __reduce__(self) -> tuple[type, tuple[Any]]:
         return Prior, (self._prior,)
 
-    def _survey(self) -> None:
-        with _seeded(0):
-            self._chart: Chart = chart_of(self._prior)
-        self.continuous, self.gaussian = self._chart.continuous, None
-        draws = self.sample(np.random.default_rng(0), 512)
-        self.dimension: int = draws.shape[1]
-        theta = self.to_theta(draws)
-        if not (theta.isfinite().all() and self.log_prior(draws).isfinite().all()):
-            raise InputError(
-                "the prior draws values that are not finite, lie outside the support that it "
-                "declares, or have no density"
-            )
-        self.is_identity = self._chart.is_identity
-        low, centre, high = draws.quantile(torch.tensor([0.16, 0.5, 0.84]).double(), dim=0)
-        self.centre, self.scale = centre, (high - low) / 2
-        if self._chart.foreign:
-            self._check_total_mass()
-        if self._chart.gaussian is not None:
-            mean, root = self._chart.gaussian
-            chol = root if root.ndim == 2 else torch.diag(root.reshape(-1))
-            self.centre, self.scale = mean.reshape(-1), chol.norm(dim=-1)
-            self.gaussian = self.centre, chol
+    def _survey_parts(self) -> None:
+        found = []
+        for name, part in self._prior.items():
+            with _trying(f"prior[{name!r}]"):
+                with _seeded(0):
+                    chart, size = flat_chart(part)
+                found.append((chart, size, *_surveyed(chart, size)))
+        charts, sizes, centres, scales = zip(*found, strict=True)
+        self._chart = product(charts, list(sizes), self.names.sizes)
+        self.centre, self.scale = torch.cat(centres), torch.cat(scales)
+
+    def _take_gaussian(self, mean: Tensor, root: Tensor) -> None:
+        self.centre, self._shifted = mean.reshape(-1), bool(mean.any())
+        if root.ndim == 2 and root.tril(-1).any():
+            self.scale, self._root, heights = root.norm(dim=-1), root, root.diagonal()
             identity = torch.eye(self.dimension, dtype=torch.float64)
-            self._whitener = whiten(identity, 0 * self.centre, chol)
-            self._shifted = bool(self.centre.any())
-            self._round = torch.equal(chol, chol[0, 0] * identity)
-            self._log_height = -float(log_det(chol)) - self.dimension * math.log(2 * math.pi) / 2
+            self._whitener = whiten(identity, 0 * self.centre, root)
+        else:
+            sd = heights = (root.diagonal() if root.ndim == 2 else root.reshape(-1)).clone()
+            self.scale, self._whitener, self.diagonal = sd, 1 / sd, (self.centre, sd)
+        self._log_height = -float(heights.log().sum()) - self.dimension * math.log(2 * math.pi) / 2
 
-    def _check_total_mass(self) -> None:
-        """A density that is not normalised, or that reaches beyond the draws, fails to sum to 1."""
-        rng, size = np.random.default_rng(0), 8192
-        proposal = dist.Cauchy(self.centre, self.scale, validate_args=False)
-
-        def log_ratios(u: Tensor) -> Tensor:
-            own = self._chart.log_density(u).reshape(size, -1).nan_to_num(-torch.inf)
-            return (own - proposal.log_prob(u).view(size, own.shape[1], -1).sum(-1)).T
-
-        fresh = proposal.icdf(torch.from_numpy(rng.random((size, self.dimension))))
-        log_mass, overlap = bridged(log_ratios(self.sample(rng, size)), log_ratios(fresh))
-        wrong = log_mass.abs() > 0.01 + 6 * ((1 / overlap - 2).abs() / size).sqrt()
-        if wrong.any():
-            raise InputError(
-                f"the prior's density sums to about {float(log_mass[wrong][0].exp()):.3g}, not 1, "
-                "or is not that of its draws. Its `log_prob` must be normalised, and its `support` "
-                "must be no wider than what `sample` draws."
-            )
+    @cached_property
+    def gaussian(self) -> tuple[Tensor, Tensor] | None:
+        if not self.is_gaussian:
+            return None
+        return self.centre, self._root if self.diagonal is None else torch.diag(self.scale)
 
     def to_theta(self, u: Tensor) -> Tensor:
         return self._chart.to_theta(u)
@@ -179,23 +243,23 @@ class Prior:
         return theta[:, -1], theta.gather(1, (moving - 2).clamp(min=0))[:, 0]
 
     def _whiten(self, u: Tensor) -> Tensor:
-        """For a Gaussian prior. Most are centred and round, and need one product by a number."""
+        """For a Gaussian prior. Most are centred and diagonal, and need one product."""
         centred = u - self.centre if self._shifted else u
-        return centred * self._whitener[0, 0] if self._round else centred @ self._whitener
+        return centred @ self._whitener if self.diagonal is None else centred * self._whitener
 
     def log_prior(self, u: Tensor) -> Tensor:
         """Normalised log density of the prior on u: (..., p) -> (...)."""
-        if self.gaussian is None:
+        if not self.is_gaussian:
             parts = self._chart.log_density(u)
             return (parts.sum(-1) if parts.ndim == u.ndim else parts) * (1 + STEEPER)
         return self._log_height - squared_length(self._whiten(u)) * ((1 + STEEPER) / 2)
 
     def prior_score(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """`log_prior` and its gradient."""
-        if self.gaussian is not None:
+        if self.is_gaussian:
             z = self._whiten(u)
             values = self._log_height - squared_length(z) * ((1 + STEEPER) / 2)
-            return values, -z @ self._whitener.T
+            return values, -z @ self._whitener.T if self.diagonal is None else -z * self._whitener
         with torch.enable_grad():
             u = u.detach().requires_grad_()
             values = self.log_prior(u)
@@ -205,9 +269,7 @@ class Prior:
 
     def sample(self, rng: np.random.Generator, *shape: int) -> Tensor:
         """Prior draws of u, of shape (*shape, p)."""
-        if self.gaussian is not None:
-            mean, chol = self.gaussian
-            return mean + standard_normal(rng, *shape, self.dimension) @ chol.T
-        with _seeded(int(rng.integers(2**63))):
-            u = self._chart.sample(torch.Size(shape)).double()
-        return u if u.ndim > len(shape) else u[..., None]
+        if not self.is_gaussian:
+            return _draws(self._chart, rng, *shape)
+        z = standard_normal(rng, *shape, self.dimension)
+        return (z @ self._root.T if self.diagonal is None else z.mul_(self.scale)).add_(self.centre)

@@ -1,6 +1,6 @@
 """What a problem is: a loss, a prior and, for studies, a source of data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,12 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
-from gibbsvi.core.estimators import ClosedForms, make_target
-from gibbsvi.core.losses.checks import check_loss
+from gibbsvi.core.estimators import ClosedForms, make_target, whole_sample_target
+from gibbsvi.core.losses.checks import check_loss, check_risk, is_row_wise
+from gibbsvi.core.names import ByName
 from gibbsvi.core.prior import Prior
 from gibbsvi.core.target import Target
 from gibbsvi.runs import InputError, check_number
+
+_OF_THETA = ("loss", "risk", "excess_risk", "renyi")
+WHOLE_SAMPLE = "the risk is a function of the whole sample, not a sum over independent rows"
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,11 +27,14 @@ class Problem:
 
     Args:
         loss: (theta of shape (p,), data of shape (n, k)) -> n losses, in torch, on float64.
-        prior: a continuous torch distribution over theta.
+        prior: a continuous torch distribution over theta, or a dict of them of any shapes. With a
+            dict, the functions here are given theta as a dict of tensors of those shapes.
         simulate: (numpy Generator, n) -> n independent rows. Only studies need it.
         excess_risk: theta -> L(theta) - L(theta*). Estimated on a large sample if omitted.
         loss_range: C, where every loss lies in [0, C]. Omit it for an unbounded loss.
-        theta_star: the risk's minimiser. Estimated if omitted and a metric needs it.
+        risk: (theta, data) -> one number, in place of `loss`, for a risk of the whole sample such
+            as an MMD. The posterior is then proportional to exp(-lam * n * risk) * prior.
+        theta_star: the minimiser, flat or by name. Estimated if omitted and a metric needs it.
         renyi: (theta, alpha) -> D_alpha(P_theta || P*). Giving it declares that the loss is the
             negative log-likelihood of a well-specified model.
         prior_mass: (c, d, r0), where prior(excess risk <= r) >= (r / c)^d for all r <= r0.
@@ -34,14 +42,15 @@ class Problem:
         name: shown in reports.
     """
 
-    loss: Callable[[Tensor, Tensor], Tensor]
-    prior: torch.distributions.Distribution
+    loss: Callable[[Any, Tensor], Tensor] | None = None
+    prior: Distribution | Mapping[str, Distribution] | None = None
     simulate: Callable[[np.random.Generator, int], Any] | None = None
-    excess_risk: Callable[[Tensor], Any] | None = None
+    excess_risk: Callable[[Any], Any] | None = None
     loss_range: float | None = None
     _: KW_ONLY
+    risk: Callable[[Any, Tensor], Tensor] | None = None
     theta_star: Any = None
-    renyi: Callable[[Tensor, float], Tensor] | None = None
+    renyi: Callable[[Any, float], Tensor] | None = None
     prior_mass: tuple[float, float, float] | None = None
     continuous: bool | None = None
     name: str = "custom"
@@ -49,10 +58,17 @@ class Problem:
     closed_forms: ClosedForms = field(default=ClosedForms(), init=False, repr=False)
 
     def __post_init__(self) -> None:
-        for name in ("loss", "simulate", "excess_risk", "renyi"):
+        for name in ("simulate", *_OF_THETA):
             value = getattr(self, name)
-            if not callable(value) and (value is not None or name == "loss"):
+            if not callable(value) and value is not None:
                 raise InputError(f"{name} must be a function, not {type(value).__name__}")
+        if (self.loss is None) == (self.risk is None):
+            raise InputError(
+                "a Problem needs either loss, a function that gives one loss for each row, or "
+                "risk, a function that gives one number for the whole sample; and not both"
+            )
+        if self.risk is None:  # its class has it: stored results are named by an instance's state
+            object.__delattr__(self, "risk")
         if self.loss_range is not None:
             check_number("loss_range", self.loss_range, low=1e-300, high=1e150)
         if self.prior_mass is not None:
@@ -60,28 +76,61 @@ class Problem:
                 raise InputError("prior_mass must be three numbers, (c, d, r0)")
             for letter, number in zip(("c", "d", "r0"), self.prior_mass, strict=True):
                 check_number(f"{letter} of prior_mass", number, low=1e-300, high=1e300)
-        shape = self.free_prior.to_theta(self.free_prior.centre).shape
+        names = self.free_prior.names
+        if isinstance(self.prior, Mapping):
+            object.__setattr__(self, "prior", dict(self.prior))
+        for name in _OF_THETA:
+            if (function := getattr(self, name)) is not None:
+                own = function.function if isinstance(function, ByName) else function
+                object.__setattr__(self, name, ByName(own, names) if names.given else own)
         if self.theta_star is not None:
-            star = torch.atleast_1d(torch.as_tensor(self.theta_star, dtype=torch.float64))
-            if star.shape != shape or not star.isfinite().all():
-                raise InputError(f"theta_star must be {shape[0]} finite numbers, like a prior draw")
+            star = names.join(self.theta_star, "theta_star")
+            if star.ndim != 1 or not star.isfinite().all():
+                p = star.shape[-1]
+                raise InputError(f"theta_star must be {p} finite numbers, like a prior draw")
             object.__setattr__(self, "theta_star", star)
 
     @cached_property
     def free_prior(self) -> Prior:
         return Prior(self.prior)
 
+    def named(self, theta: Any) -> dict[str, Any]:
+        """Flat values of theta (..., p), a tensor or an array, as a dict by the prior's names."""
+        names = self.free_prior.names
+        theta = theta if isinstance(theta, Tensor) else np.asarray(theta)
+        if theta.shape[-1:] != (p := sum(names.sizes),):
+            raise InputError(f"theta must have shape (..., {p}), not {tuple(theta.shape)}")
+        return names.split(theta)
+
     def check_loss(self, data: np.ndarray) -> bool:
         """Return whether the loss is continuous. Raise InputError if it breaks its contract."""
+        if self.risk is not None:
+            return check_risk(self.risk, self.free_prior, data, self.continuous)
+        assert self.loss is not None
         return check_loss(self.loss, self.free_prior, data, self.loss_range, self.continuous)
+
+    def why_not_a_sum(self, data: np.ndarray | None = None) -> str | None:
+        """Why what assumes a sum over rows does not apply, or None. Data (n, k) test a loss too."""
+        if self.loss is None:
+            return WHOLE_SAMPLE
+        if data is None or is_row_wise(self.loss, self.free_prior, data):
+            return None
+        return "the loss of a row depends on where the row stands"
+
+    def _target(
+        self, prior: Prior, forms: ClosedForms, data: np.ndarray, *how: *tuple[float, bool, str]
+    ) -> Target:
+        if self.risk is not None:
+            return whole_sample_target(self.risk, prior, data, *how)
+        assert self.loss is not None
+        return make_target(self.loss, prior, forms, data, *how)
 
     def target(self, data: np.ndarray, lam: float, continuous: bool, device: str = "cpu") -> Target:
         """The posteriors on a stack of data sets, (r, n, k)."""
-        forms = self.closed_forms
-        return make_target(self.loss, self.free_prior, forms, data, lam, continuous, device)
+        return self._target(self.free_prior, self.closed_forms, data, lam, continuous, device)
 
     def empirical_risk(self, theta: Any, data: Any) -> Tensor:
-        """The mean loss at each theta (m, p), compiled where it can be.
+        """The mean loss, or the risk, at each flat theta (m, p); compiled where it can be.
 
         It has a gradient if theta asks for one, but no second derivative.
         """
@@ -91,7 +140,7 @@ class Problem:
         plain = Prior(torch.distributions.Normal(torch.zeros(theta.shape[1]), 1.0))  # u is theta
         # Closed forms are true only of rows like the problem's own, so this takes the loss itself.
         rows, slopes = as_data(data)[None], theta.requires_grad
-        target = make_target(self.loss, plain, ClosedForms(), rows, 1.0, slopes, "cpu")
+        target = self._target(plain, ClosedForms(), rows, 1.0, slopes, "cpu")
         return target.risk_blocks(theta[None], target.index)[0]
 
 

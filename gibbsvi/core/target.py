@@ -5,15 +5,17 @@ call would outweigh the work. Methods `take` those that are unfinished, so none 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gibbsvi.core.clock import Clock
 from gibbsvi.core.losses.batching import Batched, Blocks, Forgiving, Loss
 from gibbsvi.core.losses.compiled.blocks import CompiledBlocks
+from gibbsvi.core.losses.minibatches import Minibatches
 from gibbsvi.core.posteriors import Posteriors
 from gibbsvi.core.prior import Prior
 from gibbsvi.runs import InputError
@@ -38,6 +40,9 @@ class Target:
     summarised: bool = False  # whether `stats` is a summary of the data, and not its rows
     row_wise_loss: Loss | None = None  # a user's loss that is evaluated on rows in pieces
     why_not_compiled: str | None = "there is no loss"  # None if it was compiled
+    minibatches: Minibatches | None = None  # None unless the risk is a mean over rows
+    start: Tensor | None = None  # (s, p): where the user would have every posterior's fit begin
+    clock: Clock = field(default_factory=Clock)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -45,6 +50,20 @@ class Target:
     @property
     def stats(self) -> Tensor:
         return self.risk_blocks.stats.cpu()[self.index]
+
+    @property
+    def rows(self) -> int:
+        """n, of a risk that is a mean over rows."""
+        assert self.minibatches is not None
+        return int(self.minibatches.data.shape[1])
+
+    def minibatch(self, u: Tensor, picked: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The mean loss (r, m) and its gradient (r, m, p) on the rows numbered (b,) or (r, b).
+
+        A NaN is returned as it is, and noted nowhere.
+        """
+        assert self.minibatches is not None
+        return self.minibatches(u, self.index, picked)
 
     def take(self, rows: np.ndarray) -> Self:
         """Some of the posteriors, by number or by mask. Numbers may repeat."""

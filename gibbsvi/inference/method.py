@@ -15,6 +15,7 @@ import numpy as np
 
 from gibbsvi.core.estimators import ClosedForms, Shrinkage
 from gibbsvi.core.posteriors import Posteriors, check_draws
+from gibbsvi.core.prior import MAX_DENSE
 from gibbsvi.core.problem import Problem
 from gibbsvi.core.target import Target
 from gibbsvi.inference.numerics import penalties
@@ -85,6 +86,7 @@ class Method:
     shrinkage: Shrinkage = None
     cost: float = 1.0  # its rough running time, in VI fits
     batch: int = 100  # the most data sets that one task fits
+    max_dimension: int = MAX_DENSE  # raise it if the kernel makes nothing p x p
     chosen: Options = field(default_factory=dict)  # the options' values, which `choose` sets
 
     def choose(self, given: Options, draws: int) -> "Method":
@@ -100,10 +102,15 @@ class Method:
         return self.minimises(self.chosen)
 
     def check(self, problem: Problem, continuous: bool) -> None:
+        if (p := problem.free_prior.dimension) > self.max_dimension:
+            raise InputError(
+                f"the prior has {p} dimensions, and for {self.name} the limit is "
+                f"{self.max_dimension}: use vi-stochastic or langevin"
+            )
         for need in self.needs:
             need(self, problem, continuous)
         by_kl = self.bound is None or self.bound.penalty is penalties.kl
-        if not by_kl and problem.free_prior.gaussian is None:
+        if not by_kl and not problem.free_prior.is_gaussian:
             raise InputError(f"the bound of {self.name} needs a Gaussian prior")
 
     def is_closed(self, forms: ClosedForms) -> bool:

@@ -138,6 +138,7 @@ class Blocks:
         on_cpu = stats.device.type == "cpu"
         self.chunk = min(stats.shape[1], ROW_CHUNK) if additive and on_cpu else stats.shape[1]
         self.capacity = max(1, (CPU_BLOCK if on_cpu else DEVICE_BLOCK) // (self.chunk * width))
+        self.most_sets = self.capacity  # data sets in one block
 
     def __call__(self, points: Tensor, index: np.ndarray) -> Tensor:
         """Values (r, m) at points (r, m, d); `index` names each row's data set."""
@@ -162,7 +163,7 @@ class Blocks:
         count, each, _ = points.shape
         values = points.new_zeros(count, each)
         slopes = torch.zeros_like(points) if gradient else points.new_empty(0)
-        for rows in _slices(count, max(1, self.capacity // each)):
+        for rows in _slices(count, max(1, min(self.most_sets, self.capacity // each))):
             stats = _rows(self.stats, index[rows])
             for piece in stats.split(self.chunk, dim=1):
                 share = piece.shape[1] / stats.shape[1]

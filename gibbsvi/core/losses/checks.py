@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gibbsvi.core.losses.batching import Loss, mean_loss, on_any_device, vectorise
+from gibbsvi.core.losses.whole_sample import whole_sample_blocks
 from gibbsvi.core.prior import Prior
 from gibbsvi.runs import InputError, out_of_memory
 
@@ -20,7 +21,8 @@ ROWS, POINTS = 203, 32
 SEGMENTS, CELLS = 6, 32
 ROUNDING = 1e-12  # by which a loss may leave its range, as a share of it
 OWN_COLUMN = (
-    "give a row's position, or what it needs of other rows, a column of its own in the data"
+    "give a row's position, or what it needs of other rows, a column of its own in the data; or, "
+    "for a risk of the whole sample, use Problem(risk=f), where f(theta, data) is one number"
 )
 
 
@@ -36,15 +38,31 @@ def _call(what: str, function: Callable[..., Any], *arguments: Any) -> Tensor:
         ) from error
 
 
-def _check_losses(loss: Loss, theta: Tensor, x: Tensor, loss_range: float | None) -> None:
-    given = theta[0].clone(), x.clone()
-    first = _call("loss(theta, x)", loss, *given)
-    if not (torch.equal(given[0], theta[0]) and torch.equal(given[1], x)):
-        raise InputError("loss(theta, x) changes theta or x in place: write a = a - b, not a -= b")
+def _first_call(what: str, function: Loss, theta: Tensor, x: Tensor) -> Tensor:
+    given = theta.clone(), x.clone()
+    first = _call(what, function, *given)
+    if not (torch.equal(given[0], theta) and torch.equal(given[1], x)):
+        raise InputError(f"{what} changes theta or x in place: write a = a - b, not a -= b")
+    return first
+
+
+def _check_defined(what: str, prior: Prior, theta: Tensor, values: Tensor) -> None:
+    undefined = (values.isnan() | values.isneginf()).any(1)
+    if undefined.any():
+        where = prior.names.show(theta[undefined][0])
+        raise InputError(
+            f"the {what} is NaN or -inf at the prior draw theta = {where}. "
+            "Narrow the prior, or return +inf where theta is impossible."
+        )
+
+
+def _check_losses(loss: Loss, prior: Prior, theta: Tensor, x: Tensor) -> Tensor:
+    first = _first_call("loss(theta, x)", loss, theta[0], x)
     if first.shape != (len(x),):
         raise InputError(
             f"loss(theta, x) must return one loss for each row, shape {(len(x),)}, "
-            f"but it returned shape {tuple(first.shape)}"
+            f"but it returned shape {tuple(first.shape)}. For one number from the whole sample, "
+            "use Problem(risk=f)."
         )
     if len(x) > 1:
         half = _call("loss(theta, x)", loss, theta[0], x[: len(x) // 2])
@@ -54,15 +72,8 @@ def _check_losses(loss: Loss, theta: Tensor, x: Tensor, loss_range: float | None
             )
     with warnings.catch_warnings(action="ignore"):
         losses = vectorise(loss, (0, None))(theta, x).double()
-    undefined = losses.isnan() | losses.isneginf()
-    if undefined.any():
-        where = theta[undefined.any(1)][0].tolist()
-        raise InputError(
-            f"the loss is NaN or -inf at the prior draw theta = {where}. "
-            "Narrow the prior, or return +inf where theta is impossible."
-        )
-    if loss_range is not None:
-        check_range(losses, loss_range)
+    _check_defined("loss", prior, theta, losses)
+    return losses
 
 
 def ignores_order(loss: Loss, theta: Tensor, x: Tensor) -> bool:
@@ -107,7 +118,7 @@ def check_pointwise(what: str, function: Callable[..., Any], prior: Prior, *extr
         value = _call(what, function, theta, *extra)
         if value.numel() != 1 or not value.item() >= -1e-9:
             raise InputError(
-                f"{what} must be one number >= 0, but at theta = {theta.tolist()} "
+                f"{what} must be one number >= 0, but at theta = {prior.names.show(theta)} "
                 f"it is {value.tolist()}"
             )
 
@@ -142,18 +153,45 @@ def check_loss(
     rows = np.linspace(0, len(data) - 1, min(len(data), ROWS)).astype(int)
     x = torch.from_numpy(data[rows])
     u = prior.sample(np.random.default_rng(0), POINTS)
-    _check_losses(loss, prior.to_theta(u), x, loss_range)
+    losses = _check_losses(loss, prior, prior.to_theta(u), x)
+    if loss_range is not None:
+        check_range(losses, loss_range)
     if continuous is not None:
         return continuous
+    risk = mean_loss(loss)
+    return _is_continuous(lambda u: risk(prior.to_theta(u)[None], x[None])[0], prior, u)
 
+
+def check_risk(risk: Loss, prior: Prior, data: np.ndarray, continuous: bool | None) -> bool:
+    """The same for a risk of the whole sample, which may need all of its rows, in their order."""
+    what, x = "risk(theta, data)", torch.tensor(data)
+    u = prior.sample(np.random.default_rng(0), POINTS)
+    theta = prior.to_theta(u)
+    first = _first_call(what, risk, theta[0], x)
+    if first.numel() != 1:
+        raise InputError(
+            f"{what} must return one number, but it returned shape {tuple(first.shape)}. "
+            "For one loss for each row, use Problem(loss=f)."
+        )
+    if not torch.allclose(first, _call(what, risk, theta[0], x), 1e-9, 0, equal_nan=True):
+        raise InputError(
+            f"{what} gave two values for one theta and one data set. Draw its noise once, outside "
+            "the function, or put the noise in columns of the data."
+        )
+    blocks = whole_sample_blocks(risk, prior, x[None])
+    with warnings.catch_warnings(action="ignore"):
+        _check_defined("risk", prior, theta, blocks(u[None], np.zeros(1, int)).T)
+    if continuous is not None:
+        return continuous
+    return _is_continuous(lambda u: blocks(u[None], np.zeros(1, int))[0], prior, u)
+
+
+def _is_continuous(risk: Callable[[Tensor], Tensor], prior: Prior, u: Tensor) -> bool:
     # A wide prior would hide a jump among huge losses, so half of the segments are short.
     near = prior.centre + (u - prior.centre) / prior.scale.clamp(min=1)
     ends = torch.cat([u[: 2 * SEGMENTS], near[: 2 * SEGMENTS]]).view(-1, 2, prior.dimension)
-    risk = mean_loss(loss)
     try:
         with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
-            return not _jumps(
-                lambda u: risk(prior.to_theta(u)[None], x[None])[0], ends[:, 0], ends[:, 1]
-            )
+            return not _jumps(risk, ends[:, 0], ends[:, 1])
     except RuntimeError:  # the loss has no gradient: it compares, or it leaves torch
         return False

@@ -21,6 +21,8 @@ MARGIN = 5.0  # nats below nearly all draws, where a broken gradient hides nothi
 
 # Diagnostics that are shown only where they are not 0, and then fail the fit.
 FLAGS = {
+    "out_of_time": "The fit reached its limit of `seconds`, and returned what it had. That may be "
+    "far from the posterior.",
     "nan_losses": "The loss is NaN where the posterior was weighed; return +inf there instead.",
     "nan_gradients": "The gradient is not finite where the posterior has mass. A `torch.where` "
     "does that if its other branch is undefined: mend the loss, or use smc.",
@@ -79,6 +81,7 @@ def judged(target: Target, fits: Posteriors) -> Posteriors:
         if not ignores_order(target.row_wise_loss, fits.draws[0, :2, 0], rows):
             raise InputError(f"the loss of a row depends on where the row stands: {OWN_COLUMN}")
     report = {
+        "out_of_time": np.full(len(target), float(target.clock.ran_out)),
         **fits.diagnostics,
         "compiled": np.full(len(target), float(target.why_not_compiled is None)),
         "nan_losses": target.nan_losses[target.index],
