@@ -32,7 +32,9 @@ MAX_WEIGHT = 8.0  # an importance weight this far above the mean marks a tail th
 MORE_STARTS = 4  # times as many, in the second search
 FEW_DIMENSIONS = 10  # in which draws lie near enough to a mode for its curvature to serve
 TILINGS = 3  # each costs far less than HMC
-HMC_THINNING = (1, 3, 8)
+HMC_THINNING = (1, 2, 4, 8, 16)
+CHAIN_ESS = 50  # of each of HMC's chains. With less, R-hat could not tell if they agree.
+MAX_CHAINS = 256
 
 
 def _independence(
@@ -77,14 +79,14 @@ class _Attempts:
         self.report["thinning"][rows] = thin
 
     def independent(
-        self, rows: np.ndarray, starts: int, widen: bool = False
+        self, rows: np.ndarray, starts: int, known: Modes | None = None
     ) -> tuple[np.ndarray, Mixture, Modes]:
         """Find modes and propose from them. Returns the rows still undone, with their modes."""
-        modes = find_modes(self.target.take(rows), self.rng, starts)
+        modes = find_modes(self.target.take(rows), self.rng, starts, known=known)
         self.search_failed[rows] = modes.failed
         self.report["missed_mass"][rows] = modes.unexhausted * (modes.unexhausted > EXHAUSTED)
         self.report["funnel"][rows] = modes.unsliced
-        if widen:
+        if known is not None and self.target.prior.dimension > FEW_DIMENSIONS:
             modes = widened(self.target.take(rows), modes, self.rng)
         mixture = Mixture.around(self.target.prior, modes.mean, modes.chol, modes.log_mass)
         return self.propose(rows, mixture, modes, (1, 3))
@@ -109,19 +111,39 @@ class _Attempts:
             hopeful = self.report["ess"][rows] > self.wanted / 5
         return rows, mixture, modes
 
+    def _keep_short(self, rows: np.ndarray, short: Tensor, thin: int) -> None:
+        """Keep many chains (r, chains, t, p), end to end. They are judged both apart and joined."""
+        joined = short.reshape(len(rows), CHAINS, -1, short.shape[-1])[:, :, : self.length]
+        self._keep(rows, joined, thin)
+        found = chain_diagnostics(short.numpy())
+        self.done[rows] &= well_mixed(found, self.wanted)
+        self.report["ess"][rows] = np.minimum(self.report["ess"][rows], found["ess"])
+        self.report["r_hat"][rows] = np.maximum(self.report["r_hat"][rows], found["r_hat"])
+
     def hamiltonian(self, rows: np.ndarray, mixture: Mixture) -> None:
         self.report["hamiltonian"][rows] = 1
-        state = hmc.warm_up(self.target.take(rows), mixture, self.u[rows, :, -1], self.rng)
+        each = int(np.clip(self.wanted // (CHAINS * CHAIN_ESS), 1, MAX_CHAINS // CHAINS))
+        length = -(-self.length // each)
+        start = self.u[rows][:, :, np.linspace(self.length - 1, 0, each, False).astype(int)]
+        target, rng = self.target.take(rows), self.rng
+        state = hmc.warm_up(target, mixture, start.flatten(1, 2), rng)
+        short = hmc.run(target, mixture, state, rng, length)
         for thin in HMC_THINNING:
-            chains = hmc.run(self.target.take(rows), mixture, state, self.rng, self.length, thin)
-            self._keep(rows, chains, thin)
+            self._keep_short(rows, short, thin)
             # Thinning cannot raise the ESS by more than its own factor.
             within_reach = self.report["ess"][rows] * 2 * HMC_THINNING[-1] / thin >= self.wanted
-            undone = np.flatnonzero(~self.done[rows] & within_reach)
-            mixture = mixture.reweighted(chains.flatten(1, 2)).take(undone)
-            state, rows = state.take(undone), rows[undone]
-            if not len(rows):
+            undone = np.flatnonzero(~self.done[rows] & (within_reach | (thin == 1)))
+            if not len(undone) or thin == HMC_THINNING[-1]:
                 break
+            rows, state, short = rows[undone], state.take(undone), short[undone]
+            target, mixture = target.take(undone), mixture.take(undone)
+            mixture = mixture.reweighted(short.flatten(1, 2))
+            earlier = short[:, :, (length + 1) % 2 :: 2]
+            if thin == 1 and np.median(self.report["ess"][rows]) < self.wanted / 2:
+                hmc.retune(target, mixture, state, short, rng)
+                earlier = short[:, :, :0]
+            later = hmc.run(target, mixture, state, rng, length - earlier.shape[2], 2 * thin)
+            short = torch.cat([earlier, later], 2)
 
 
 def mcmc(
@@ -131,8 +153,7 @@ def mcmc(
     attempts = _Attempts(target, rng, draws, ESS_SHARE * draws if ess is None else ess)
     rows, mixture, modes = attempts.independent(np.arange(len(target)), starts)
     if len(rows):
-        widen = target.prior.dimension > FEW_DIMENSIONS
-        rows, mixture, modes = attempts.independent(rows, MORE_STARTS * starts, widen)
+        rows, mixture, modes = attempts.independent(rows, MORE_STARTS * starts, modes)
     for _ in range(TILINGS if target.prior.dimension <= tiling.MAX_DIMENSION else 0):
         if len(rows):
             mixture = tiling.tiled(target.take(rows), mixture, rng)

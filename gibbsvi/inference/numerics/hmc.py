@@ -1,12 +1,15 @@
 """Hamiltonian Monte Carlo on a batch of posteriors, with jumps between modes.
 
-Each transition is one leapfrog trajectory of random length in whitened coordinates, then one
-independent proposal from the mixture. Both have a Metropolis correction, so both leave the
-posterior invariant. Step sizes and the whitening adapt during warm-up only. The trajectory
+Each transition is one leapfrog trajectory of random length, then one independent proposal from the
+mixture. Both have a Metropolis correction, so both leave the posterior invariant. The trajectory
 keeps |momentum|^2 / 2 - log density nearly constant (Neal, "MCMC using Hamiltonian dynamics").
+
+A call of torch costs as much as a hundred gradients, so each posterior has many chains, which leap
+in step. Together they need only a short warm-up, in which alone they adapt: `scales` straightens a
+hierarchy, a frame whitens what is left, and the slowest coordinate sets the trajectories' length.
 """
 
-import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,46 +18,87 @@ from torch import Tensor
 
 from gibbsvi.core.prior import standard_normal
 from gibbsvi.core.target import Target
-from gibbsvi.inference.numerics.proposal import Mixture, moments, steady_cholesky
+from gibbsvi.inference.numerics.proposal import Mixture
+from gibbsvi.inference.numerics.scales import Scales, fit_scales
 
-DURATION = 1.5  # about a quarter period of a whitened Gaussian, which decorrelates it
-MAX_LEAPS = 24
+DURATION = 1.7  # a little over a quarter period of a whitened Gaussian, which decorrelates it
+MAX_LEAPS, FIRST_LEAPS = 32, 10
 ACCEPTANCE = 0.85
-WARM_UP = (25, 50, 25)
+WINDOWS = (8, 10, 14)  # transitions, after each run of which the coordinates are fitted again
+SETTLING = 8  # transitions in which only the step size adapts
 
 
 @dataclass
 class Chains:
     position: Tensor  # (r, chains, p)
-    frame: Tensor  # (r, p, p): a square root of the posterior's covariance
+    density: Tensor  # (r, chains): the log density there
+    slope: Tensor  # (r, chains, p): and its gradient
+    scales: Scales | None  # the chains move in its coordinates v, or else in u
+    frame: Tensor  # (r, p, p): a square root of the posterior's covariance in those coordinates
     step: Tensor  # (r,)
+    duration: Tensor  # (r,)
 
     def take(self, rows: np.ndarray) -> "Chains":
-        return Chains(self.position[rows], self.frame[rows], self.step[rows])
+        state = self.position[rows], self.density[rows], self.slope[rows]
+        tuning = self.frame[rows], self.step[rows], self.duration[rows]
+        return Chains(*state, self.scales and self.scales.take(rows), *tuning)
+
+    def move(self, log_ratio: Tensor, offer: Sequence[Tensor], rng: np.random.Generator) -> None:
+        """Metropolis's rule, for an offer of positions, densities and slopes."""
+        moved = log_ratio > -torch.from_numpy(rng.standard_exponential(log_ratio.shape))
+        self.position = torch.where(moved[..., None], offer[0], self.position)
+        self.density = torch.where(moved, offer[1], self.density)
+        self.slope = torch.where(moved[..., None], offer[2], self.slope)
 
 
-def _accept(log_ratio: Tensor, rng: np.random.Generator) -> Tensor:
-    return log_ratio > -torch.from_numpy(rng.standard_exponential(log_ratio.shape))
+def _glide(target: Target, chains: Chains, rng: np.random.Generator, most: int) -> Tensor:
+    """One trajectory for each chain. Returns the acceptance rates (r,)."""
+    scales, frame, shape = chains.scales, chains.frame, chains.position.shape
+    leaps = min(most, round(float((chains.duration / chains.step).quantile(0.8))))
+    jitter = torch.from_numpy(rng.uniform(0.6, 1.3, (*shape[:2], 1)))
+    step = chains.step.minimum(chains.duration / leaps)[:, None, None] * jitter
+    v, pull, momentum = chains.position, chains.slope, standard_normal(rng, *shape)
+    change = momentum.square().sum(-1) / 2 - chains.density
+    if scales:
+        v, volume, pull = scales.to_v(v, pull)
+        change -= volume
+    momentum.addcmul_(step, pull @ frame, value=0.5)
+    for left in reversed(range(leaps)):
+        u = v = torch.baddbmm(v, step * momentum, frame.mT)
+        if scales:
+            log_width, rate = scales.widths(v)
+            width = log_width.exp()
+            u = torch.addcmul(scales.centre, width, v)
+        density, slope = target.score(u)
+        pull = scales.pulled(slope, v, width, rate) if scales else slope
+        momentum.addcmul_(step, pull @ frame, value=1 if left else 0.5)
+    change += density - momentum.square().sum(-1) / 2 + (log_width.sum(-1) if scales else 0)
+    change = change.nan_to_num(-torch.inf)
+    chains.move(change, (u, density, slope), rng)
+    return change.clamp(max=0).exp().mean(1)
 
 
-def _glide(target: Target, chains: Chains, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """One trajectory for each chain. Returns the log densities and the acceptance rates."""
-    u, frame = chains.position, chains.frame
-    leaps = min(MAX_LEAPS, math.ceil(DURATION / float(chains.step.quantile(0.2))))
-    jitter = torch.from_numpy(rng.uniform(0.6, 1.3, (*u.shape[:2], 1)))
-    step = chains.step.clamp(max=DURATION / leaps)[:, None, None] * jitter
-    momentum = standard_normal(rng, *u.shape)
-    before, slope = target.score(u)
-    energy = momentum.square().sum(-1) / 2 - before
-    for _ in range(leaps):
-        momentum = momentum + step / 2 * (slope @ frame)
-        u = u + step * (momentum @ frame.mT)
-        after, slope = target.score(u)
-        momentum = momentum + step / 2 * (slope @ frame)
-    log_ratio = (energy + after - momentum.square().sum(-1) / 2).nan_to_num(-torch.inf)
-    moved = _accept(log_ratio, rng)
-    chains.position = torch.where(moved[..., None], u, chains.position)
-    return torch.where(moved, after, before), log_ratio.clamp(max=0).exp().mean(1)
+def _transitions(
+    target: Target,
+    mixture: Mixture,
+    chains: Chains,
+    rng: np.random.Generator,
+    length: int,
+    thin: int = 1,
+    most: int = MAX_LEAPS,
+) -> Iterator[Tensor]:
+    """Move the chains by `thin` trajectories and a jump, `length` times. Yields the acceptance."""
+    width = chains.position.shape[1]
+    offers = mixture.sample(rng, length * width)
+    densities, slopes = target.score(offers)
+    weights = densities - mixture.log_density(offers)
+    for weight, *offer in zip(
+        *(part.split(width, 1) for part in (weights, offers, densities, slopes)), strict=True
+    ):
+        for _ in range(thin):
+            rate = _glide(target, chains, rng, most)
+        chains.move(weight - chains.density + mixture.log_density(chains.position), offer, rng)
+        yield rate
 
 
 def run(
@@ -64,38 +108,75 @@ def run(
     rng: np.random.Generator,
     length: int,
     thin: int = 1,
-    adapt: bool = False,
 ) -> Tensor:
     """Advance the chains in place and return their draws, (r, chains, length, p)."""
-    count, width, p = chains.position.shape
-    jumps = mixture.sample(rng, length * width)
-    jump_weights = (target.log_density(jumps) - mixture.log_density(jumps)).view(count, length, -1)
-    jumps = jumps.view(count, length, width, p)
-    kept = []
-    for t in range(length):
-        for _ in range(thin):
-            density, rate = _glide(target, chains, rng)
-        if adapt:
-            change = ((rate - ACCEPTANCE) / (1 + t) ** 0.5).exp()
-            chains.step = (chains.step * change).clamp(max=1.0)
-        weight = density - mixture.log_density(chains.position)
-        jumped = _accept(jump_weights[:, t] - weight, rng)
-        chains.position = torch.where(jumped[..., None], jumps[:, t], chains.position)
-        kept.append(chains.position)
-    return torch.stack(kept, 2)
+    moves = _transitions(target, mixture, chains, rng, length, thin)
+    return torch.stack([chains.position for _ in moves], 2)
+
+
+def _power(matrix: Tensor, exponent: float) -> Tensor:
+    values, vectors = torch.linalg.eigh(matrix)
+    return vectors * values.clamp(min=1e-12)[:, None] ** exponent @ vectors.mT
+
+
+def _refit(target: Target, chains: Chains, u: Tensor, slopes: Tensor) -> None:
+    """Fit the coordinates to draws (r, m, p) and the gradients there.
+
+    The covariance is the geometric mean of the draws' and of the inverse of the gradients'. For a
+    Gaussian that is exact from any p + 1 points, however far the chains are from equilibrium.
+    """
+    (_, size, p), middle, frame = u.shape, u.mean(1, keepdim=True), chains.frame
+    if chains.scales:
+        frame = chains.scales.jacobian(middle) @ frame
+    chains.scales = fit_scales(target, u, frame)
+    if chains.scales:
+        frame = torch.linalg.solve_ex(chains.scales.jacobian(middle), frame).result
+        u, _, slopes = chains.scales.to_v(u, slopes)
+
+    def covariance(points: Tensor) -> Tensor:  # shrunk toward the old frame
+        centred = (points - points.mean(1, keepdim=True)).nan_to_num(0, 0, 0).clamp(-1e6, 1e6)
+        return centred.mT @ centred / size + torch.eye(p) * (p / size / 2)
+
+    root = _power(covariance(u @ torch.linalg.inv_ex(frame).inverse.mT), 0.5)
+    chains.frame = frame @ root @ _power(root @ covariance(slopes @ frame) @ root, -0.25)
+    slowest = (u.std(1) / chains.frame.norm(dim=2)).amax(1)
+    chains.duration = DURATION * slowest.nan_to_num(1).clamp(1, MAX_LEAPS)
+
+
+def _adapt(
+    target: Target,
+    mixture: Mixture,
+    chains: Chains,
+    rng: np.random.Generator,
+    length: int,
+    most: int = MAX_LEAPS,
+) -> tuple[Tensor, Tensor]:
+    """Tune the step size. Returns the later draws (r, m, p), and the gradients there."""
+    draws, slopes = [], []
+    for t, rate in enumerate(_transitions(target, mixture, chains, rng, length, most=most)):
+        chains.step = (chains.step * (2 * (rate - ACCEPTANCE) / (1 + t) ** 0.5).exp()).clamp(max=1)
+        draws.append(chains.position)
+        slopes.append(chains.slope)
+    return torch.cat(draws[length // 4 :], 1), torch.cat(slopes[length // 4 :], 1)
+
+
+def retune(
+    target: Target, mixture: Mixture, chains: Chains, draws: Tensor, rng: np.random.Generator
+) -> None:
+    """Go on with the warm-up, from a run (r, chains, t, p) that mixed badly."""
+    u = draws[:, :, draws.shape[2] // 4 :].flatten(1, 2)
+    _refit(target, chains, u, target.score(u)[1])
+    _adapt(target, mixture, chains, rng, 3 * SETTLING)
 
 
 def warm_up(target: Target, mixture: Mixture, start: Tensor, rng: np.random.Generator) -> Chains:
-    """Tune the step size, and shrink the frame from the main mode's toward the draws' own."""
+    """Chains from start (r, chains, p), with the main mode's frame as the first guess."""
     count, _, p = start.shape
     frame = mixture.chol[torch.arange(count), mixture.shares[:, :-1].argmax(1)]
-    chains = Chains(start, frame, torch.full((count,), 0.8 / p**0.25, dtype=torch.float64))
-    for window, length in enumerate(WARM_UP):
-        draws = run(target, mixture, chains, rng, length, adapt=True).flatten(1, 2)
-        if window < len(WARM_UP) - 1:
-            size = draws.shape[1]
-            _, covariance = moments(draws, torch.full_like(draws[..., 0], 1 / size))
-            trust = size / (size + 10 * p)
-            old = chains.frame @ chains.frame.mT
-            chains.frame = steady_cholesky(trust * covariance + (1 - trust) * old)
+    ones = torch.ones_like(target.beta)
+    chains = Chains(start, *target.score(start), None, frame, ones / 2 / p**0.25, ones * DURATION)
+    for window, length in enumerate(WINDOWS):
+        most = MAX_LEAPS if window else FIRST_LEAPS
+        _refit(target, chains, *_adapt(target, mixture, chains, rng, length, most))
+    _adapt(target, mixture, chains, rng, SETTLING)
     return chains

@@ -16,6 +16,8 @@ from gibbsvi.core.prior import Prior, log_det, squared_length, standard_normal, 
 
 PRIOR_SHARE = 0.02
 BLOCK = 2**20  # values held at once, of all points against all components
+CACHE = 2**17  # values
+FEW_COMPONENTS = 4  # up to which it is quickest to treat every point by each of them
 
 
 def degrees_of_freedom(p: int) -> int:
@@ -85,17 +87,35 @@ class Mixture:
         count, components, p = self.mean.shape
         which = choose(self.shares, torch.from_numpy(rng.random((count, size))))
         z = student_points(rng, count, size, p)
-        points = self.mean[:, :1] + z @ self.chol[:, 0].mT
-        for k in range(1, components):
-            other = self.mean[:, k, None] + z @ self.chol[:, k].mT
-            points = torch.where((which == k)[..., None], other, points)
+        if components > max(FEW_COMPONENTS, p // 2):
+            points = self._each_by_its_own(which.clamp(max=components - 1), z)
+        else:
+            points = self.mean[:, :1] + z @ self.chol[:, 0].mT
+            for k in range(1, components):
+                other = self.mean[:, k, None] + z @ self.chol[:, k].mT
+                points = torch.where((which == k)[..., None], other, points)
         from_prior = which == components
         points[from_prior] = self.prior.sample(rng, int(from_prior.sum()))
         return points
 
+    def _each_by_its_own(self, which: Tensor, z: Tensor) -> Tensor:
+        rows, most = torch.arange(len(z))[:, None], max(1, CACHE // self.chol[:, 0].numel())
+        offsets = [
+            torch.einsum("rmij,rmj->rmi", self.chol[rows, k], some)
+            for k, some in zip(which.split(most, 1), z.split(most, 1), strict=True)
+        ]
+        return self.mean[rows, which] + torch.cat(offsets, 1)
+
     def log_parts(self, points: Tensor) -> Tensor:
         """Each component's log share plus log density: (r, m, p) -> (r, s + 1, m)."""
-        radius = squared_length(whiten(points[:, None], self.mean, self.chol))
+        if self.mean.shape[1] <= FEW_COMPONENTS:
+            radius = squared_length(whiten(points[:, None], self.mean, self.chol))
+        else:  # only those in use, so that one posterior with many does not slow the whole batch
+            radius = points.new_zeros(*self.mean.shape[:2], points.shape[1])
+            for pairs in self.shares[:, :-1].nonzero().split(max(1, CACHE // points[0].numel())):
+                rows, k = pairs.T
+                z = whiten(points[rows], self.mean[rows, k], self.chol[rows, k])
+                radius[rows, k] = squared_length(z)
         students = student_log_density(radius, self.chol)
         parts = torch.cat([students, self.prior.log_prior(points)[:, None]], 1)
         return parts + self.shares.log()[..., None]
@@ -104,7 +124,8 @@ class Mixture:
         return torch.cat([self.log_parts(some).logsumexp(1) for some in self._blocks(points)], 1)
 
     def _blocks(self, points: Tensor) -> tuple[Tensor, ...]:
-        return points.split(max(64, BLOCK // self.mean.numel()), 1)
+        few = self.mean.shape[1] <= FEW_COMPONENTS
+        return points.split(max(64, BLOCK // (self.mean if few else self.shares).numel()), 1)
 
     def reweighted(self, draws: Tensor) -> "Mixture":
         """Move the shares toward the part of the posterior's draws that each component explains."""

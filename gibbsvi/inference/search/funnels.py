@@ -17,11 +17,12 @@ from gibbsvi.core.prior import log_det
 from gibbsvi.core.target import Target
 from gibbsvi.inference.numerics.gaussian_descent import restrict
 from gibbsvi.inference.numerics.proposal import gaussian_of
-from gibbsvi.inference.search.peaks import Modes, ascend, polish
+from gibbsvi.inference.search.peaks import Modes, ascend, climb, polish
 
 STIFFENING = 2.0  # times the curvature, from one sd below a mode to one above
 WIDENING = 1.0  # nats of volume for each sd. Both must be passed for slices to be cut.
 DIRECTIONS = 3
+CLEARLY = 2.0  # times as much must another coordinate stiffen the rest, to be taken for the scale
 INDEPENDENT = 0.9  # a coordinate's sd given the others, as a share of its own
 SURVEY, MAX_SLICES = 14, 48
 REACH = 5.0  # of the first survey, in the prior's scales
@@ -86,6 +87,24 @@ def _stiffening(search: Target, mean: Tensor, chol: Tensor, rng: np.random.Gener
     return change.abs()
 
 
+def _cause(search: Target, mean: Tensor, chol: Tensor, axis: Tensor) -> Tensor:
+    """The scale itself, where `axis` (r,) stiffened the others only because the scale follows it.
+
+    Each coordinate is moved alone, as far as it moves with the axis, and the others are probed.
+    """
+    (count, p), each = mean.shape, torch.arange(len(axis))
+    moves = (chol @ chol[each, axis, :, None])[..., 0] / chol[each, axis].norm(dim=1)[:, None]
+    probes = 0.5 / torch.linalg.inv_ex(chol).inverse.norm(dim=1)
+    probes = (probes * (-1) ** torch.arange(p))[:, None] * (1 - torch.eye(p))
+    places = mean[:, None, None] + torch.stack([-moves, moves], 1).diag_embed()
+    points = torch.stack([places, places - probes[:, None], places + probes[:, None]], 1)
+    heights = search.log_density(points.flatten(1, 3)).view(count, 3, 2, p)
+    curvatures = (2 * heights[:, 0] - heights[:, 1] - heights[:, 2]).log()
+    change = curvatures.diff(dim=1)[:, 0].abs().nan_to_num(0, 0, 0)
+    most, which = change.max(1)
+    return torch.where(most > CLEARLY * change[each, axis], which, axis)
+
+
 def _second_scale(
     search: Target, mean: Tensor, chol: Tensor, axis: Tensor, rng: np.random.Generator
 ) -> Tensor:
@@ -101,16 +120,30 @@ def _second_scale(
     return (most / 2).exp() * (most > 0)
 
 
-def _cut(search: Target, start: Tensor, axis: Tensor, values: Tensor) -> tuple[Tensor, ...]:
-    """Means, factors and log masses of each posterior's slices at evenly spaced values (r, s)."""
+def _cut(
+    search: Target, start: Tensor, axis: Tensor, values: Tensor, survey: tuple[Tensor, ...] = ()
+) -> tuple[Tensor, ...]:
+    """Means, factors and log masses of each posterior's slices at evenly spaced values (r, s).
+
+    Each begins at `start`, or as the nearest slice of a `survey`, which is an earlier result.
+    """
     count, size = values.shape
     owner = np.arange(count).repeat(size)
     parts = {part.name: getattr(search.take(owner), part.name) for part in fields(Target)}
     mask, width = torch.eye(start.shape[1], dtype=torch.bool)[axis], values[:, 1] - values[:, 0]
     held = _Held(**parts, axis=mask[owner], value=values.flatten(), width=0.6 * width[owner])
-    origin = torch.where(held.axis, held.value[:, None], start[owner])
-    peaks = ascend(held, np.arange(len(owner)), origin, torch.zeros(len(owner), dtype=torch.bool))
-    mean, chol, log_mass, _ = polish(held, peaks)
+    each, flat = np.arange(len(owner)), torch.zeros(len(owner), dtype=torch.bool)
+    if survey and survey[2].isfinite().any(1).all():
+        means, chols, masses = (part[owner] for part in survey)
+        distance = (means[each, :, axis[owner]] - held.value[:, None]).abs()
+        nearest = distance.masked_fill(masses.isinf(), torch.inf).argmin(1)
+        origin = torch.where(held.axis, held.value[:, None], means[each, nearest])
+        frame = chols[each, nearest]
+        frame[held.axis] = held.axis * held.width[:, None]
+        mean, chol, log_mass, _ = polish(held, climb(held, each, origin, frame, flat, 100), frame)
+    else:
+        origin = torch.where(held.axis, held.value[:, None], start[owner])
+        mean, chol, log_mass, _ = polish(held, ascend(held, each, origin, flat))
     log_mass = log_mass.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
     log_mass -= math.log(0.6 * math.sqrt(2 * math.pi))
     return tuple(part.unflatten(0, (count, size)) for part in (mean, chol, log_mass))
@@ -134,17 +167,24 @@ def _find_axes(
         rows = np.flatnonzero((axis < 0) & real)
         if len(rows):
             most, which = _stiffening(search.take(rows), mean[rows], chol[rows], rng).max(1)
-            axis[rows], start[rows] = torch.where(most > 0, which, -1), mean[rows]
+            start[rows] = mean[rows]
+            rows, which = rows[(most > 0).numpy()], which[most > 0]
+        if len(rows):
+            axis[rows] = _cause(search.take(rows), mean[rows], chol[rows], which)
     return axis, start
 
 
 def with_slices(
-    search: Target, modes: Modes, draws: Tensor | None, rng: np.random.Generator
+    search: Target,
+    modes: Modes,
+    draws: Tensor | None,
+    rng: np.random.Generator,
+    skipped: Tensor | None = None,
 ) -> Modes:
     """The modes, with slices in the place of those that lie deep in a funnel's neck."""
     prior, count, second = search.prior, len(search), torch.zeros_like(search.beta)
     axis, start = _find_axes(search, modes, draws, rng)
-    rows = np.flatnonzero(axis >= 0)
+    rows = np.flatnonzero(axis >= 0 if skipped is None else (axis >= 0) & ~skipped)
     size = MAX_SLICES if len(rows) else 0
     mean, chol = modes.mean[:, :1].repeat(1, size, 1), modes.chol[:, :1].repeat(1, size, 1, 1)
     log_mass = torch.full((count, size), -torch.inf, dtype=torch.float64)
@@ -152,9 +192,11 @@ def with_slices(
         start, own, each = start[rows], axis[rows], torch.arange(len(rows))
         low, high = (prior.centre[own] + side * REACH * prior.scale[own] for side in (-1, 1))
         low, high = low.minimum(start[each, own]), high.maximum(start[each, own])
+        found: tuple[Tensor, ...] = ()
         for number in (SURVEY, SURVEY, size):
             values = low[:, None] + (high - low)[:, None] * torch.linspace(0, 1, number).double()
-            means, chols, masses = _cut(search.take(rows), start, own, values)
+            found = _cut(search.take(rows), start, own, values, found)
+            means, chols, masses = found
             heavy = masses >= masses.amax(1, keepdim=True) - DEPTH
             step, start = values[:, 1] - values[:, 0], means[each, masses.argmax(1)]
             low = values.masked_fill(~heavy, torch.inf).amin(1) - step

@@ -12,11 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gibbsvi.core.prior import whiten
 from gibbsvi.core.target import Target
 from gibbsvi.inference.search.funnels import MAX_SLICES, with_slices
 from gibbsvi.inference.search.peaks import (
     MAX_MODES,
     NEGLIGIBLE,
+    SAME_MODE,
     Modes,
     Peaks,
     ascend,
@@ -148,12 +150,41 @@ def _with_twins(target: Target, modes: Modes) -> Modes:
     return modes
 
 
+def _sliced_again(search: Target, modes: Modes, known: Modes, rng: np.random.Generator) -> Modes:
+    """Slices are dear. Where the known modes have them, and no peak is new, those modes stand."""
+    assert known.sliced is not None
+    assert known.unsliced is not None
+    used = modes.log_mass > -1e300
+    owner, mean = used.nonzero()[:, 0], modes.mean[used]
+    stands = (known.sliced >= 0) & used.any(1)
+    if not stands.any():
+        return with_slices(search, modes, None, rng)
+    distance = whiten(mean[:, None, None], known.mean[owner], known.chol[owner]).norm(dim=(2, 3))
+    widths = (modes.chol[used].norm(dim=-1)[:, None] / known.chol.norm(dim=-1)[owner]).log()
+    same = (distance < SAME_MODE) & (widths.abs().amax(2) < 1) & known.log_mass[owner].isfinite()
+    stands[owner[~same.any(1)]] = False
+    modes = with_slices(search, modes, None, rng, stands)
+    assert modes.sliced is not None
+    assert modes.unsliced is not None
+    return replace(
+        modes,
+        log_mass=modes.log_mass.masked_fill(stands[:, None], -torch.inf),
+        sliced=torch.where(stands, known.sliced, modes.sliced),
+        unsliced=torch.where(stands, known.unsliced, modes.unsliced),
+    ).beside(replace(known, log_mass=known.log_mass.masked_fill(~stands[:, None], -torch.inf)))
+
+
 def find_modes(
-    target: Target, rng: np.random.Generator, starts: int, draws: Tensor | None = None
+    target: Target,
+    rng: np.random.Generator,
+    starts: int,
+    draws: Tensor | None = None,
+    known: Modes | None = None,
 ) -> Modes:
     """The modes that hold each posterior's mass, as far as a search from `starts` finds them.
 
-    `draws` (r, m, p) of the posteriors, if there are any yet, help to tell a funnel.
+    `draws` (r, m, p) of the posteriors, if there are any yet, help to tell a funnel. Or `known`
+    is the result of an earlier search, whose slices need not be cut again.
     """
     p, search, rows = target.prior.dimension, target.for_search(), np.arange(len(target))
     origins = _prior_starts(target, rng, starts)
@@ -173,6 +204,10 @@ def find_modes(
         size = min(2 * size, 256) if p <= 2 else size
     modes = _with_twins(search, modes)
     more = shoulders(search, modes.mean, modes.chol, modes.log_mass, rng)
-    modes = with_slices(search, modes.beside(Modes(*more, modes.unexhausted)), draws, rng)
+    modes = modes.beside(Modes(*more, modes.unexhausted))
+    if known is None:
+        modes = with_slices(search, modes, draws, rng)
+    else:
+        modes = _sliced_again(search, modes, known, rng)
     modes = modes.heaviest(MAX_MODES + MAX_SHOULDERS + MAX_SLICES)
     return replace(modes, unexhausted=(modes.unexhausted + new).clamp(0, 1))

@@ -81,7 +81,7 @@ def lower_factor(root: Tensor) -> Tensor:
     return lower * lower.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)
 
 
-def _climb(
+def climb(
     target: Target, owner: np.ndarray, origin: Tensor, frame: Tensor, flat: Tensor, passes: int
 ) -> Peaks:
     """Ascend from origin (b, p) in coordinates x, where u = origin + frame x.
@@ -111,16 +111,20 @@ def ascend(target: Target, owner: np.ndarray, origin: Tensor, flat: Tensor) -> P
     prior = target.prior
     scale = torch.maximum(prior.scale, (origin - prior.centre).abs() / 8)
     scale[flat] = scale[flat].amax(1, keepdim=True).clamp(max=1).maximum(scale[flat])
-    return _climb(target, owner, origin, scale, flat, 100)
+    return climb(target, owner, origin, scale, flat, 100)
 
 
-def polish(target: Target, peaks: Peaks) -> tuple[Tensor, Tensor, Tensor, Peaks]:
+def polish(
+    target: Target, peaks: Peaks, guess: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor, Peaks]:
     """Alternate curvature and ascent until a frame whitens the posterior at each peak.
 
     Returns the modes, Cholesky factors and Laplace's estimates of the log mass. Gradients one sd
     away do not see a spike between them, so the last part lists those that the heights betray.
+    `guess` (b, p, p) is a first frame, where one is known.
     """
-    target, mean, frame = target.take(peaks.owner), peaks.point.clone(), peaks.scale.diag_embed()
+    target, mean = target.take(peaks.owner), peaks.point.clone()
+    frame = peaks.scale.diag_embed() if guess is None else guess.clone()
     count, p = mean.shape
     height, spike = torch.empty(2, count, dtype=torch.float64)
     summit, highest = mean.clone(), peaks.height.clone()
@@ -147,7 +151,7 @@ def polish(target: Target, peaks: Peaks) -> tuple[Tensor, Tensor, Tensor, Peaks]
         far = rows[~near.numpy() & (idle[rows] < 2)]
         if len(far):
             with_prior = torch.zeros(len(far), dtype=torch.bool)
-            top = _climb(target, far, mean[far], frame[far], with_prior, 30)
+            top = climb(target, far, mean[far], frame[far], with_prior, 30)
             mean[far] = top.point
             idle[far] += (~(top.height > height[far] + 0.2)).numpy()
         arrived = near.numpy() | (idle[rows] >= 2)  # at a kink or a cusp the slope never vanishes

@@ -19,8 +19,15 @@ NODES_PER_DIMENSION = 8
 
 
 def widened(target: Target, modes: Modes, rng: np.random.Generator) -> Modes:
-    """The same modes and masses, with means and factors close to those of variational fits."""
+    """The same modes and masses, with means and factors close to those of variational fits.
+
+    A funnel's slices stay as they are: they would all slide to its middle.
+    """
     used, p = modes.log_mass.isfinite(), target.prior.dimension
+    if modes.sliced is not None:
+        used &= modes.sliced[:, None] < 0
+    if not used.any():
+        return modes
     owners = target.take(used.nonzero()[:, 0].numpy())
     mean, frame = modes.mean[used], modes.chol[used]
     nodes = cubature(rng, 64 + NODES_PER_DIMENSION * p, p)
