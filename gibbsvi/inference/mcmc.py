@@ -4,9 +4,10 @@ Gradients locate the modes. Most posteriors of a sweep are then close to the Lap
 independence Metropolis sampler mixes well, and all its proposals can be scored in one pass over
 the data. Where it does not, a mode may have been missed, so the search is repeated from more
 starts, and in few dimensions the proposal is reshaped. Posteriors that it still serves badly go on
-to Hamiltonian Monte Carlo. Every earlier attempt is warm-up for the next; the draws returned all
-come from one fixed kernel. With w = posterior / proposal, the first sampler goes from u to v with
-probability min(1, w(v) / w(u)) (Tierney, "Markov chains for exploring posterior distributions").
+to Hamiltonian Monte Carlo, in many short chains. Every earlier attempt is warm-up for the next; no
+draw that is returned has tuned its own kernel. With w = posterior / proposal, the first sampler
+goes from u to v with probability min(1, w(v) / w(u)) (Tierney, "Markov chains for exploring
+posterior distributions").
 """
 
 import numpy as np
@@ -35,15 +36,35 @@ TILINGS = 3  # each costs far less than HMC
 HMC_THINNING = (1, 2, 4, 8, 16)
 CHAIN_ESS = 50  # of each of HMC's chains. With less, R-hat could not tell if they agree.
 MAX_CHAINS = 256
+PIECES = 32  # in which proposals are scored under a limit of time
+
+
+def _log_densities(target: Target, points: Tensor, least: int) -> Tensor:
+    """At all points (r, m, p), or if time runs out at the first ones, but at `least` of them."""
+    target.clock.at("sampling")
+    if target.clock.left == np.inf:
+        return target.log_density(points)
+    size, found = max(least, points.shape[1] // (PIECES * least) * least), []
+    for some in points.split(size, 1):
+        if found and target.clock.is_up():
+            break
+        found.append(target.log_density(some))
+        target.clock.at("sampling", len(found) * size / (points.shape[1] + size))
+    return torch.cat(found, 1)
 
 
 def _independence(
     target: Target, mixture: Mixture, rng: np.random.Generator, length: int, thin: int
 ) -> tuple[Tensor, np.ndarray]:
-    """Independence Metropolis chains (r, CHAINS, length, p), and their largest relative weight."""
+    """Independence Metropolis chains (r, CHAINS, length, p), and their largest relative weight.
+
+    They are shorter if time runs out.
+    """
     count, steps = len(target), (BURN_IN + length) * thin
     points = mixture.sample(rng, steps * CHAINS)
-    log_weights = target.log_density(points) - mixture.log_density(points)
+    densities = _log_densities(target, points, (BURN_IN + 2) * thin * CHAINS)
+    points, steps = points[:, : densities.shape[1]], densities.shape[1] // CHAINS
+    log_weights = densities - mixture.log_density(points)
     heaviest = (log_weights.softmax(1).amax(1) * steps * CHAINS).numpy()
 
     weights = log_weights.view(count, steps, CHAINS).permute(1, 0, 2).contiguous().numpy()
@@ -68,12 +89,27 @@ class _Attempts:
         self.u = torch.empty(
             count, CHAINS, self.length, target.prior.dimension, dtype=torch.float64
         )
-        names = ("ess", "r_hat", "thinning", "hamiltonian", "missed_mass", "funnel")
+        names = ("ess", "r_hat", "thinning", "hamiltonian", "missed_mass", "funnel", "out_of_time")
         self.report = {name: np.zeros(count) for name in names}
         self.done, self.search_failed = np.zeros((2, count), bool)
 
+    def goes_on(self, rows: np.ndarray) -> bool:
+        """Whether there are rows, and time for more work on them. If not, they are flagged."""
+        late = len(rows) and self.target.clock.is_up()
+        self.report["out_of_time"][rows] = late
+        return bool(len(rows)) and not late
+
     def _keep(self, rows: np.ndarray, chains: Tensor, thin: int) -> None:
+        """Chains that were cut short repeat their draws, and replace only worse chains."""
+        length = chains.shape[2]
+        if length < self.length:
+            chains = chains[:, :, np.arange(self.length) * length // self.length]
         found = chain_diagnostics(chains.numpy())
+        if self.target.clock.ran_out:
+            self.report["out_of_time"][rows] = 1
+            better = ~(found["ess"] < self.report["ess"][rows])
+            rows, chains = rows[better], chains[better]
+            found = {name: values[better] for name, values in found.items()}
         self.u[rows], self.done[rows] = chains, well_mixed(found, self.wanted)
         self.report["ess"][rows], self.report["r_hat"][rows] = found["ess"], found["r_hat"]
         self.report["thinning"][rows] = thin
@@ -105,62 +141,65 @@ class _Attempts:
                 self.done[some] &= heaviest <= MAX_WEIGHT * thin
             undone = np.flatnonzero(~self.done[rows])
             rows, mixture, modes = rows[undone], mixture.take(undone), modes.take(undone)
-            if not len(rows):
+            if not self.goes_on(rows):
                 break
             mixture = mixture.reweighted(self.u[rows].flatten(1, 2))
             hopeful = self.report["ess"][rows] > self.wanted / 5
         return rows, mixture, modes
 
-    def _keep_short(self, rows: np.ndarray, short: Tensor, thin: int) -> None:
-        """Keep many chains (r, chains, t, p), end to end. They are judged both apart and joined."""
-        joined = short.reshape(len(rows), CHAINS, -1, short.shape[-1])[:, :, : self.length]
+    def _keep_many(self, rows: np.ndarray, many: Tensor, thin: int) -> None:
+        """Keep chains (r, chains, t, p) end to end. They must pass both apart and so joined."""
+        joined = many.reshape(len(rows), CHAINS, -1, many.shape[-1])[:, :, : self.length]
         self._keep(rows, joined, thin)
-        found = chain_diagnostics(short.numpy())
+        if joined.shape[2] < self.length:
+            return
+        found = chain_diagnostics(many.numpy())
         self.done[rows] &= well_mixed(found, self.wanted)
         self.report["ess"][rows] = np.minimum(self.report["ess"][rows], found["ess"])
         self.report["r_hat"][rows] = np.maximum(self.report["r_hat"][rows], found["r_hat"])
 
     def hamiltonian(self, rows: np.ndarray, mixture: Mixture) -> None:
+        """Each of the first sampler's chains starts several of HMC's."""
         self.report["hamiltonian"][rows] = 1
         each = int(np.clip(self.wanted // (CHAINS * CHAIN_ESS), 1, MAX_CHAINS // CHAINS))
-        length = -(-self.length // each)
+        target, rng, length = self.target.take(rows), self.rng, -(-self.length // each)
         start = self.u[rows][:, :, np.linspace(self.length - 1, 0, each, False).astype(int)]
-        target, rng = self.target.take(rows), self.rng
         state = hmc.warm_up(target, mixture, start.flatten(1, 2), rng)
-        short = hmc.run(target, mixture, state, rng, length)
+        many = hmc.run(target, mixture, state, rng, length)
         for thin in HMC_THINNING:
-            self._keep_short(rows, short, thin)
-            # Thinning cannot raise the ESS by more than its own factor.
+            self._keep_many(rows, many, thin)
+            # Thinning cannot raise the ESS by more than its own factor, but tuning can.
             within_reach = self.report["ess"][rows] * 2 * HMC_THINNING[-1] / thin >= self.wanted
             undone = np.flatnonzero(~self.done[rows] & (within_reach | (thin == 1)))
-            if not len(undone) or thin == HMC_THINNING[-1]:
+            if thin == HMC_THINNING[-1] or not self.goes_on(rows[undone]):
                 break
-            rows, state, short = rows[undone], state.take(undone), short[undone]
-            target, mixture = target.take(undone), mixture.take(undone)
-            mixture = mixture.reweighted(short.flatten(1, 2))
-            earlier = short[:, :, (length + 1) % 2 :: 2]
+            rows, state, many = rows[undone], state.take(undone), many[undone]
+            target = target.take(undone)
+            mixture = mixture.take(undone).reweighted(many.flatten(1, 2))
+            earlier = many[:, :, (length + 1) % 2 :: 2]
             if thin == 1 and np.median(self.report["ess"][rows]) < self.wanted / 2:
-                hmc.retune(target, mixture, state, short, rng)
-                earlier = short[:, :, :0]
+                hmc.retune(target, mixture, state, many, rng)
+                earlier = many[:, :, :0]
             later = hmc.run(target, mixture, state, rng, length - earlier.shape[2], 2 * thin)
-            short = torch.cat([earlier, later], 2)
+            many = torch.cat([earlier, later], 2)
 
 
 def mcmc(
     target: Target, rng: np.random.Generator, *, draws: int, starts: int, ess: float | None = None
 ) -> Posteriors:
-    """Sample until the bulk ESS reaches `ess`, or the effort allowed is spent."""
+    """Sample until the bulk ESS reaches `ess`, or the effort or the time allowed is spent."""
     attempts = _Attempts(target, rng, draws, ESS_SHARE * draws if ess is None else ess)
     rows, mixture, modes = attempts.independent(np.arange(len(target)), starts)
-    if len(rows):
+    if attempts.goes_on(rows):
         rows, mixture, modes = attempts.independent(rows, MORE_STARTS * starts, modes)
     for _ in range(TILINGS if target.prior.dimension <= tiling.MAX_DIMENSION else 0):
-        if len(rows):
+        if attempts.goes_on(rows):
             mixture = tiling.tiled(target.take(rows), mixture, rng)
             rows, mixture, modes = attempts.propose(rows, mixture, modes, (1, 3, 10))
     report = attempts.report
-    if len(rows):  # HMC may stay where it is; the first sampler weighs every mode at every step
+    if attempts.goes_on(rows):
         attempts.hamiltonian(rows, mixture)
+    if attempts.goes_on(rows):  # HMC may stay where it is; the first sampler weighs every mode
         found = missed_by_chains(
             target.take(rows), attempts.u[rows], report["ess"][rows], modes, rng
         )

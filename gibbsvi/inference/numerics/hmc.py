@@ -26,6 +26,7 @@ MAX_LEAPS, FIRST_LEAPS = 32, 10
 ACCEPTANCE = 0.85
 WINDOWS = (8, 10, 14)  # transitions, after each run of which the coordinates are fitted again
 SETTLING = 8  # transitions in which only the step size adapts
+OFFERS = 20  # jumps whose proposals are scored together
 
 
 @dataclass
@@ -78,6 +79,17 @@ def _glide(target: Target, chains: Chains, rng: np.random.Generator, most: int) 
     return change.clamp(max=0).exp().mean(1)
 
 
+def _offers(
+    target: Target, mixture: Mixture, rng: np.random.Generator, length: int, width: int
+) -> Iterator[tuple[Tensor, ...]]:
+    """For each jump, the log weights, points, densities and slopes. Many are scored in one pass."""
+    for done in range(0, length, OFFERS):
+        points = mixture.sample(rng, min(OFFERS, length - done) * width)
+        densities, slopes = target.score(points)
+        parts = densities - mixture.log_density(points), points, densities, slopes
+        yield from zip(*(part.split(width, 1) for part in parts), strict=True)
+
+
 def _transitions(
     target: Target,
     mixture: Mixture,
@@ -87,17 +99,19 @@ def _transitions(
     thin: int = 1,
     most: int = MAX_LEAPS,
 ) -> Iterator[Tensor]:
-    """Move the chains by `thin` trajectories and a jump, `length` times. Yields the acceptance."""
-    width = chains.position.shape[1]
-    offers = mixture.sample(rng, length * width)
-    densities, slopes = target.score(offers)
-    weights = densities - mixture.log_density(offers)
-    for weight, *offer in zip(
-        *(part.split(width, 1) for part in (weights, offers, densities, slopes)), strict=True
+    """Move the chains by `thin` trajectories and a jump, `length` times or until time is up.
+
+    Yields the acceptance rates.
+    """
+    for t, (weight, *offer) in enumerate(
+        _offers(target, mixture, rng, length, chains.density.shape[1])
     ):
         for _ in range(thin):
+            if target.clock.is_up():
+                return
             rate = _glide(target, chains, rng, most)
         chains.move(weight - chains.density + mixture.log_density(chains.position), offer, rng)
+        target.clock.at(target.clock.stage, (t + 1) / length)
         yield rate
 
 
@@ -109,9 +123,10 @@ def run(
     length: int,
     thin: int = 1,
 ) -> Tensor:
-    """Advance the chains in place and return their draws, (r, chains, length, p)."""
-    moves = _transitions(target, mixture, chains, rng, length, thin)
-    return torch.stack([chains.position for _ in moves], 2)
+    """Advance the chains in place. Returns draws (r, chains, length, p), or fewer if time is up."""
+    target.clock.at(f"HMC, keeping 1 draw in {thin}" if thin > 1 else "HMC")
+    moves = () if target.clock.is_up() else _transitions(target, mixture, chains, rng, length, thin)
+    return torch.stack([chains.position for _ in moves] or [chains.position], 2)
 
 
 def _power(matrix: Tensor, exponent: float) -> Tensor:
@@ -152,12 +167,14 @@ def _adapt(
     most: int = MAX_LEAPS,
 ) -> tuple[Tensor, Tensor]:
     """Tune the step size. Returns the later draws (r, m, p), and the gradients there."""
-    draws, slopes = [], []
+    target.clock.at("HMC's warm-up")
+    draws, slopes = [chains.position], [chains.slope]
     for t, rate in enumerate(_transitions(target, mixture, chains, rng, length, most=most)):
         chains.step = (chains.step * (2 * (rate - ACCEPTANCE) / (1 + t) ** 0.5).exp()).clamp(max=1)
         draws.append(chains.position)
         slopes.append(chains.slope)
-    return torch.cat(draws[length // 4 :], 1), torch.cat(slopes[length // 4 :], 1)
+    early = len(draws) // 3
+    return torch.cat(draws[early:], 1), torch.cat(slopes[early:], 1)
 
 
 def retune(
@@ -176,7 +193,9 @@ def warm_up(target: Target, mixture: Mixture, start: Tensor, rng: np.random.Gene
     ones = torch.ones_like(target.beta)
     chains = Chains(start, *target.score(start), None, frame, ones / 2 / p**0.25, ones * DURATION)
     for window, length in enumerate(WINDOWS):
-        most = MAX_LEAPS if window else FIRST_LEAPS
-        _refit(target, chains, *_adapt(target, mixture, chains, rng, length, most))
+        found = _adapt(target, mixture, chains, rng, length, MAX_LEAPS if window else FIRST_LEAPS)
+        if target.clock.is_up():
+            return chains
+        _refit(target, chains, *found)
     _adapt(target, mixture, chains, rng, SETTLING)
     return chains

@@ -24,6 +24,8 @@ def tiled(target: Target, first: Mixture, rng: np.random.Generator) -> Mixture:
     size, tiles, search = DRAWS * p, TILES * p, target.for_search()
     widths = torch.where(torch.arange(tiles) % 4 == 0, BROAD, 1.0)[:, None, None]
     for _ in range(ROUNDS):
+        if target.clock.is_up():
+            break
         points = mixture.sample(rng, size)
         log_weights = (search.log_density(points) - mixture.log_density(points)).nan_to_num(-1e300)
         # Drawn by weight without replacement, so that no tile collapses onto one heavy point.

@@ -42,6 +42,9 @@ def _rough_modes(target: Target, u: Tensor | None, rng: np.random.Generator) -> 
         sd, centre = torch.std_mean(u, 1)
         away = ((points - centre[owner]).abs() > 4 * sd[owner]).any(1).numpy()
         points, owner = points[away], owner[away]
+    if target.start is not None:
+        points = torch.cat([points, target.start.repeat(count, 1)])
+        owner = np.concatenate([owner, np.arange(count).repeat(len(target.start))])
     slots = max(1, np.bincount(owner, minlength=1).max()) * len(WIDTHS)
     modes = Modes(
         prior.centre.repeat(count, slots, 1),
@@ -122,6 +125,7 @@ def missed_by_chains(
     target: Target, u: Tensor, ess: np.ndarray, modes: Modes, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """Both checks on chains (r, CHAINS, t, p) that bring no log Z of their own."""
+    target.clock.at("checking the draws")
     flat = u.flatten(1, 2)
     risk = target.risk(flat)
     islands, _ = bridge(target, Particles(u, risk.view(u.shape[:-1]), target.beta), rng)

@@ -3,7 +3,7 @@
 The search starts from both sides: from the prior's centre and draws, and from the minimisers of the
 empirical risk, which it reaches from `scouts` with the prior switched off. Where that shows more
 than one peak it goes on, from more starts and from mixtures of the peaks' coordinates, until a
-round adds no mass.
+round adds no mass. A user's own starts are climbed from too. When time is up, the rest is left out.
 """
 
 from dataclasses import replace
@@ -23,6 +23,7 @@ from gibbsvi.inference.search.peaks import (
     Peaks,
     ascend,
     by_owner,
+    climb,
     elsewhere,
     polish,
     with_peaks,
@@ -36,6 +37,7 @@ MAX_TWINNINGS = 12
 LATER_STARTS = 16  # at least, in each further round
 FEW_DIMENSIONS = 10  # in which further rounds are cheap
 EXHAUSTED = 0.02  # a round that adds a smaller share of the mass ends the search
+TIMID = 1e-3  # the first step from a user's start, in the prior's scales
 
 
 def spread_out(points: Tensor, scores: Tensor, count: int) -> Tensor:
@@ -127,6 +129,14 @@ def _round(
     return modes, lowest, several | modes.log_mass[:, 1:].isfinite().any(1).numpy()
 
 
+def _with_nearest(target: Target, modes: Modes, origins: Tensor) -> Modes:
+    """The modes and the peaks nearest to origins (r, s, p), which a bold step could leap from."""
+    owner, points = np.arange(len(target)).repeat(origins.shape[1]), origins.flatten(0, 1)
+    frame, flat = TIMID * target.prior.scale.expand_as(points), torch.zeros(len(owner)).bool()
+    peaks = climb(target, owner, points, frame, flat, 100)
+    return with_peaks(target, modes, peaks.take(elsewhere(peaks, modes)))
+
+
 def _with_twins(target: Target, modes: Modes) -> Modes:
     """The modes and their images under the risk's symmetries, until there are no new ones."""
     for _ in range(MAX_TWINNINGS):
@@ -187,11 +197,16 @@ def find_modes(
     is the result of an earlier search, whose slices need not be cut again.
     """
     p, search, rows = target.prior.dimension, target.for_search(), np.arange(len(target))
+    target.clock.at("searching for modes")
     origins = _prior_starts(target, rng, starts)
-    modes, lowest, several = _round(search, rows, origins, None, rng, starts)
+    given = origins[:, :0] if target.start is None else target.start.expand(len(target), -1, -1)
+    modes, lowest, several = _round(search, rows, torch.cat([origins, given], 1), None, rng, starts)
+    if target.start is not None:
+        modes = _with_nearest(search, modes, given)
+        several |= modes.log_mass[:, 1:].isfinite().any(1).numpy()
     rows, size, new = rows[several], max(starts, LATER_STARTS), torch.zeros_like(target.beta)
     for _ in range(4 if p <= FEW_DIMENSIONS else 2):
-        if not len(rows):
+        if not len(rows) or target.clock.is_up():
             break
         some, before = target.take(rows), modes.log_mass.logsumexp(1)
         origins = _prior_starts(some, rng, size)
@@ -202,6 +217,8 @@ def find_modes(
         new[rows] = -(before - modes.log_mass.logsumexp(1)).expm1()[rows]
         rows = rows[(new[rows] > EXHAUSTED).numpy()]
         size = min(2 * size, 256) if p <= 2 else size
+    if target.clock.is_up():
+        return replace(modes, sliced=torch.full((len(target),), -1), unsliced=0 * target.beta)
     modes = _with_twins(search, modes)
     more = shoulders(search, modes.mean, modes.chol, modes.log_mass, rng)
     modes = modes.beside(Modes(*more, modes.unexhausted))

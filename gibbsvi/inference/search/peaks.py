@@ -6,6 +6,7 @@ second derivatives. That is the scale which matters, and it also serves losses w
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -88,11 +89,14 @@ def climb(
 
     The frames are matrices, or their diagonals (b, p). A `flat` climb ignores the prior.
     """
+    calls = itertools.count()
 
     def times(vectors: Tensor, frames: Tensor) -> Tensor:
         return vectors * frames if frames.ndim == 2 else (frames @ vectors[..., None])[..., 0]
 
     def objective(x: np.ndarray, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if next(calls) and target.clock.is_up():  # every step then fails, and the climb ends
+            return np.full(len(x), np.inf), np.zeros_like(x)
         frames = frame[which]
         points = origin[which] + times(torch.from_numpy(x), frames)
         values, slopes = target.score_of(points, owner[which], flat[which])
@@ -156,7 +160,7 @@ def polish(
             idle[far] += (~(top.height > height[far] + 0.2)).numpy()
         arrived = near.numpy() | (idle[rows] >= 2)  # at a kink or a cusp the slope never vanishes
         rows = rows[~(arrived & (curvatures.log().abs().amax(1) < 1.0).numpy())]
-        if not len(rows):
+        if not len(rows) or target.clock.is_up():
             break
     chol, height = lower_factor(frame), height - spike
     spikes = Peaks(peaks.owner, summit, highest, NARROWER * chol.norm(dim=-1))

@@ -32,6 +32,8 @@ def widened(target: Target, modes: Modes, rng: np.random.Generator) -> Modes:
     mean, frame = modes.mean[used], modes.chol[used]
     nodes = cubature(rng, 64 + NODES_PER_DIMENSION * p, p)
     for _ in range(ITERATIONS):
+        if target.clock.is_up():
+            break
         slopes = owners.score(mean[:, None] + nodes @ frame.mT)[1] @ frame
         hessian = (-nodes.T @ slopes / len(nodes)).nan_to_num(0, 0, 0)
         curvatures, directions = torch.linalg.eigh((hessian + hessian.mT) / 2)

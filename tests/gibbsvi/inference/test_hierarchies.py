@@ -1,0 +1,132 @@
+"""HMC's many short chains, and the coordinates in which they follow a hierarchy."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import special, stats
+from torch import distributions as dist
+
+import gibbsvi
+from gibbsvi.inference import mcmc
+from gibbsvi.inference.catalogue import METHODS
+from gibbsvi.inference.numerics.proposal import Mixture, degrees_of_freedom
+from gibbsvi.inference.numerics.scales import fit_scales
+from gibbsvi.inference.search.funnels import _cause
+
+SEEN = np.array([2.1, -1.4, 0.3, 2.6, -0.2, 0.5, 0.1, -0.6])
+WEIGHT = 6.0  # the precision with which each effect is seen
+
+
+def two_scales(copies=1):
+    """Four effects for each of two log scales, written non-centred."""
+
+    def loss(theta, x):
+        effects = torch.cat([theta[0].exp() * theta[2:6], theta[1].exp() * theta[6:]])
+        return (x - effects).square().sum(1) / 2
+
+    problem = gibbsvi.Problem(loss, dist.Normal(torch.zeros(10), 1.0))
+    return problem, problem.target(np.tile(SEEN, (copies, 1, 1)), WEIGHT, continuous=True)
+
+
+def fitted_scales(target):
+    u = torch.tensor(np.random.default_rng(0).normal(size=(1, 200, 10))) / 2
+    return u, fit_scales(target, u, torch.eye(10).double()[None] / 4)
+
+
+def test_the_scales_are_read_off_the_loss():
+    """The curvature across an effect is WEIGHT * exp(2 * its log scale)."""
+    _, scales = fitted_scales(two_scales()[1])
+    slopes = np.zeros((10, 10))
+    slopes[0, 2:6] = slopes[1, 6:] = 2
+    np.testing.assert_allclose(scales.slopes[0], slopes, atol=1e-6)
+    np.testing.assert_allclose(scales.offset[0, 0, 2:], np.log(WEIGHT), atol=1e-6)
+
+
+def test_a_gaussian_has_no_scales():
+    problem = gibbsvi.Problem(lambda t, x: (x @ t) ** 2, dist.Normal(torch.zeros(10), 1.0))
+    assert fitted_scales(problem.target(np.eye(10)[None] + 1, 1.0, continuous=True))[1] is None
+
+
+def test_the_jacobian_and_the_gradient_in_new_coordinates_are_autograds():
+    _, target = two_scales()
+    u, scales = fitted_scales(target)
+    u = u[:, :1]
+    v, volume, slope = scales.to_v(u, target.score(u)[1])
+
+    def to_u(v):
+        return scales.centre + scales.widths(v)[0].exp() * v
+
+    def log_density(v):
+        jacobian = torch.autograd.functional.jacobian(to_u, v, create_graph=True).squeeze()
+        return target.log_density(to_u(v)).sum() + jacobian.logdet()
+
+    jacobian = torch.autograd.functional.jacobian(to_u, v).squeeze()
+    torch.testing.assert_close(to_u(v), u)
+    torch.testing.assert_close(scales.jacobian(u)[0], jacobian)
+    torch.testing.assert_close(volume[0, 0], jacobian.logdet())
+    torch.testing.assert_close(slope, torch.autograd.functional.jacobian(log_density, v))
+
+
+def test_pooled_short_chains_give_both_tails_of_each_scale(monkeypatch):
+    monkeypatch.setattr(mcmc, "MAX_WEIGHT", 0)
+    problem, target = two_scales(copies=6)
+    fits = METHODS["mcmc"].choose({}, 800).fit(target, problem.closed_forms, 0)
+    assert fits.converged.all()
+    assert fits.diagnostics["hamiltonian"].all()
+    grid, levels = np.linspace(-7, 5, 4001), np.array([0.03, 0.5, 0.97])
+    errors = np.sqrt(levels * (1 - levels) / fits.diagnostics["ess"].sum())
+    for axis, seen in enumerate(SEEN.reshape(2, 4, 1)):
+        evidence = stats.norm.logpdf(seen, 0, np.hypot(WEIGHT**-0.5, np.exp(grid))).sum(0)
+        ends = np.interp(levels, special.softmax(evidence - grid**2 / 2).cumsum(), grid)
+        below = (fits.draws[..., axis].numpy().reshape(-1, 1) < ends).mean(0)
+        assert (np.abs(below - levels) < 4.5 * errors).all()
+
+
+@pytest.mark.parametrize("fault", [None, "each is stuck", "all drift alike", "one is elsewhere"])
+@pytest.mark.parametrize("draws", [800, 4000])
+def test_joining_short_chains_hides_no_fault(draws, fault):
+    wanted = mcmc.ESS_SHARE * draws
+    chains = int(wanted / mcmc.CHAIN_ESS)
+    rng = np.random.default_rng(0)
+    many = rng.normal(size=(1, chains, draws // chains, 10))
+    if fault == "each is stuck":
+        many[..., 0] = 0.01 * many[..., 0] + rng.normal(size=(chains, 1))
+    elif fault == "all drift alike":
+        many[..., 0] += np.linspace(1, 0, draws // chains)
+    elif fault == "one is elsewhere":
+        many[:, 7, :, 0] += 4
+    attempts = mcmc._Attempts(two_scales()[1], rng, draws, wanted)
+    attempts._keep_many(np.arange(1), torch.from_numpy(many), 1)
+    assert attempts.done[0] == (fault is None)
+
+
+def test_a_funnel_is_cut_along_its_scale_and_not_an_effect_that_follows_it():
+    loss = lambda t, x: (x - t[0].exp() * t[1:]).square().sum(1) / 2  # noqa: E731
+    problem = gibbsvi.Problem(loss, dist.Normal(torch.zeros(9), 1.0))
+    target = problem.target(SEEN[None, None], 30.0, continuous=True)
+    mean = torch.tensor(np.r_[0, SEEN])
+    hessian = torch.autograd.functional.hessian(
+        lambda t: 30 * loss(t, torch.tensor(SEEN)[None]).sum() + t @ t / 2, mean
+    )
+    chol = torch.linalg.cholesky(hessian.inverse())
+    for axis in (0, 4):
+        assert _cause(target, mean[None], chol[None], torch.tensor([axis])) == 0
+
+
+def test_a_mixture_of_many_components_some_unused_has_its_density_and_mean():
+    rng, prior = np.random.default_rng(0), two_scales()[1].prior
+    mean = torch.tensor(rng.normal(size=(2, 7, 10)))
+    chol = torch.tensor(np.tril(rng.normal(size=(2, 7, 10, 10)), -1) / 4 + np.eye(10))
+    log_mass = torch.tensor(rng.normal(size=(2, 7)))
+    log_mass[1, 2:] = -torch.inf
+    mixture = Mixture.around(prior, mean, chol, log_mass)
+    points = mixture.sample(rng, 4000)
+    for row, shares in enumerate(mixture.shares.numpy()):
+        parts = [
+            stats.multivariate_t(m, c @ c.T, degrees_of_freedom(10))
+            for m, c in zip(mean[row], chol[row], strict=True)
+        ]
+        parts.append(stats.multivariate_normal(np.zeros(10)))
+        right = np.log(shares @ [part.pdf(points[row, :50]) for part in parts])
+        np.testing.assert_allclose(mixture.log_density(points)[row, :50], right)
+        np.testing.assert_allclose(points[row].mean(0), shares[:-1] @ mean[row].numpy(), atol=0.12)
