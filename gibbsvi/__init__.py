@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from gibbsvi.fitting.fit import Fit, fit
     from gibbsvi.fitting.table import fit_table
     from gibbsvi.inference.pymc.models import sample_tempered
+    from gibbsvi.inference.pymc.problem import PyMCProblem
     from gibbsvi.problems.catalogue import builtin
     from gibbsvi.problems.table import table_problem
     from gibbsvi.runs import Execution, InputError
     from gibbsvi.study.report import load_study
+    from gibbsvi.study.result import Study
     from gibbsvi.study.run import rate_study, run_study
-    from gibbsvi.study.summary import Study
 
 __version__ = "0.1.0"
 
@@ -26,6 +27,7 @@ __all__ = [
     "Fit",
     "InputError",
     "Problem",
+    "PyMCProblem",
     "Study",
     "bounds",
     "builtin",
@@ -44,7 +46,8 @@ _HOMES = {
     "Fit": "fitting.fit",
     "InputError": "runs",
     "Problem": "core.problem",
-    "Study": "study.summary",
+    "PyMCProblem": "inference.pymc.problem",
+    "Study": "study.result",
     "builtin": "problems.catalogue",
     "fit": "fitting.fit",
     "fit_table": "fitting.table",

@@ -11,7 +11,7 @@ from gibbsvi.fitting.table_settings import TableSettings
 from gibbsvi.runs import Execution, check_writable, run_cli, say
 
 if TYPE_CHECKING:
-    from gibbsvi.study.summary import Study
+    from gibbsvi.study.result import Study
 
 app = App(
     name="gibbsvi",

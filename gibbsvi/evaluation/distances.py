@@ -14,11 +14,14 @@ CREDIBLE = 0.95
 def _identified(of: Subject) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]:
     """The draws and theta*, and the means and variances of a fit that is Gaussian in theta."""
     identify, gaussian = of.population.problem.closed_forms.identify, of.fits.gaussian
+    diagonal = of.fits.diagonal
     if identify is not None:
         return identify(of.fits.draws), identify(of.star), None
-    if gaussian is None or not of.target.prior.is_identity:
+    if (gaussian or diagonal) is None or not of.target.prior.is_identity:
         return of.fits.draws, of.star, None
-    return of.fits.draws, of.star, (gaussian[0], gaussian[1].square().sum(-1))
+    if gaussian is not None:
+        return of.fits.draws, of.star, (gaussian[0], gaussian[1].square().sum(-1))
+    return of.fits.draws, of.star, diagonal and (diagonal[0], diagonal[1].square())
 
 
 def _squared_distance(of: Subject) -> Tensor:

@@ -7,7 +7,7 @@ so a new metric changes no other file but `catalogue`.
 
 import copy
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -45,7 +45,7 @@ class Subject:
     """What the metrics of one batch of fits are taken from."""
 
     population: Population
-    star: Tensor
+    star: Tensor  # NaN where it is unknown, and no metric of the study needs it
     target: Target
     fits: Posteriors
     lam: float
@@ -109,10 +109,11 @@ def _check_shape(metric: Metric, found: Any, count: int) -> None:
         raise InputError(f"the metric {metric.name} must give an array of shape {shapes}")
 
 
-def measure(of: Subject, metrics: Iterable[Metric]) -> dict[str, np.ndarray]:
+def measure(of: Subject, metrics: Collection[Metric]) -> dict[str, np.ndarray]:
     """Arrays over the batch: NAME, its numerical standard error NAME.error, and risks by fold."""
-    folds = of.excess_by_fold.mean((2, 3)).T
-    arrays = {"excess_risk.folds": folds.numpy()} if folds.shape[1] > 1 else {}
+    arrays = {}
+    if any(metric.uses_risk for metric in metrics) and len(of.excess_by_fold) > 1:
+        arrays["excess_risk.folds"] = of.excess_by_fold.mean((2, 3)).T.numpy()
     sd_error = of.fits.diagnostics.get("quadrature_error", 0.0)  # relative; metrics go as sd^2
     for metric in metrics:
         exact = of.fits.exact.get(metric.name)

@@ -20,7 +20,7 @@ from gibbsvi.core.target import Target, risk_target
 from gibbsvi.evaluation.oracle import has_gradient
 from gibbsvi.inference.search.modes import find_modes
 from gibbsvi.inference.smc import run_smc
-from gibbsvi.runs import derive_seed
+from gibbsvi.runs import InputError, derive_seed
 
 FOLDS = 16
 COLD = 1e9  # a beta at which the prior no longer pulls the mode away from the risk's minimiser
@@ -74,6 +74,8 @@ class Population:
         table = self.problem.closed_forms.population
         if table is not None:
             return table
+        if reason := self.problem.why_not_a_sum():
+            raise InputError(f"{reason}, so no sample of rows estimates it: give excess_risk")
         rows = simulate(self.problem, derive_seed("reference", self.seed), self.size)
         return np.random.default_rng(0).permutation(rows)  # a simulator may put its outliers last
 

@@ -18,7 +18,7 @@ _NAMES = {
     ("gibbsvi.core.estimators", "ClosedForms"): ("gibbsvi.problem", "Known"),
     ("gibbsvi.core.prior", "Prior"): ("gibbsvi.space", "Space"),
     ("gibbsvi.problems.common", "SolvedProblem"): ("gibbsvi.problem", "Family"),
-    ("gibbsvi.study.summary", "Study"): ("gibbsvi.study.report", "Study"),
+    ("gibbsvi.study.result", "Study"): ("gibbsvi.study.report", "Study"),
     ("vae_certificates.api", "verify"): ("vae_certificates.verification", "verify"),
 }
 ATTRIBUTES = {"gibbsvi.core.problem": {"closed_forms": "_known", "free_prior": "_space"}}

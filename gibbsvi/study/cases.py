@@ -9,16 +9,19 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from gibbsvi.core.losses.checks import OWN_COLUMN, check_pointwise, is_row_wise
+from gibbsvi.core.losses.checks import OWN_COLUMN, check_pointwise
 from gibbsvi.core.problem import Problem, simulate
 from gibbsvi.evaluation.catalogue import METRICS
+from gibbsvi.evaluation.distances import VARIANCE
 from gibbsvi.evaluation.metric import Metric
+from gibbsvi.evaluation.own import OwnMetric
 from gibbsvi.evaluation.population import Population
 from gibbsvi.evaluation.risks import EXCESS_RISK
 from gibbsvi.fitting.loss_range import check_range_under_prior
 from gibbsvi.inference.catalogue import METHODS, method_named
 from gibbsvi.inference.exact import EXACT
 from gibbsvi.inference.method import Method
+from gibbsvi.inference.own import OwnMethod
 from gibbsvi.problems.common import SolvedProblem
 from gibbsvi.runs import InputError, check_keys, derive_seed
 from gibbsvi.runs.fingerprint import fingerprint
@@ -32,15 +35,20 @@ MAX_VALUES = 10**9  # n * k, the size of one data set
 BLOCK_VALUES = 2**23  # of data or draws, held by one task
 
 
-def _examine(problem: Problem, largest: int, seed: int) -> tuple[bool, int]:
+def _examine(problem: Problem, settings: Settings, needs_risk: bool) -> tuple[bool, int]:
     """Try the problem's functions. Returns whether the loss is continuous, and the data's width."""
-    name, prior, star = derive_seed("probe", seed), problem.free_prior, problem.theta_star
+    name, prior, star = derive_seed("probe", settings.seed), problem.free_prior, problem.theta_star
+    largest = settings.n[-1]
+    # What is built for one n, or takes the sample as a whole, may not make sense at another size.
+    size = settings.n[0] if settings.grows or problem.why_not_a_sum() else 203
     try:
-        data, again = simulate(problem, name, 203), simulate(problem, name, 203)
+        data, again = simulate(problem, name, size), simulate(problem, name, size)
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"simulate(rng, 203) failed: {type(error).__name__}: {error}") from error
+        raise InputError(
+            f"simulate(rng, {size}) failed: {type(error).__name__}: {error}"
+        ) from error
     if (data != again).any():
         raise InputError("simulate(rng, n) must take all its randomness from rng")
     if largest * data.shape[1] > MAX_VALUES:
@@ -55,8 +63,10 @@ def _examine(problem: Problem, largest: int, seed: int) -> tuple[bool, int]:
     if problem.renyi is not None:
         check_pointwise("renyi(theta, alpha)", problem.renyi, prior, 0.5)
     continuous = problem.check_loss(data)
+    if problem.why_not_a_sum():
+        return continuous, data.shape[1]
     bounded = problem.loss_range is not None or problem.renyi is not None
-    if (bounded or problem.excess_risk is None) and not is_row_wise(problem.loss, prior, data):
+    if needs_risk and (bounded or problem.excess_risk is None) and problem.why_not_a_sum(data):
         raise InputError(
             "a study's bounds and its estimate of the risk need a loss of each row alone, and "
             f"this one depends on where the row stands: {OWN_COLUMN}"
@@ -65,23 +75,56 @@ def _examine(problem: Problem, largest: int, seed: int) -> tuple[bool, int]:
     return continuous, data.shape[1]
 
 
+def _why_not(metric: Metric, problem: Problem) -> str | None:
+    """Why a problem cannot offer a metric. A risk of the whole sample is never estimated."""
+    if metric.needs_likelihood and not problem.renyi:
+        return "a likelihood: give the Problem `renyi`, or use excess_risk"
+    if problem.excess_risk is None and (reason := problem.why_not_a_sum()):
+        if metric.uses_risk:
+            return f"the Problem's excess_risk. It cannot be estimated, since {reason}"
+        if metric.star_error and problem.theta_star is None:
+            return f"the Problem's theta_star. It cannot be estimated, since {reason}"
+    return None
+
+
 def _metrics(
     problem: Problem, methods: Mapping[str, Method], settings: Settings
 ) -> tuple[list[Metric], list[Metric]]:
-    """The metrics to show, and those to compute: all that cost nothing more, so none is redone."""
-    offered = [m for m in METRICS.values() if problem.renyi or not m.needs_likelihood]
-    shown = [METRICS[name] for name in settings.metrics or ()]
+    """The metrics to show, and those to compute: all that cost nothing more, so none is redone.
+
+    A user's metric takes the place of ours of its name. Where only such are shown, none of ours is
+    computed, so the study needs neither the population risk nor theta*.
+    """
+    shown = settings.asked
+    own: list[Metric] = [metric for metric in shown if isinstance(metric, OwnMetric)]
+    if shown and shown == own:
+        return own, own
     for metric in shown:
-        if metric not in offered:
-            raise InputError(
-                f"{metric.name} needs a likelihood: give the Problem `renyi`, or use excess_risk"
-            )
+        if need := _why_not(metric, problem):
+            raise InputError(f"{metric.name} needs {need}")
         if refusal := metric.refusal(methods.values(), settings.lams):
             raise InputError(refusal)
+    taken = {metric.name for metric in own}
+    offered = [m for m in METRICS.values() if m.name not in taken and not _why_not(m, problem)]
     # A theta* that was searched for may be one of many, and distances to it then mean nothing.
     sound = [m for m in offered if problem.theta_star is not None or m.star_error != "relative"]
-    shown = shown or [metric for metric in sound if metric.is_usual]
-    return shown, [metric for metric in offered if metric.is_free or metric in shown]
+    shown = shown or [metric for metric in sound if metric.is_usual] or [VARIANCE]
+    return shown, [metric for metric in offered if metric.is_free or metric in shown] + own
+
+
+def chosen_methods(asked: list[Method], settings: Settings) -> dict[str, Method]:
+    names = [method.name for method in asked]
+    given = check_keys("method_options", settings.method_options or {}, names)
+    return {method.name: method.choose(given.get(method.name, {}), DRAWS) for method in asked}
+
+
+def fingerprints(problem: Any) -> tuple[dict[str, str], dict[str, str]]:
+    """Digests of a problem's arguments, and of the modules that their code imports as it runs."""
+    names = [f.name for f in dataclasses.fields(problem) if f.init and f.name != "name"]
+    parts = {name: getattr(problem, name) for name in names}
+    prints = {name: fingerprint(part) for name, part in parts.items() if part is not None}
+    imports = {name: text for _, found in prints.values() for name, text in found.items()}
+    return {name: own for name, (own, _) in prints.items()}, imports
 
 
 class SimulatedCase:
@@ -89,19 +132,19 @@ class SimulatedCase:
 
     def __init__(self, problem: Problem, settings: Settings) -> None:
         self.problem, self.settings, self.loss_scale = problem, settings, problem.loss_range or 1.0
-        self.continuous, self.columns = _examine(problem, settings.n[-1], settings.seed)
-        names = settings.method_names("method", METHODS)
-        given = check_keys("method_options", settings.method_options or {}, names)
-        self.methods = {
-            name: method_named(name).choose(given.get(name, {}), DRAWS) for name in names
-        }
+        self.name, asked = problem.name, settings.methods_among("method", METHODS, method_named)
+        self.methods = chosen_methods(asked, settings)
+        self.shown, self.computed = _metrics(problem, self.methods, settings)
+        self._has_risk = any(metric.uses_risk for metric in self.computed)
+        self.continuous, self.columns = _examine(problem, settings, self._has_risk)
         for method in self.methods.values():
             method.check(problem, self.continuous)
-        self.shown, self.computed = _metrics(problem, self.methods, settings)
-        self._outside = outside_digests(names, self.computed)
-        estimated = problem.excess_risk is None and problem.closed_forms.population is None
+        self._outside = outside_digests(self.methods.values(), self.computed)
+        known = problem.excess_risk is not None or problem.closed_forms.population is not None
+        estimated = self._has_risk and not known
         self._reference = {"reference_size": settings.reference_size} if estimated else {}
-        self.minimiser = self._spec({"task": "minimiser"}) if problem.theta_star is None else None
+        searched = self._has_risk and problem.theta_star is None
+        self.minimiser = self._spec({"task": "minimiser"}) if searched else None
 
     def _spec(self, spec: Spec) -> Spec:
         keys = [f"method {spec.get('method')}", *(f"metric {m}" for m in spec.get("metrics", ()))]
@@ -110,19 +153,13 @@ class SimulatedCase:
 
     def identity(self) -> tuple[Mapping[str, Any], dict[str, str]]:
         """What names the problem, and digests of the modules that its code imports as it runs."""
-        problem = self.problem
-        if problem.closed_forms.source is not None:
-            return problem.closed_forms.source, {}
-        names = [f.name for f in dataclasses.fields(problem) if f.init and f.name != "name"]
-        parts = {name: getattr(problem, name) for name in names}
-        prints = {name: fingerprint(part) for name, part in parts.items() if part is not None}
-        imports = {name: text for _, found in prints.values() for name, text in found.items()}
-        return {name: own for name, (own, _) in prints.items()}, imports
+        source = self.problem.closed_forms.source
+        return fingerprints(self.problem) if source is None else (source, {})
 
     def fit_spec(self, method: Method, spec: Spec) -> Spec:
         """`size` is the most replicates that one task may fit."""
         p = self.problem.free_prior.dimension
-        values = max(spec["n"] * self.columns, 4 * p * max(method.chosen["draws"], p))
+        values = max(spec["n"] * self.columns, 4 * p * max(method.chosen.get("draws", 0), p))
         most = min(method.batch, BLOCK_VALUES / values)
         return self._spec(spec | {"size": next((s for s in (100, 25, 5) if s <= most), 1)})
 
@@ -130,6 +167,8 @@ class SimulatedCase:
         """All methods that search every distribution share the bound of `exact`."""
         problem, bound = self.problem, method.bound
         if bound is None or not (problem.loss_range or (problem.renyi and spec["lam"] < 1)):
+            return None
+        if problem.why_not_a_sum() or not self._has_risk:
             return None
         named = [m for m in self.computed if not m.is_free or f"metric {m.name}" in self._outside]
         if asked := [m.name for m in named if m.bound]:
@@ -140,13 +179,15 @@ class SimulatedCase:
         return self._spec(spec | {"method": method.name, "options": options})
 
     def exponent(self, method: Method, metric: Metric, a: float) -> float | None:
-        rates = self.problem.closed_forms.exponent
+        rates = None if isinstance(method, OwnMethod) else self.problem.closed_forms.exponent
         value = metric.exponent(rates(method.shrinkage, a), a) if rates else math.nan
         return None if math.isnan(value) else value
 
     def notices(self) -> list[str]:
         problem, notices = self.problem, list(self.problem.closed_forms.notices)
-        if problem.loss_range is None:
+        if reason := problem.why_not_a_sum():
+            notices.append(f"The theory's bounds are withheld: {reason}.")
+        elif problem.loss_range is None and self._has_risk:
             other = " The Rényi divergence has its own, for λ < 1." if problem.renyi else ""
             notices.append(f"The loss is unbounded, so Catoni's bound does not apply.{other}")
         if not problem.free_prior.is_identity and any(m.variational for m in self.methods.values()):
@@ -154,8 +195,11 @@ class SimulatedCase:
                 "The prior's support is constrained, so variational fits are Gaussian in a "
                 "coordinate that maps the real line onto it."
             )
+        own = [name for name, method in self.methods.items() if isinstance(method, OwnMethod)]
+        if own and self._has_risk:
+            notices.append(f"The theory's bounds are not about your own {', '.join(own)}.")
         notices += [text for metric in self.shown if (text := metric.notice(self.settings.lams))]
-        if problem.closed_forms.population is not None:
+        if problem.closed_forms.population is not None and self._has_risk:
             notices.append(
                 "The table is the population. Risks are relative to the best θ found on it."
             )
@@ -179,10 +223,17 @@ class SolvedCase:
             raise InputError(
                 f"{problem.name} is solved in closed form, so it has no method_options"
             )
-        names = settings.method_names(f"method for {problem.name}:", problem.methods)
-        self.methods = {name: dataclasses.replace(EXACT, name=name) for name in names}
+        self.name, what = problem.name, f"method for {problem.name}:"
+        asked = settings.methods_among(
+            what, problem.methods, lambda name: dataclasses.replace(EXACT, name=name)
+        )
+        if own := [method.name for method in asked if isinstance(method, OwnMethod)]:
+            raise InputError(
+                f"{problem.name} is solved in closed form: it has no data for {own[0]}"
+            )
+        self.methods = {method.name: method for method in asked}
         self.shown = self.computed = [EXCESS_RISK]
-        if others := [name for name in settings.metrics or () if name != EXCESS_RISK.name]:
+        if others := [metric.name for metric in settings.asked if metric != EXCESS_RISK]:
             raise InputError(f"{problem.name} has only the metric excess_risk, not {others[0]}")
 
     def identity(self) -> tuple[Mapping[str, Any], dict[str, str]]:
@@ -202,15 +253,3 @@ class SolvedCase:
 
     def work(self) -> Solution:
         return Solution(self.problem, self.settings.seed)
-
-
-Case = SimulatedCase | SolvedCase
-
-
-def case_of(problem: Any, settings: Settings) -> Case:
-    """Check a problem against a study's settings."""
-    if isinstance(problem, SolvedProblem):
-        return SolvedCase(problem, settings)
-    if not isinstance(problem, Problem):
-        raise InputError(f"problem must be a gibbsvi.Problem, not {type(problem).__name__}")
-    return SimulatedCase(problem, settings)

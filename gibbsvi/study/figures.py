@@ -1,11 +1,18 @@
-"""Log-log plots of a metric against n: a panel for each method, a colour for each lam."""
+"""Log-log plots of a metric against n or a swept name.
 
+A curve is one setting of all else: method, lam and the other swept names. Its label names only
+what sets it apart from the other curves of its panel.
+"""
+
+import io
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib import ticker
 from matplotlib.axes import Axes
@@ -14,48 +21,133 @@ from matplotlib.lines import Line2D
 
 from gibbsvi.evaluation.metric import Heading
 from gibbsvi.report import COLOURS, MARKERS, paper_style, plain_text, save_figure
-from gibbsvi.study.summary import Study
+from gibbsvi.study.axes import described
+from gibbsvi.study.curves import is_on_log_scale
 
 MAX_COLUMNS = 3
 MAX_LEGEND = 16
+MAX_TOGETHER = 6  # curves, above which each method has a panel of its own
+
+
+class PaperFigure(Figure):
+    """It is saved in the project's style, and shows in a notebook that has not imported pyplot."""
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with paper_style():
+            super().savefig(*arguments, **options)
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(buffer := io.BytesIO(), format="png", dpi=120)
+        return buffer.getvalue()
 
 
 @dataclass(frozen=True)
 class Panel:
+    """`rates` has the exponents in `against`."""
+
     title: str
     metric: Heading
     summary: pd.DataFrame
     rates: pd.DataFrame
+    against: str = "n"
+
+    @property
+    def keys(self) -> list[str]:
+        """The columns that tell its curves apart, and lam if none does."""
+        named = self.summary.loc[:, :"n"].drop(columns=self.against)  # type: ignore[misc]
+        return [name for name in named if named[name].nunique() > 1] or ["lam"]
+
+    @property
+    def curves(self) -> list[tuple[dict[str, Any], pd.DataFrame]]:
+        groups = self.summary.groupby(self.keys, sort=False, dropna=False)
+        return [(dict(zip(self.keys, values, strict=True)), rows) for values, rows in groups]
+
+    def split(self, column: str, prefix: str = "") -> list["Panel"]:
+        """A panel for each value of a column."""
+        return [
+            replace(
+                self,
+                title=f"{prefix}{value}",
+                summary=rows,
+                rates=_where(self.rates, {column: value}),
+            )
+            for value, rows in self.summary.groupby(column, sort=False)
+        ]
 
 
-def panels_of(study: Study, metric: str, prefix: str = "") -> list[Panel]:
-    rows, rates = (table[table["metric"] == metric] for table in (study.summary, study.rates))
-    return [
-        Panel(f"{prefix}{method}", study.headings[metric], group, rates[rates["method"] == method])
-        for method, group in rows.groupby("method", sort=False)
-    ]
+def _where(table: pd.DataFrame, values: dict[str, Any]) -> pd.DataFrame:
+    for name, value in values.items():
+        table = table[table[name] == value] if len(table) else table
+    return table
 
 
-def _label(lam: str, rate: pd.DataFrame) -> str:
-    power = re.fullmatch(r"n(?:\^|\*\*)(?:(-?[0-9.]+)|\((-?[0-9./]+)\))", lam)
-    label = "$\\lambda$ = " + (f"$n^{{{power[1] or power[2]}}}$" if power else plain_text(lam))
-    if len(rate) and math.isfinite(rate["exponent"].iloc[0]):
+def panel_of(summary: pd.DataFrame, rates: pd.DataFrame, metric: Heading, against: str) -> Panel:
+    """All the curves of one metric. Its title says what they share."""
+    rows, rates = (_where(table, {"metric": metric.name}) for table in (summary, rates))
+    rows = rows[rows[against].notna()]
+    named = rows.loc[:, :"n"].drop(columns=["lam", against])  # type: ignore[misc]
+    shared = {name: named[name].iloc[0] for name in named if named[name].nunique() == 1}
+    names = [str(shared.pop(name)) for name in ("part", "method") if name in shared]
+    return Panel(", ".join(filter(None, [*names, described(shared)])), metric, rows, rates, against)
+
+
+def _part(name: str, value: Any) -> str:
+    if name != "lam":
+        return plain_text(value if name in ("part", "method") else described({name: value}))
+    power = re.fullmatch(r"n(?:\^|\*\*)(?:(-?[0-9.]+)|\((-?[0-9./]+)\))", value)
+    return "$\\lambda$ = " + (f"$n^{{{power[1] or power[2]}}}$" if power else plain_text(value))
+
+
+def _label(key: dict[str, Any], rate: pd.DataFrame) -> str:
+    label = ", ".join(_part(name, value) for name, value in key.items() if not pd.isna(value))
+    if len(rate) == 1 and math.isfinite(rate["exponent"].iloc[0]):
         exponent, half = rate["exponent"].iloc[0], (rate["high"] - rate["exponent"]).iloc[0]
         label += f":  exponent {exponent:.2f}" + (f" ± {half:.2f}" if half >= 0.005 else "")
-    return label
+    return f" {label}" if label.startswith("_") else label  # matplotlib would hide it
 
 
-def _draw(axes: Axes, panel: Panel) -> None:
+def _tick(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:g}"
+    if isinstance(value, str | bool):
+        return plain_text(value)
+    return f"{value:,}" if value < 10**6 else f"{value:.2g}".replace("+0", "")
+
+
+def _lay_out_x(axes: Axes, panel: Panel) -> dict[Any, float]:
+    """Each value's place: on a log scale if all can be, else on a plain one, else side by side."""
+    values = panel.summary[panel.against].drop_duplicates().tolist()
+    numeric = all(not isinstance(v, str | bool) and math.isfinite(v) for v in values)
+    places = {v: v for v in sorted(values)} if numeric else {v: i for i, v in enumerate(values)}
+    if all(map(is_on_log_scale, values)):
+        axes.set_xscale("log")
+    ticks = list(places)[:: math.ceil(len(places) / (5 if numeric else 12))]
+    axes.set_xticks([places[value] for value in ticks], [_tick(value) for value in ticks])
+    axes.xaxis.set_minor_locator(ticker.NullLocator())
+    axes.set_xlabel("sample size $n$" if panel.against == "n" else plain_text(panel.against))
+    return places
+
+
+def _is_logarithmic(panels: Sequence[Panel]) -> bool:
+    """A log scale hides what is not positive, and has no ticks for a narrow range."""
+    shown = pd.concat([panel.summary[name] for panel in panels for name in ("mean", "bound")])
+    shown, metric = shown[np.isfinite(shown.astype(float))], panels[0].metric
+    if metric.uses_risk or metric.is_share:
+        return not metric.is_share and bool((shown > 0).any())
+    return bool(shown.min() > 0 and shown.max() > 2 * shown.min())
+
+
+def _draw(axes: Axes, panel: Panel, logarithmic: bool) -> None:
     handles: list[Line2D] = []
-    for index, (lam, rows) in enumerate(panel.summary.groupby("lam", sort=False)):
+    places = _lay_out_x(axes, panel)
+    for index, (key, rows) in enumerate(panel.curves):
         colour, marker = COLOURS[index % len(COLOURS)], MARKERS[(index + index // 8) % len(MARKERS)]
-        axes.errorbar(rows["n"], rows["mean"], 1.96 * rows["se"], color=colour, marker=marker)
-        axes.plot(
-            rows["n"], rows["bound"], "--", color=colour, lw=1, marker="_" if len(rows) == 1 else ""
-        )
-        failing = rows[rows["failed"] > 0]
-        axes.plot(failing["n"], failing["mean"], "o", mfc="none", mec="black", ms=10, mew=0.7)
-        label = _label(str(lam), panel.rates[panel.rates["lam"] == lam])
+        rows = rows.assign(**{" x": [places[v] for v in rows[panel.against]]}).sort_values(" x")
+        x, failing = rows[" x"], rows[rows["failed"] > 0]
+        axes.errorbar(x, rows["mean"], 1.96 * rows["se"], color=colour, marker=marker)
+        axes.plot(x, rows["bound"], "--", color=colour, lw=1, marker="_" if len(rows) == 1 else "")
+        axes.plot(failing[" x"], failing["mean"], "o", mfc="none", mec="black", ms=10, mew=0.7)
+        label = _label(key, _where(panel.rates, key))
         handles.append(Line2D([], [], color=colour, marker=marker, label=label))
     handles = handles[:MAX_LEGEND]
     for name in panel.summary.loc[panel.summary["bound"].notna(), "bound_name"].unique():
@@ -68,37 +160,50 @@ def _draw(axes: Axes, panel: Panel) -> None:
         handles.append(
             axes.axhline(panel.metric.nominal, color="0.3", ls=":", lw=1, label="nominal")
         )
-
-    sizes = sorted(set(panel.summary["n"]))
-    axes.set_xscale("log")
-    ticks = sizes[:: math.ceil(len(sizes) / 5)]
-    axes.set_xticks(ticks, [f"{n:,}" if n < 10**6 else f"{n:.2g}".replace("+0", "") for n in ticks])
-    axes.xaxis.set_minor_locator(ticker.NullLocator())
     if panel.metric.is_share:
         axes.set_ylim(-0.03, 1.03)
-    elif (panel.summary["mean"] > 0).any():
+    elif logarithmic:
         axes.set_yscale("log")
-    title, label = plain_text(panel.title), plain_text(panel.metric.description)
-    axes.set(title=title, xlabel="sample size $n$", ylabel=label)
+    lam = "" if "lam" in panel.keys else _part("lam", panel.summary["lam"].iloc[0])
+    title = ", ".join(filter(None, [plain_text(panel.title), lam]))
+    axes.set(title=title, ylabel=plain_text(panel.metric.description))
     axes.grid(True)
     axes.legend(handles=handles, loc="upper center", bbox_to_anchor=(0.5, -0.2), borderaxespad=0)
 
 
+def figure_of(groups: Sequence[Sequence[Panel]]) -> Figure:
+    """The panels of a group share one vertical scale, and begin a row if any group has several."""
+    groups = [kept for group in groups if (kept := [p for p in group if len(p.summary)])]
+    widest = max(map(len, groups), default=1)
+    count = widest if widest > 1 else max(len(groups), 1)
+    columns = math.ceil(count / math.ceil(count / MAX_COLUMNS))
+    spans = [math.ceil(len(group) / columns) * columns if widest > 1 else 1 for group in groups]
+    rows = max(math.ceil(sum(spans) / columns), 1)
+    lines = min(MAX_LEGEND, max((len(p.curves) for group in groups for p in group), default=0))
+    with paper_style():
+        figure = PaperFigure(figsize=(0.7 + 3.2 * columns, rows * (3.3 + 0.19 * lines)))
+        for number, group in enumerate(groups):
+            first, logarithmic = None, _is_logarithmic(group)
+            for index, panel in enumerate(group):
+                place = sum(spans[:number]) + index + 1
+                axes = figure.add_subplot(rows, columns, place, sharey=first)
+                _draw(axes, panel, logarithmic)
+                first = first or axes
+                if index % columns:
+                    axes.set_ylabel("")
+                    axes.tick_params(which="both", labelleft=False)
+        if not groups:
+            figure.text(0.5, 0.5, "No fit has finished.", ha="center")
+    return figure
+
+
+def side_by_side(panel: Panel) -> list[Panel]:
+    """Methods share a panel while its curves can be told apart."""
+    column = "part" if "part" in panel.keys else "method"
+    crowded = len(panel.curves) > MAX_TOGETHER and column in panel.keys
+    return panel.split(column) if crowded else [panel]
+
+
 def draw_rates(panels: Sequence[Panel], stem: Path, shared: bool) -> Path:
     """Write STEM.png and STEM.pdf. `shared` puts all panels on one vertical scale."""
-    rows = math.ceil(max(len(panels), 1) / MAX_COLUMNS)
-    columns = math.ceil(max(len(panels), 1) / rows)
-    lines = min(MAX_LEGEND, max((panel.summary["lam"].nunique() for panel in panels), default=0))
-    with paper_style():
-        figure = Figure(figsize=(0.7 + 3.2 * columns, rows * (3.3 + 0.19 * lines)))
-        grid = figure.subplots(rows, columns, squeeze=False, sharey=shared)
-        for index, axes in enumerate(grid.flat):
-            if index < len(panels):
-                _draw(axes, panels[index])
-                if shared and index % columns:
-                    axes.set_ylabel("")
-            else:
-                axes.set_axis_off()
-        if not panels:
-            figure.text(0.5, 0.5, "No fit has finished.", ha="center")
-        return save_figure(figure, stem)
+    return save_figure(figure_of([panels] if shared else [[panel] for panel in panels]), stem)

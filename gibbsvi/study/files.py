@@ -3,12 +3,14 @@
 import inspect
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gibbsvi.problems.catalogue import PROBLEMS, builtin
 from gibbsvi.problems.table import table_problem
 from gibbsvi.runs import InputError, check_choice, check_keys, load_object, read_toml
+from gibbsvi.study.axes import keywords_of
 from gibbsvi.study.settings import Folder, Settings
 
 PRESETS = Path(__file__).parent.parent / "presets"
@@ -30,13 +32,18 @@ def _locate(source: Folder) -> Path:
     return PRESETS / f"{check_choice('preset', text, presets())}.toml"
 
 
-def _own_problem(reference: str, options: dict[str, Any], base: Path) -> Any:
-    """The Problem that a Python file holds, or that a function in it makes from the options."""
+def _own_problem(reference: str, options: dict[str, Any], base: Path, swept: bool) -> Any:
+    """The Problem that a Python file holds, or that a function in it makes from the options.
+
+    A function that takes n or swept names is returned, with its options set, to be given those.
+    """
     found = load_object(reference, base)
     if not callable(found):
         if options:
             raise InputError(f"{reference} is not a function, so it cannot take [options]")
         return found
+    if swept or "n" in keywords_of(partial(found, **options)):
+        return partial(found, **options)
     try:
         return found(**options)
     except InputError:
@@ -45,16 +52,34 @@ def _own_problem(reference: str, options: dict[str, Any], base: Path) -> Any:
         raise InputError(f"calling {reference} failed: {type(error).__name__}: {error}") from error
 
 
-def _problem(name: Any, options: Any, base: Path) -> Any:
-    if not isinstance(options, dict):
-        raise InputError("options must be a table, headed [options]")
-    if isinstance(name, str) and (".py:" in name.lower() or name.lower().endswith(".py")):
-        return _own_problem(name, options, base)
+def _is_reference(name: Any) -> bool:
+    return isinstance(name, str) and (".py:" in name.lower() or name.lower().endswith(".py"))
+
+
+def _own_function(name: Any, base: Path) -> Any:
+    """A method or metric: the function that "file.py:name" names, which goes by that name."""
+    if not _is_reference(name):
+        return name
+    found = load_object(name, base)
+    if not callable(found):
+        raise InputError(f"{name} must be a function, not {type(found).__name__}")
+    named = partial(found)
+    named.__name__ = name.rpartition(":")[2].strip()  # type: ignore[attr-defined]
+    return named
+
+
+def _problem(name: Any, options: Any, sweep: Any, base: Path) -> Any:
+    for key, table in {"options": options, "sweep": sweep}.items():
+        if not isinstance(table, dict):
+            raise InputError(f"{key} must be a table, headed [{key}]")
+    options = {key: value for key, value in options.items() if key not in sweep}
+    if _is_reference(name):
+        return _own_problem(name, options, base, bool(sweep))
     if isinstance(name, str) and name.lower().endswith(TABLE_ENDINGS):
         allowed = list(inspect.signature(table_problem).parameters)[1:]
-        return table_problem(
-            base / Path(name).expanduser(), **check_keys("[options]", options, allowed)
-        )
+        options = check_keys("[options]", options, allowed)
+        build = partial(table_problem, base / Path(name).expanduser(), **options)
+        return build if sweep else build()
     return builtin(check_choice("problem", name, PROBLEMS), **options)
 
 
@@ -86,5 +111,10 @@ def read_study(source: Folder) -> tuple[str, dict[str, dict[str, Any]]]:
         for key in ("problem", "n"):
             if key not in given:
                 raise InputError(f"{path.name} must set {key}, above any [table] heading")
-        given["problem"] = _problem(given["problem"], given.pop("options", {}), path.parent)
+        options, sweep = given.pop("options", {}), given.get("sweep", {})
+        given["problem"] = _problem(given["problem"], options, sweep, path.parent)
+        for key in ("methods", "metrics"):
+            if key in given:
+                names = given[key] if isinstance(given[key], list) else [given[key]]
+                given[key] = [_own_function(name, path.parent) for name in names]
     return path.stem, parts

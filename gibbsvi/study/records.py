@@ -10,14 +10,16 @@ import numpy as np
 from gibbsvi.runs import InputError, Record, Store, digest
 
 KIND = "rate-study"
-PLAN_FORMAT = 1
+PLAN_FORMAT = 2
+PLAIN_FORMAT = 1  # of a plan that uses nothing new, which earlier releases can still read
 USUAL_COUNTS = (25, 50, 128, 256, 512, 1024)  # of replicates, beside the multiples of 100
+LOST = "fit.lost"  # an array. Where a record has none, its excess risk is NaN for a lost fit
 Spec = dict[str, Any]
 
 
 def open_store(folder: str | os.PathLike[str]) -> Store:
     store = Store.open(folder, KIND)
-    if store.plan.get("format") != PLAN_FORMAT:
+    if store.plan.get("format") not in (PLAIN_FORMAT, PLAN_FORMAT):
         raise InputError(f"{folder} was written by a newer gibbsvi: upgrade to read it.")
     return store
 
@@ -38,19 +40,22 @@ def fit_specs(cell: Mapping[str, Any], replicates: int) -> Iterator[Spec]:
 
     A block is always fitted whole, so that more replicates change no earlier one. Large blocks
     share more overhead, so they also end at the counts that people ask for, to waste little.
+    Replicates that are fitted `apart` do not depend on their block, so the last one may be cut.
     """
     most, start = cell["fit"]["size"], 0
     while start < replicates:
         end = start - start % most + most
         if most > 25:
             end = min(end, next((count for count in USUAL_COUNTS if count > start), end))
+        if cell["fit"].get("apart"):
+            end = min(end, replicates)
         yield cell["fit"] | {"start": start, "size": end - start}
         start = end
 
 
 def planned_specs(plan: Mapping[str, Any]) -> list[Spec]:
     """The specs as a plan holds them: one for each cell's fits, whatever their number."""
-    specs = [cell[task] for task in ("fit", "bound") for cell in plan["cells"]]
+    specs = [cell.get(task) for task in ("fit", "bound", "minimiser") for cell in plan["cells"]]
     return [spec for spec in [*specs, plan["minimiser"]] if spec]
 
 
@@ -58,7 +63,7 @@ def all_specs(plan: Mapping[str, Any]) -> list[Spec]:
     """Every record that a plan asks for, once each."""
     specs = [plan["minimiser"]]
     for cell in plan["cells"]:
-        specs += [cell["bound"], *fit_specs(cell, plan["replicates"])]
+        specs += [cell.get("minimiser"), cell["bound"], *fit_specs(cell, plan["replicates"])]
     return list({digest(spec): spec for spec in specs if spec is not None}.values())
 
 
@@ -67,8 +72,21 @@ class CellResults:
     """The replicates of one cell that have been attempted. A fit that failed outright holds NaN."""
 
     arrays: dict[str, np.ndarray]
-    attempted: int
+    numbers: np.ndarray  # of the replicates, from 0
     records: list[Record]
+
+    @property
+    def attempted(self) -> int:
+        return len(self.numbers)
+
+    def values(self, name: str) -> np.ndarray:
+        return self.arrays.get(name, np.full(self.attempted, np.nan))
+
+    @property
+    def lost(self) -> np.ndarray:
+        if LOST in self.arrays:
+            return self.arrays[LOST] != 0
+        return ~np.isfinite(self.values("excess_risk"))
 
     @property
     def converged(self) -> np.ndarray:
@@ -91,4 +109,6 @@ def read_cell(store: Store, cell: Mapping[str, Any]) -> CellResults:
         )
         for name, shape in shapes.items()
     }
-    return CellResults(arrays, sum(sizes), found)
+    starts = [record.spec["start"] for record in found]
+    numbers = [start + i for start, size in zip(starts, sizes, strict=True) for i in range(size)]
+    return CellResults(arrays, np.array(numbers, int), found)

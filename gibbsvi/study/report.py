@@ -1,24 +1,24 @@
 """A study's tables, figures and page, made from its stored records alone."""
 
-import math
 import os
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from gibbsvi.report import Page, print_table, write_table
-from gibbsvi.runs import Store
+from gibbsvi.runs import Store, digest
+from gibbsvi.runs.console import printable
+from gibbsvi.study.columns import DIAGNOSTIC_COLUMNS, RATE_COLUMNS, SUMMARY_COLUMNS, with_swept
+from gibbsvi.study.curves import UNDECIDED
+from gibbsvi.study.display import readable_rates
 from gibbsvi.study.records import open_store, parts_of
+from gibbsvi.study.result import Study
 from gibbsvi.study.revisions import recomputed_notice
-from gibbsvi.study.summary import (
-    DIAGNOSTIC_COLUMNS,
-    RATE_COLUMNS,
-    SUMMARY_COLUMNS,
-    Study,
-    summarise,
-)
+from gibbsvi.study.summary import summarise
 
 READING = (
     "An exponent e means that the mean falls as n^−e; its interval is a 95% bootstrap interval "
@@ -29,36 +29,29 @@ READING = (
 )
 
 
-def readable_rates(rates: pd.DataFrame) -> pd.DataFrame:
-    def number(value: float) -> str:
-        return f"{value:.3f}" if math.isfinite(value) else ""
-
-    shown = rates[[name for name in ("part", "method", "lam", "metric") if name in rates]].copy()
-    shown["exponent"] = rates["exponent"].map(number)
-    shown["95% interval"] = [
-        f"{low:.3f} to {high:.3f}" if math.isfinite(high - low) else ""
-        for low, high in zip(rates["low"], rates["high"], strict=True)
-    ]
-    shown["conjecture"] = rates["conjecture"].map(number)
-    shown["verdict"] = rates["exponent_verdict"]
-    shown["bound"] = rates["bound_holds"]
-    shown["tightness"] = rates["bound_tight"].replace({"no bound": "", "violated": ""})
-    return shown
-
-
 def print_study(study: Study) -> None:
-    """The lead metric of each part, as means and as exponents."""
-    parts = study.summary["part"] if "part" in study.summary else study.summary["n"] * 0
-    lead = study.summary[
-        study.summary["metric"] == study.summary.groupby(parts)["metric"].transform("first")
-    ]
-    keys = [name for name in ("part", "metric") if name in lead]
-    if "part" not in lead:
-        columns = ["method", "lam", "n", "mean", "se", "bound", "replicates", "failed"]
-        titles = (study.headings[name].description for name in lead["metric"].unique())
-        print_table(lead[columns], "Mean " + ", ".join(titles))
-    rates = readable_rates(study.rates.merge(lead[keys].drop_duplicates(), on=keys))
-    print_table(rates if "part" in lead else rates.drop(columns="metric"), "Exponents and verdicts")
+    """The lead metric's tables, and what would decide the verdicts that are inconclusive."""
+    for title, table in study.tables():
+        print_table(table, title)
+    for note in study.notes:
+        if UNDECIDED in note or "withheld" in note:
+            print(printable(note))
+
+
+def _file_name(metric: str) -> str:
+    """A user's metric may have any name, such as <lambda>."""
+    plain = re.sub(r"[^A-Za-z0-9_-]", "", metric)[:60]
+    return plain if plain == metric else f"{plain}-{digest(metric)[:6]}"
+
+
+def _add_figures(page: Page, study: Study, metrics: list[str], against: str, stem: Path) -> None:
+    from gibbsvi.study.figures import draw_rates
+
+    for index, metric in enumerate(metrics):
+        name = f"{stem.name}-{_file_name(metric)}" if index else stem.name
+        png = draw_rates(study.panel(metric, against).split("method"), stem.with_name(name), True)
+        title = study.headings[metric].description
+        page.figure(png, f"Mean {title} over data sets, with 95% intervals.")
 
 
 def _flatten(values: Mapping[str, Any]) -> str:
@@ -70,8 +63,6 @@ def _flatten(values: Mapping[str, Any]) -> str:
 
 def _add_study(page: Page, store: Store, tables: Study, prefix: str) -> None:
     """Write one study's files, and add its sections to a page."""
-    from gibbsvi.study.figures import draw_rates, panels_of
-
     plan = store.plan
     _write_tables(tables, store.folder)
     page.heading(f"{prefix}Rates")
@@ -80,16 +71,22 @@ def _add_study(page: Page, store: Store, tables: Study, prefix: str) -> None:
     if plan.get("recomputed"):
         page.notice(recomputed_notice(plan["recomputed"]))
     page.text(" ".join([f"{plan['replicates']:,} data sets for each n.", *plan["notices"]]))
-    for index, metric in enumerate(plan["plotted"]):
-        stem = store.folder / (f"rates-{metric}" if index else "rates")
-        png = draw_rates(panels_of(tables, metric), stem, shared=True)
-        title = tables.headings[metric].description
-        page.figure(png, f"Mean {title} over data sets, with 95% intervals.")
+    _add_figures(page, tables, plan["plotted"], "n", store.folder / "rates")
     page.table(readable_rates(tables.rates)).text(READING.format(margin=plan["margin"]))
+    for advice in tables.notes[len(plan["notices"]) :]:
+        page.text(advice)
     if plan["log_power"]:
         page.text(
             f"Means were divided by log(n)^{plan['log_power']:g} before exponents were fitted."
         )
+    for name in [name for name in tables.swept if tables.summary[name].nunique() > 1]:
+        stem = store.folder / f"against-{_file_name(name)}"
+        page.heading(f"{prefix}Against {name}")
+        _add_figures(page, tables, plan["plotted"], name, stem)
+        if name in tables.numeric_sweeps:
+            write_table(exponents := tables.exponents(name), stem, formats=("csv",))
+            page.table(readable_rates(exponents))
+            page.text(f"An exponent e means that the mean falls as {name}^−e; below 0, it grows.")
     page.heading(f"{prefix}Means").text(
         "se is the standard error over data sets. numerical_se is the part of it that comes from "
         "the method's own sampling and quadrature. reference_error comes from estimating the "
@@ -112,9 +109,19 @@ def _write_tables(study: Study, folder: Path) -> None:
 def _joined(parts: Mapping[str, Study], name: str, columns: list[str]) -> pd.DataFrame:
     if "" in parts:
         return getattr(parts[""], name)
+    first = ["part", *with_swept(columns, _swept(parts))]
     frames = [getattr(tables, name).assign(part=part) for part, tables in parts.items()]
-    joined = pd.concat([f for f in frames if len(f)] or [pd.DataFrame(columns=[*columns, "part"])])
-    return joined[["part", *joined.columns.drop("part")]].reset_index(drop=True)
+    joined = pd.concat([f for f in frames if len(f)] or [pd.DataFrame()], ignore_index=True)
+    return joined.reindex(columns=list(dict.fromkeys([*first, *joined.columns])))
+
+
+def _swept(parts: Mapping[str, Study]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for tables in parts.values() for name in tables.swept))
+
+
+def _texts(parts: Mapping[str, Study], kind: str) -> tuple[str, ...]:
+    found = ((name, text) for name, tables in parts.items() for text in getattr(tables, kind))
+    return tuple(f"{name}: {text}" if name else text for name, text in found)
 
 
 def collect(store: Store, write: bool) -> Study:
@@ -123,19 +130,24 @@ def collect(store: Store, write: bool) -> Study:
     begun = {name: part for name, part in stores.items() if part is not None}
     parts = {name: summarise(part) for name, part in begun.items()}
     waiting = [f"The part {name} has not begun." for name in stores if name not in begun]
-    doubts = [
-        f"{name}: {text}" if name else text for name in parts for text in parts[name].warnings
+    points = [
+        replace(point, key={"part": name} | point.key) if name else point
+        for name, tables in parts.items()
+        for point in tables.points
     ]
     study = Study(
         _joined(parts, "summary", SUMMARY_COLUMNS),
         _joined(parts, "rates", RATE_COLUMNS),
         _joined(parts, "diagnostics", DIAGNOSTIC_COLUMNS),
-        (*waiting, *doubts),
+        (*waiting, *_texts(parts, "warnings")),
         sum(tables.failed for tables in parts.values()),
         sum(tables.seconds for tables in parts.values()),
         store.folder,
         {name: heading for tables in parts.values() for name, heading in tables.headings.items()},
         [environment for tables in parts.values() for environment in tables.environments],
+        _texts(parts, "notes"),
+        _swept(parts),
+        tuple(points),
     )
     if write:
         page = Page(f"Rate study: {store.plan['name']}")
@@ -150,13 +162,15 @@ def collect(store: Store, write: bool) -> Study:
 
 
 def _write_overview(study: Study, parts: Mapping[str, Study], folder: Path) -> None:
-    from gibbsvi.study.figures import draw_rates, panels_of
+    from gibbsvi.study.figures import draw_rates
 
     _write_tables(study, folder)
     panels = [
         panel
         for name, part in parts.items()
-        for panel in panels_of(part, next(iter(part.headings)), f"{name}, ")
+        for panel in part.panel(next(iter(part.headings)), part.usual_axis).split(
+            "method", f"{name}, "
+        )
     ]
     draw_rates(panels, folder / "rates", shared=False)
 

@@ -6,7 +6,8 @@ outside the package needs no revision: a digest of its code is in the spec.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from gibbsvi.core.estimators import ClosedForms
 from gibbsvi.core.problem import Problem
@@ -15,8 +16,10 @@ from gibbsvi.evaluation.catalogue import METRICS
 from gibbsvi.evaluation.metric import Metric
 from gibbsvi.inference.catalogue import BUILT_IN as OUR_METHODS
 from gibbsvi.inference.catalogue import METHODS
+from gibbsvi.inference.method import Method
+from gibbsvi.inference.own import OwnMethod
 from gibbsvi.problems.catalogue import PROBLEMS, builtin
-from gibbsvi.runs import Store, code_digest
+from gibbsvi.runs import Store, code_digest, digest
 from gibbsvi.study.records import Spec, planned_specs
 
 BOUND_REVISION = 2
@@ -41,28 +44,42 @@ def with_revisions(spec: Spec, problem: Problem) -> Spec:
     return spec | {key: number for key, number in found.items() if number > 1}
 
 
-def outside_digests(methods: Iterable[str], metrics: Iterable[Metric]) -> dict[str, str]:
+def outside_digests(methods: Iterable[Method], metrics: Iterable[Metric]) -> dict[str, str]:
     """Of those that are not built in, by their keys in a spec."""
-    own = {f"method {name}": METHODS[name] for name in methods if METHODS[name] not in OUR_METHODS}
+    listed = [m if isinstance(m, OwnMethod) else METHODS[m.name] for m in methods]
+    own = {f"method {m.name}": m for m in listed if m not in OUR_METHODS}
     measures = {f"metric {m.name}": m for m in metrics if m not in OUR_METRICS}
     return {key: code_digest(each) for key, each in (own | measures).items()}
 
 
+def builtin_of(source: Mapping[str, Any]) -> Any:
+    """The built-in problem that a stored source names."""
+    options = {key: math.inf if value == "inf" else value for key, value in source.items()}
+    return builtin(options.pop("name"), **options)
+
+
+def _closed_forms(source: Mapping[str, Any]) -> ClosedForms | None:
+    """None for a problem that is solved, by none of our methods."""
+    if source.get("name") not in PROBLEMS:
+        return ClosedForms()
+    problem = builtin_of(source)
+    return problem.closed_forms if isinstance(problem, Problem) else None
+
+
 def corrected_since(store: Store) -> list[str]:
     """The methods, metrics and other tasks that a study's plan asks for in an earlier revision."""
-    source = dict(store.identity["problem"])
-    name, forms = source.pop("name", None), ClosedForms()
-    if name in PROBLEMS:
-        problem = builtin(name, **{k: math.inf if v == "inf" else v for k, v in source.items()})
-        if not isinstance(problem, Problem):  # it is solved, by none of our methods
-            return []
-        forms = problem.closed_forms
-    names = [
-        key.partition(" of ")[2] or _NAMES.get(spec["task"]) or spec["method"]
-        for spec in planned_specs(store.plan)
-        for key, number in _revisions(spec, forms).items()
-        if spec.get(key, 1) < number
-    ]
+    known: dict[str, ClosedForms | None] = {}
+    names = []
+    for spec in planned_specs(store.plan):
+        source = spec.get("problem", store.identity["problem"])
+        if (which := digest(source)) not in known:
+            known[which] = _closed_forms(source)
+        forms = known[which]
+        names += [
+            key.partition(" of ")[2] or _NAMES.get(spec["task"]) or spec["method"]
+            for key, number in (_revisions(spec, forms) if forms else {}).items()
+            if spec.get(key, 1) < number
+        ]
     return list(dict.fromkeys(names))
 
 

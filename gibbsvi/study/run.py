@@ -10,24 +10,30 @@ from typing import Any
 from gibbsvi.core.arguments import takes
 from gibbsvi.core.problem import Problem
 from gibbsvi.core.target import resolve_device
-from gibbsvi.problems.catalogue import builtin
+from gibbsvi.inference.pymc.problem import PyMCProblem
 from gibbsvi.problems.common import SolvedProblem
 from gibbsvi.runs import Execution, InputError, Store, Task, digest, enough_memory, run_tasks, say
-from gibbsvi.study.cases import Case, case_of
+from gibbsvi.study.axes import described
 from gibbsvi.study.files import read_study
-from gibbsvi.study.plan import identity_and_plan
-from gibbsvi.study.records import KIND, PLAN_FORMAT, Spec, all_specs
+from gibbsvi.study.plan import Plan, identity_and_plans
+from gibbsvi.study.records import KIND, PLAIN_FORMAT, Spec, all_specs
 from gibbsvi.study.report import collect
+from gibbsvi.study.result import Study
 from gibbsvi.study.revisions import corrected_since, recomputed_notice
 from gibbsvi.study.settings import Folder, Settings
-from gibbsvi.study.summary import Study
+from gibbsvi.study.sweep import Case, Design, design_of
 
 OVERHEAD = 30_000  # costs are rough running times, in rows of one VI fit
 SMALLER = "Lower n, draws or reference_size, or use a machine with more memory."
 
 
 def _as_task(case: Case, spec: Spec, run: Callable[..., Any]) -> Task:
-    where = f"n = {spec['n']}, lam = {spec['lam']:.4g}"
+    if spec["task"] == "minimiser":
+        where = described(
+            case.settings.labels | ({"n": case.settings.n[0]} if case.settings.grows else {})
+        )
+        return Task(spec, "the risk's minimiser" + (where and f" at {where}"), run)
+    where = described({**case.settings.labels, "n": spec["n"], "lam": f"{spec['lam']:.4g}"})
     if spec["task"] == "bound":
         return Task(spec, f"bound at {where}", run, cost=2 * OVERHEAD)
     last = spec["start"] + spec["size"] - 1
@@ -36,19 +42,27 @@ def _as_task(case: Case, spec: Spec, run: Callable[..., Any]) -> Task:
     return Task(spec, label, run, cost)
 
 
-def _compute(case: Case, store: Store, execution: Execution, title: str) -> None:
+def _compute(
+    cases: list[Case], plans: list[Plan], store: Store, execution: Execution, title: str
+) -> None:
     """Bring a store up to date. Tasks use one thread each, so no number depends on the executor."""
-    work, star = case.work(), None
-    if search := store.plan["minimiser"]:
-        task = Task(search, "the risk's minimiser", partial(work.run, None))
-        run_tasks([task], store, execution, title="Finding θ*", threads=1)
-        record = store.get(search)
-        if record is None or record.status != "done":
-            return
-        star = record.values["theta_star"]
-    run = partial(work.run, star)
-    tasks = [_as_task(case, spec, run) for spec in all_specs(store.plan) if spec != search]
-    run_tasks(tasks, store, execution, title=title, threads=1)
+    works = [(case, case.work(), plan) for case, plan in zip(cases, plans, strict=True)]
+    searches = [
+        _as_task(case, plan["minimiser"], partial(work.run, None))
+        for case, work, plan in works
+        if plan["minimiser"]
+    ]
+    if searches:
+        run_tasks(searches, store, execution, title="Finding θ*", threads=1)
+    tasks = []
+    for case, work, plan in works:
+        search = plan["minimiser"]
+        record = store.get(search) if search else None
+        if not search or (record and record.status == "done"):
+            run = partial(work.run, record.values["theta_star"] if record else None)
+            tasks += [_as_task(case, spec, run) for spec in all_specs(plan) if spec != search]
+    if tasks:
+        run_tasks(tasks, store, execution, title=title, threads=1)
 
 
 def _carry_on(folder: Folder, identity: dict[str, Any], plan: dict[str, Any]) -> Store:
@@ -77,7 +91,7 @@ def _carry_on(folder: Folder, identity: dict[str, Any], plan: dict[str, Any]) ->
 
 @enough_memory(SMALLER)
 def run_parts(
-    name: str, parts: Mapping[str, Case], out: Folder | None, execution: Execution | None
+    name: str, parts: Mapping[str, Design], out: Folder | None, execution: Execution | None
 ) -> Study:
     """Compute and report a study. A lone study is one part, named ""."""
     execution = execution or Execution()
@@ -85,18 +99,19 @@ def run_parts(
         resolve_device(execution.device)
     if execution.device == "auto":
         execution = replace(execution, device="cpu")
-    plans = {part: identity_and_plan(case) for part, case in parts.items()}
+    plans = {part: identity_and_plans(design) for part, design in parts.items()}
     with tempfile.TemporaryDirectory() as scratch:
         folder = scratch if out is None else out
         if "" in parts:
-            top = _carry_on(folder, *plans[""])
+            top = _carry_on(folder, *plans[""][:2])
             stores = {"": top}
         else:
-            plan = {"format": PLAN_FORMAT, "name": name, "parts": list(parts)}
+            plan = {"format": PLAIN_FORMAT, "name": name, "parts": list(parts)}
             top = Store.create(folder, KIND, {"parts": True}, plan)
-            stores = {part: _carry_on(top.folder / part, *plans[part]) for part in parts}
-        for part, case in parts.items():
-            _compute(case, stores[part], execution, f"Fitting {part}".strip())
+            stores = {part: _carry_on(top.folder / part, *plans[part][:2]) for part in parts}
+        for part, design in parts.items():
+            title = f"Fitting {part}".strip()
+            _compute(design.cases, plans[part][2], stores[part], execution, title)
         study = collect(top, write=out is not None)
     return replace(study, folder=None) if out is None else study
 
@@ -108,21 +123,27 @@ def _warned(study: Study, stacklevel: int) -> Study:
 
 
 @takes(Settings)
-def rate_study(problem: Problem | SolvedProblem | str, settings: Settings) -> Study:
+def rate_study(
+    problem: Problem | PyMCProblem | SolvedProblem | str | Callable[..., Any], settings: Settings
+) -> Study:
     """Fit every method at every (n, lam) on the same simulated data sets, and judge the rates.
 
-    The problem is a Problem with a `simulate`, or a built-in one, as an object or by name.
+    The problem is a Problem with a `simulate`, or a built-in one, as an object or by name; or a
+    PyMCProblem. Or it is a function that builds one: that is given the swept names, and n if it has
+    a parameter n.
     """
     with enough_memory(SMALLER):
-        case = case_of(builtin(problem) if isinstance(problem, str) else problem, settings)
-    return _warned(run_parts(case.problem.name, {"": case}, settings.out, settings.execution), 4)
+        design = design_of(problem, settings)
+    return _warned(run_parts(design.name, {"": design}, settings.out, settings.execution), 4)
 
 
 @enough_memory(SMALLER)
-def read_cases(source: Folder) -> tuple[str, dict[str, Case]]:
+def read_cases(source: Folder) -> tuple[str, dict[str, Design]]:
     """The name of a preset or file, and each of its parts, checked."""
     name, parts = read_study(source)
-    return name, {part: case_of(own.pop("problem"), Settings(**own)) for part, own in parts.items()}
+    return name, {
+        part: design_of(own.pop("problem"), Settings(**own)) for part, own in parts.items()
+    }
 
 
 def run_study(source: Folder, out: Folder, *, execution: Execution | None = None) -> Study:

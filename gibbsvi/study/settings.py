@@ -1,18 +1,28 @@
 """A study's settings: each is declared here once, for `rate_study` and for study files alike."""
 
+import copy
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 from gibbsvi.core.schedules import Schedule, parse_schedule
 from gibbsvi.evaluation.catalogue import METRICS
+from gibbsvi.evaluation.metric import Metric
+from gibbsvi.evaluation.own import own_metric
 from gibbsvi.fitting.fit import check_lam, check_seed
+from gibbsvi.inference.method import Method
+from gibbsvi.inference.own import blamed, own_method
 from gibbsvi.runs import Execution, InputError, check_choice, check_keys, check_number
+from gibbsvi.study.axes import Label, axes_of, given_swept
+from gibbsvi.study.verdicts import MAX_REPLICATES
 
-MAX_N, MAX_REPLICATES, MAX_FITS, MAX_CELLS = 10**9, 10**6, 10**8, 10**5
+MAX_N, MAX_FITS, MAX_CELLS = 10**9, 10**8, 10**5
 Folder = str | os.PathLike[str]
-OfN = str | float | Callable[[int, float], float]
+OfN = str | float | Callable[..., float]
+Named = str | Callable[..., Any]  # one of ours by its name, or a function of the user's
 
 
 @dataclass
@@ -21,8 +31,12 @@ class Settings:
 
     Args:
         lam: schedules such as "n^-0.5", or numbers.
+        methods: names, or functions (problem, data, lam, rng) -> draws (m, p). By default smc.
         out: the result folder. Running again resumes or extends it. None keeps no files.
-        metrics: those to report. The first is the one that `conjecture` and `bound` are about.
+        sweep: values for parameters of the problem, such as {"p": [2, 8, "sqrt(n)"]}. Functions
+            given as conjecture, bound or epsilon get those of its names that they take.
+        metrics: names, or functions (draws, data, problem) -> a number. The first is the one that
+            `conjecture` and `bound` are about.
         method_options: by method, such as {"smc": {"draws": 2000}}.
         conjecture: the exponent: a number, one for each lam, or a function of a in lam = n^-a.
         bound: a claimed bound to test in place of the theory's: a schedule or a function (n, lam).
@@ -36,14 +50,15 @@ class Settings:
 
     n: Sequence[int]
     lam: Sequence[str | float] | str | float = "n^-0.5"
-    methods: Sequence[str] | str = "smc"
+    methods: Sequence[Named] | Named | None = None
     replicates: int = 100
     seed: int = 0
     out: Folder | None = None
     _: KW_ONLY
-    metrics: Sequence[str] | None = None
+    sweep: Mapping[str, Any] | None = None
+    metrics: Sequence[Named] | Named | None = None
     method_options: Mapping[str, Mapping[str, Any]] | None = None
-    conjecture: float | Mapping[str, float] | Callable[[float], float] | None = None
+    conjecture: float | Mapping[str, float] | Callable[..., float] | None = None
     bound: OfN | None = None
     margin: float = 0.05
     log_power: float = 0.0
@@ -58,21 +73,45 @@ class Settings:
         self.lams = [check_lam(schedule, n) for schedule in self.schedules for n in self.n]
         self.replicates = _count("replicates", self.replicates, 1, MAX_REPLICATES)
         self.seed = check_seed(self.seed)
-        names = self.metrics
-        if names is not None:
-            self.metrics = _listed("metrics", names, lambda v: check_choice("metric", v, METRICS))
-        self.conjectures = _conjectures(self.conjecture, self.schedules)
-        self.own_bound = None if self.bound is None else _of_n_and_lam("bound", self.bound)
+        self.axes = axes_of({} if self.sweep is None else self.sweep)
+        self._cells = len(self.lams) * math.prod(map(len, self.axes.values()))
+        self.asked = [] if self.metrics is None else _listed("metrics", self.metrics, _metric)
         self.margin = check_number("margin", self.margin, low=0, high=1, low_open=True)
         self.log_power = check_number("log_power", self.log_power, low=-10, high=10)
-        self._epsilon = None if self.epsilon is None else _of_n_and_lam("epsilon", self.epsilon)
         self.M = check_number("M", self.M, low=0, low_open=True)
         self.reference_size = _count("reference_size", self.reference_size, 1000, 10**8)
+        self.labels: dict[str, Label] = {}
+        self.grows = False  # whether the problem is built anew for each n
+        if not self.axes:
+            self._take_claims({})
 
-    def method_names(self, what: str, offered: Iterable[str]) -> list[str]:
-        """The methods asked for, among those that a problem offers."""
-        names = _listed("methods", self.methods, lambda name: check_choice(what, name, offered))
-        cells = len(self.lams) * len(names)
+    def _take_claims(self, values: Mapping[str, Any]) -> None:
+        conjecture = given_swept(self.conjecture, self.labels, 1)  # one for all n, so by the label
+        self.conjectures = _conjectures(conjecture, self.schedules)
+        self.own_bound = _of_n_and_lam("bound", given_swept(self.bound, values, 2))
+        self._epsilon = _of_n_and_lam("epsilon", given_swept(self.epsilon, values, 2))
+
+    def at(
+        self, n: list[int], labels: dict[str, Label], values: Mapping[str, Any], grows: bool
+    ) -> "Settings":
+        """These settings for the problem that is built at one point of the sweep."""
+        narrowed = copy.copy(self)
+        narrowed.n, narrowed.labels, narrowed.grows = n, labels, grows
+        narrowed._take_claims(values)
+        return narrowed
+
+    def methods_among(
+        self, what: str, offered: Iterable[str], find: Callable[[str], Method], usual: str = "smc"
+    ) -> list[Method]:
+        """The methods asked for: the user's own, and those that a problem offers by name."""
+
+        def check(value: Any) -> Method:
+            return (
+                own_method(value) if callable(value) else find(check_choice(what, value, offered))
+            )
+
+        names = _listed("methods", usual if self.methods is None else self.methods, check)
+        cells = self._cells * len(names)
         if cells > MAX_CELLS or cells * self.replicates > MAX_FITS:
             raise InputError(
                 f"{cells:,} cells of {self.replicates:,} fits are past the limits "
@@ -83,6 +122,10 @@ class Settings:
     def radius(self, n: int, lam: float, loss_scale: float) -> float:
         usual = lam * loss_scale**2 + 1 / (lam * n)
         return self.M * (self._epsilon(n, lam) if self._epsilon else usual)
+
+
+def _metric(value: Any) -> Metric:
+    return own_metric(value) if callable(value) else METRICS[check_choice("metric", value, METRICS)]
 
 
 def _count(name: str, value: Any, low: int, high: int) -> int:
@@ -97,11 +140,14 @@ def _listed(name: str, values: Any, check: Callable[[Any], Any]) -> list[Any]:
         checked.append(check(value))
         if len(checked) > 1000:
             raise InputError(f"{name} lists more than 1,000 values")
-    labels = [getattr(value, "text", value) for value in checked]
+    labels = [getattr(value, "text", getattr(value, "name", value)) for value in checked]
     if not checked:
         raise InputError(f"{name} must list at least one value")
     if len(set(labels)) < len(labels):
-        raise InputError(f"{name} lists {max(labels, key=labels.count)!r} twice")
+        hint = (
+            ": give each function a __name__ of its own" if name in ("methods", "metrics") else ""
+        )
+        raise InputError(f"{name} lists {max(labels, key=labels.count)!r} twice{hint}")
     return checked
 
 
@@ -115,17 +161,26 @@ def _conjectures(conjecture: Any, lam: list[Schedule]) -> dict[str, float]:
     elif callable(conjecture):
         if any(schedule.power is None for schedule in lam):
             raise InputError("a conjecture that is a function of a needs every lam to be c * n^-a")
-        given = {schedule.text: conjecture(schedule.power) for schedule in lam}
+        with blamed("conjecture(a)"):
+            given = {schedule.text: conjecture(schedule.power) for schedule in lam}
     else:
         given = dict.fromkeys((schedule.text for schedule in lam), conjecture)
     return {text: check_number("conjecture", v, low=-100, high=100) for text, v in given.items()}
 
 
-def _of_n_and_lam(name: str, value: Any) -> Callable[[int, float], float]:
+def _of_n_and_lam(name: str, value: Any) -> Callable[[int, float], float] | None:
     """A function of (n, lam), from one or from a schedule in n."""
+    if value is None:
+        return None
     if isinstance(value, str | int | float):
         schedule = parse_schedule(value)
         return lambda n, lam: schedule(n)
     if not callable(value):
         raise InputError(f"{name} must be a schedule such as '2/n', or a function of (n, lam)")
-    return lambda n, lam: check_number(f"{name} at n = {n}", value(n, lam), low=0, low_open=True)
+    return partial(_positive_at, name, value)
+
+
+def _positive_at(name: str, function: Callable[..., float], n: int, lam: float) -> float:
+    with blamed(f"{name}({n}, {lam:g})"):
+        value = function(n, lam)
+    return check_number(f"{name} at n = {n}", value, low=0, low_open=True)

@@ -4,8 +4,12 @@ The exponent is minus the least-squares slope of log mean on log n. Data sets of
 independent, so each size is resampled on its own. An interval is the estimate plus or minus the
 bootstrap standard error times Student's t, with Satterthwaite's degrees of freedom. Percentile
 intervals cover too rarely with few replicates.
+
+Along a swept parameter the same random numbers make every value's data sets, so there whole
+replicates are resampled.
 """
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -61,6 +65,13 @@ class LogLog:
             self.variance = np.array([_log_mean_variance(sample) for sample in samples])
             self.freedom = np.array([max(len(sample) - 1, 1) for sample in samples])
 
+    def with_more(self, factor: float) -> "LogLog":
+        """The same means, as precise as this many times the replicates would make them."""
+        sharper = copy.copy(self)
+        if self.defined:
+            sharper.variance, sharper.freedom = self.variance / factor, self.freedom * factor
+        return sharper
+
     def _contrast(self, weights: np.ndarray) -> Interval:
         used = np.abs(weights) > 1e-12
         value, parts = float(weights @ self.y), weights[used] ** 2 * self.variance[used]
@@ -93,3 +104,24 @@ class LogLog:
         count = len(self.x)
         late, early = slice((count - 1) // 2, None), slice(count // 2 + 1)
         return self._contrast(self._weights(late) - self._weights(early))
+
+
+class Paired(LogLog):
+    """Means along a swept parameter. `samples` has a column for each replicate, NaN where lost."""
+
+    def __init__(self, values: Sequence[float], samples: np.ndarray) -> None:
+        self.x, kept = np.log(np.array(values, float)), ~np.isnan(samples)
+        samples, size = np.where(kept, samples, 0.0), samples.shape[1]
+        rng, even = np.random.default_rng(0), np.full(size, 1 / size)
+        with np.errstate(all="ignore"):
+            self.y = np.log(samples.sum(1) / kept.sum(1))
+            counts = (rng.multinomial(size, even) for _ in range(RESAMPLES))
+            self.resampled = np.log([samples @ times / (kept @ times) for times in counts])
+        self.defined, self.size = len(values) > 1 and bool(np.isfinite(self.y).all()), size
+
+    def _contrast(self, weights: np.ndarray) -> Interval:
+        value, half = float(weights @ self.y), math.nan if self.size < 2 else math.inf
+        if self.size > 1 and np.isfinite(self.resampled).all():
+            variance = (self.resampled @ weights).var(ddof=1) * self.size / (self.size - 1)
+            half = math.sqrt(variance) * float(special.stdtrit(self.size - 1, (1 + LEVEL) / 2))
+        return Interval(value, value - half, value + half)

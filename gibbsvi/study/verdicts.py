@@ -5,6 +5,7 @@ bound's. Absence of evidence is "inconclusive", never a match.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from scipy import special
@@ -15,6 +16,23 @@ INCONCLUSIVE = "inconclusive"
 SMALL_BETA = 30.0  # below this lam * n the prior still shapes the posterior
 CATCH_UP = 5.0  # a gap of more than this many times the drift will not be closed by it
 TIGHT_RATIO = 4.0
+MAX_REPLICATES = 10**6
+# An interval that would just decide does so half of the time. Twice the replicates make that 80%.
+POWER = 2.0
+
+
+def replicates_to_decide(verdict: Callable[[float], str], replicates: int) -> float:
+    """About how many would decide, if the means are right; infinite if no study has so many.
+
+    `verdict` is given the factor by which the replicates are multiplied.
+    """
+    factor = 1.0
+    while (count := POWER * factor * replicates) <= MAX_REPLICATES:
+        if verdict(factor) != INCONCLUSIVE:
+            unit = 10 ** max(int(math.log10(count)) - 1, 1)
+            return math.ceil(count / unit) * unit
+        factor *= 1.1
+    return math.inf
 
 
 def exponent_verdict(curve: LogLog, conjecture: float, margin: float, largest_beta: float) -> str:

@@ -83,11 +83,17 @@ def test_the_examples_print_what_the_page_shows(page, run_page):
 
 
 @pytest.mark.pymc
+@pytest.mark.filterwarnings("ignore:.*did not converge")
 def test_the_pymc_example_prints_what_the_page_shows(run_page):
     import pytensor
 
     with pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):  # compiling takes longer
         run_page("docs/pymc.md")
+
+
+def test_the_three_experiments_print_what_the_page_shows(run_page):
+    run_page("docs/own-experiment.md")
+    assert Path("width.pdf").read_bytes().startswith(b"%PDF")
 
 
 def test_the_guides_examples_and_worked_cases(run_page):
@@ -127,7 +133,7 @@ def test_every_public_name_is_in_the_reference_with_its_arguments(package):
         if name == "rate_study":
             for key in inspect.signature(value).parameters:
                 assert f"| `{key}` |" in REFERENCE
-        elif inspect.isfunction(value) or name == "Problem":
+        elif inspect.isfunction(value) or name in ("Problem", "PyMCProblem"):
             (listed,) = re.findall(rf"^\| `{name}\((.*?)\)`", REFERENCE, re.MULTILINE)
             assert re.findall(r"\w+", listed) == list(inspect.signature(value).parameters)
 

@@ -48,7 +48,7 @@ class TemperedFit:
         return to_arviz(chains, summary | self.diagnostics, *self._labels)
 
 
-def _likelihood_terms(model: Any, names: str | Sequence[str] | None) -> list[Any]:
+def likelihood_terms(model: Any, names: str | Sequence[str] | None) -> list[Any]:
     terms = {term.name: term for term in model.observed_RVs + model.potentials}
     if names is None and model.potentials:
         raise InputError(
@@ -75,7 +75,7 @@ def _twin(model: Any, observed: list[Any], potentials: list[Any]) -> Any:
     return twin
 
 
-def _tempered(pm: Any, model: Any, terms: list[Any], lam: float) -> Any:
+def tempered(pm: Any, model: Any, terms: list[Any], lam: Any) -> Any:
     """A twin of the model in which one Potential, lam * their log density, replaces some terms."""
     joint = [term for term in terms if holds_imputed_entries(model, term)]
     plain = [term for term in terms if term not in joint]
@@ -87,7 +87,7 @@ def _tempered(pm: Any, model: Any, terms: list[Any], lam: float) -> Any:
     return _twin(model, observed, [term for term in model.potentials if term not in plain] + parts)
 
 
-def _check_model(pm: Any, model: Any, method: str) -> None:
+def check_model(pm: Any, model: Any, method: str) -> None:
     """Refuse what PyMC's samplers would take, and answer wrongly."""
     from pytensor.graph import ancestors
 
@@ -201,9 +201,9 @@ def sample_tempered(
     seed = int(check_number("seed", seed, low=0, high=2**64, integer=True))
     draws, rng = check_draws(draws), np.random.default_rng(derive_seed("tempered", seed))
     with quiet_pymc() as pm, _failures_explained(method):
-        _check_model(pm, model, method)
-        terms = _likelihood_terms(model, likelihood)
-        twin = _tempered(pm, model, terms, lam)
+        check_model(pm, model, method)
+        terms = likelihood_terms(model, likelihood)
+        twin = tempered(pm, model, terms, lam)
         if method == "nuts":
             found = sample_nuts(twin, rng, draws, tune)
         else:

@@ -14,7 +14,7 @@ import gibbsvi
 from gibbsvi.inference.numerics.diagnostics import chain_diagnostics
 from gibbsvi.inference.pymc.arviz_adapter import import_arviz
 from gibbsvi.inference.pymc.missing import holds_imputed_entries
-from gibbsvi.inference.pymc.models import _tempered
+from gibbsvi.inference.pymc.models import tempered
 
 pytestmark = pytest.mark.pymc
 Y = np.random.default_rng(0).normal(2.0, 1.0, 20)
@@ -155,7 +155,7 @@ def test_only_the_seen_entries_of_a_vector_are_tempered(pm, nu, scale_by_row):
         joint = sum(density(row, matrix, np.ones(3, bool)) for row, matrix, _ in rows)
         return joint + (lam - 1) * sum(density(*row) for row in rows[:3])
 
-    twin, at = _tempered(pm, model, model.observed_RVs, lam), np.array([0.4, 0.7, 0.2])
+    twin, at = tempered(pm, model, model.observed_RVs, lam), np.array([0.4, 0.7, 0.2])
     point = {"t": at, "y_unobserved": imputed}
     assert twin.compile_logp()(point) == pytest.approx(expected(at))
     slope = [(expected(at + step) - expected(at - step)) / 2e-5 for step in 1e-5 * np.eye(3)]

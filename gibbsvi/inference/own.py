@@ -1,0 +1,125 @@
+"""A user's own method: a plain function (problem, data, lam, rng) -> draws, in numpy.
+
+It sees one data set at a time, so a fault costs that fit and no other. Nothing is known of what it
+draws from, so it minimises no bound: it gets no certificate, and none of the theory's verdicts.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Real
+from pathlib import Path
+from traceback import extract_tb
+from typing import Any
+
+import numpy as np
+import torch
+
+from gibbsvi.core.names import Names
+from gibbsvi.core.posteriors import Posteriors
+from gibbsvi.core.problem import Problem
+from gibbsvi.inference.method import Method, Options
+from gibbsvi.runs import InputError
+from gibbsvi.runs.user_code import is_user_file
+
+ARGUMENTS = ("problem", "data", "lam", "rng")
+
+
+def name_of(function: Any) -> str:
+    """What tables call a user's function, a partial of one, or an object that can be called."""
+    if isinstance(function, partial) and not hasattr(function, "__name__"):
+        return name_of(function.func)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def check_call(what: str, function: Any, arguments: tuple[str, ...], /, **keywords: Any) -> None:
+    """Refuse, before any work, a function that cannot be called as it will be."""
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except ValueError:  # compiled code need not state its signature
+        return
+    except TypeError as error:
+        call = ", ".join([*arguments, *(f"{key}=..." for key in keywords)])
+        raise InputError(f"{what} cannot be called with ({call}): {error}") from None
+
+
+@contextmanager
+def blamed(what: str) -> Iterator[None]:
+    """Whatever the user's code raises becomes an InputError that names it, and its line."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        ours, frames = Path(__file__).parents[1], extract_tb(error.__traceback__)
+        files = [(Path(frame.filename), frame.lineno) for frame in frames]
+        own = [(f, line) for f, line in files if is_user_file(str(f)) and ours not in f.parents]
+        where = f" ({own[-1][0].name}, line {own[-1][1]})" if own else ""
+        text = " ".join(str(error).partition("Apply node that caused")[0].split())[:400]
+        raise InputError(f"{what} raised {type(error).__name__}{where}: {text}") from error
+
+
+def real_numbers(what: str, value: Any) -> np.ndarray:
+    """What a user's function returned, as a new float64 array."""
+    try:
+        array = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
+        if array.dtype.kind in "biuf":
+            return np.ma.filled(
+                np.ma.array(value if np.ma.isMA(value) else array, dtype=float), np.nan
+            )
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise InputError(f"{what} must return real numbers, not {' '.join(repr(value).split())[:80]}")
+
+
+def _flat_draws(what: str, found: Any, names: Names) -> np.ndarray:
+    p = sum(names.sizes)
+    if isinstance(found, Mapping):
+        parts = {name: real_numbers(what, part) for name, part in found.items()}
+        found = names.join(parts, f"the draws of {what}").reshape(-1, p)
+    draws = real_numbers(what, found).copy()
+    if draws.ndim == 1 and p == 1:
+        draws = draws[:, None]
+    if draws.ndim != 2 or draws.shape[1] != p or not len(draws):
+        hint = f" Give a point estimate the shape (1, {p})." if draws.size == p else ""
+        raise InputError(
+            f"{what} must return draws of shape (m, {p}), not of shape {draws.shape}.{hint}"
+        )
+    if not np.isfinite(draws).all():
+        raise InputError(f"{what} returned draws that are NaN or infinite")
+    return draws
+
+
+@dataclass(frozen=True)
+class OwnMethod(Method):
+    """Its `kernel` is the user's function, so it fits by `fit_one` and never by `fit`."""
+
+    def choose(self, given: Options, draws: int) -> "OwnMethod":
+        """Options are the function's own keyword arguments."""
+        if not isinstance(given, Mapping):
+            raise InputError(f"the options of method {self.name} must be a table, not {given!r}")
+        check_call(f"the method {self.name}", self.kernel, ARGUMENTS, **given)
+        return replace(self, kernel=partial(self.kernel, **given) if given else self.kernel)
+
+    def check(self, problem: Problem, continuous: bool) -> None:
+        """It needs nothing of a problem."""
+
+    def fit_one(self, problem: Any, data: Any, lam: float, seed: int, names: Names) -> Posteriors:
+        """One chain, (1, 1, m, p), of just the draws that it gave. Any fault is an InputError.
+
+        A function that hands on a `Fit` hands on whether that converged, and its diagnostics.
+        """
+        what = f"the method {self.name}"
+        with blamed(what):
+            found: Any = self.kernel(problem, deepcopy(data), lam, np.random.default_rng(seed))
+        is_fit = hasattr(found, "draws") and hasattr(found, "converged")
+        draws = _flat_draws(what, found.draws if is_fit else found, names)
+        converged = np.array([bool(found.converged) if is_fit else True])
+        report = getattr(found, "diagnostics", {}) if is_fit else {}
+        report = {name: np.array([v], float) for name, v in report.items() if isinstance(v, Real)}
+        return Posteriors(torch.from_numpy(draws)[None, None], converged, report)
+
+
+def own_method(function: Callable[..., Any]) -> OwnMethod:
+    return OwnMethod(name_of(function), "your own method", function, batch=25)

@@ -1,0 +1,112 @@
+"""The values that a study sweeps, and how a user's functions are given them.
+
+A table shows a value by its label: itself, or the name of an object. Text that is a formula in n,
+such as "sqrt(n)", stands for its value at each n.
+"""
+
+import inspect
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from gibbsvi.core.schedules import Schedule, parse_schedule
+from gibbsvi.inference.own import name_of
+from gibbsvi.runs import InputError
+from gibbsvi.study.columns import TAKEN
+
+Label = bool | int | float | str
+MAX_VALUES = 1000
+
+
+@dataclass(frozen=True)
+class Level:
+    label: Label
+    value: Any
+    formula: Schedule | None = None
+
+    def at(self, n: int, whole: bool) -> Any:
+        """A formula's value is rounded if it must be whole, or if it is so but for rounding."""
+        if self.formula is None:
+            return self.value
+        value = self.formula(n)
+        return round(value) if whole or math.isclose(value, round(value), rel_tol=1e-12) else value
+
+
+def _formula(text: str) -> Schedule | None:
+    if not re.search(r"(?<![A-Za-z_])n(?![A-Za-z_])", text):
+        return None
+    try:
+        return parse_schedule(text)
+    except InputError:
+        if re.search(r"[\^*/(]", text):
+            raise
+        return None
+
+
+def _level(name: str, value: Any) -> Level:
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, str):
+        return Level(value, value, _formula(value))
+    if isinstance(value, int | float):
+        if value != value:
+            raise InputError(f"the sweep of {name} lists NaN")
+        return Level(value, value)
+    label = name_of(value) if callable(value) else " ".join(repr(value).split())
+    return Level(re.sub(r" at 0x[0-9a-f]+", "", label), value)
+
+
+def axes_of(sweep: Any) -> dict[str, list[Level]]:
+    """The levels of each swept name. A single value stands for a list of one."""
+    if not isinstance(sweep, Mapping):
+        raise InputError(f'sweep must give values by name, such as {{"p": [2, 8]}}, not {sweep!r}')
+    axes = {}
+    for name, values in sweep.items():
+        if not isinstance(name, str) or not name.isidentifier():
+            raise InputError(f"a swept name must be that of a parameter, not {name!r}")
+        if name in TAKEN or name.startswith("worst_"):
+            advice = f"list its values as {name}=" if name in ("n", "lam") else "rename it"
+            raise InputError(f"{name} cannot be swept, since the tables use that name: {advice}")
+        single = isinstance(values, str | Mapping) or not isinstance(values, Iterable)
+        values = values.tolist() if hasattr(values, "tolist") and not single else values
+        levels = [_level(name, v) for v in islice([values] if single else values, MAX_VALUES + 1)]
+        labels = [level.label for level in levels]
+        if not 0 < len(levels) <= MAX_VALUES:
+            raise InputError(f"the sweep of {name} must list from 1 to {MAX_VALUES:,} values")
+        if len(set(labels)) < len(labels):
+            raise InputError(
+                f"the sweep of {name} lists {max(labels, key=labels.count)!r} twice. If those "
+                "are different objects, sweep names for them instead"
+            )
+        axes[name] = levels
+    return axes
+
+
+def keywords_of(function: Callable[..., Any]) -> list[str]:
+    """The parameters that a function has by name, in order, less those that a partial has set."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return []
+    fixed = function.keywords if isinstance(function, partial) else {}
+    named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    return [each.name for each in parameters if each.kind in named and each.name not in fixed]
+
+
+def given_swept(function: Any, values: Mapping[str, Any], positional: int) -> Any:
+    """The function, with the swept names that it takes after its `positional` arguments."""
+    names = keywords_of(function)[positional:] if values and callable(function) else []
+    taken = {name: values[name] for name in names if name in values}
+    return partial(function, **taken) if taken else function
+
+
+def described(values: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f"{name} = {value:g}" if isinstance(value, float) else f"{name} = {value}"
+        for name, value in values.items()
+    )
