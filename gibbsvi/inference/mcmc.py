@@ -177,7 +177,8 @@ class _Attempts:
             target = target.take(undone)
             mixture = mixture.take(undone).reweighted(many.flatten(1, 2))
             earlier = many[:, :, (length + 1) % 2 :: 2]
-            if thin == 1 and np.median(self.report["ess"][rows]) < self.wanted / 2:
+            if thin == 1 and self.report["ess"][rows].min() < self.wanted / 2:
+                # Chains so slow may not have forgotten their start: their draws become warm-up.
                 hmc.retune(target, mixture, state, many, rng)
                 earlier = many[:, :, :0]
             later = hmc.run(target, mixture, state, rng, length - earlier.shape[2], 2 * thin)

@@ -92,7 +92,7 @@ def test_joining_short_chains_hides_no_fault(draws, fault):
     if fault == "each is stuck":
         many[..., 0] = 0.01 * many[..., 0] + rng.normal(size=(chains, 1))
     elif fault == "all drift alike":
-        many[..., 0] += np.linspace(1, 0, draws // chains)
+        many[..., 0] += np.linspace(2, 0, draws // chains)  # 1 sd is just at the limit of R-hat
     elif fault == "one is elsewhere":
         many[:, 7, :, 0] += 4
     attempts = mcmc._Attempts(two_scales()[1], rng, draws, wanted)
