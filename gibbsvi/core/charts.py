@@ -38,10 +38,15 @@ class Chart:
     gaussian: tuple[Tensor, Tensor] | None = None  # of u: the mean, and sds or a Cholesky factor
     continuous: bool = True  # whether the density of u is
     foreign: bool = False  # whether it rests on a density and a support that the user wrote
+    slope: Map | None = None  # of the log density, where it has a closed form
 
     @property
     def is_identity(self) -> bool:
         return self.to_theta is _same
+
+    @property
+    def is_exp(self) -> bool:
+        return self.to_theta is _exp
 
 
 def _float64(value: Any) -> Tensor:
@@ -111,7 +116,11 @@ def _log_gamma(shape: Tensor, shift: Tensor, slope: Tensor | float = 1.0) -> Cha
         return shape * g - g.exp() - constant
 
     return Chart(
-        log_density, lambda size: shift + slope * _log_gamma_draws(shape, size), _exp, torch.log
+        log_density,
+        lambda size: shift + slope * _log_gamma_draws(shape, size),
+        _exp,
+        torch.log,
+        slope=lambda u: (shape - ((u - shift) / slope).exp()) / slope,
     )
 
 
@@ -123,6 +132,7 @@ def _logit_beta(a: Tensor, b: Tensor, shift: Tensor | float, to_theta: Map, to_f
         lambda size: shift + _log_gamma_draws(a, size) - _log_gamma_draws(b, size),
         to_theta,
         to_free,
+        slope=lambda u: a - (a + b) * (u - shift).sigmoid(),
     )
 
 
@@ -296,6 +306,43 @@ _FAMILIES: dict[type, Callable[[Any], Chart]] = {
 }
 if hasattr(dist, "GeneralizedPareto"):
     _FAMILIES[dist.GeneralizedPareto] = _generalised_pareto
+
+
+def _half_cauchy(prior: dist.HalfCauchy) -> Chart:
+    shift = prior.scale.log()
+    return Chart(
+        lambda u: -torch.logaddexp(u - shift, shift - u) - math.log(math.pi / 2),
+        lambda size: prior.sample(size).log(),
+        _exp,
+        torch.log,
+        slope=lambda u: (shift - u).tanh(),
+    )
+
+
+def _student(prior: Any, df: Tensor | float) -> Chart:
+    def slope(u: Tensor) -> Tensor:
+        return (df + 1) * (prior.loc - u) / (df * prior.scale**2 + (u - prior.loc) ** 2)
+
+    return Chart(prior.log_prob, prior.sample, slope=slope)
+
+
+# Cheaper charts of the same u. Plain priors keep their declared ones, and so their stored draws.
+_AS_PARTS: dict[type, Callable[[Any], Chart]] = {
+    dist.Exponential: lambda d: _log_gamma(torch.ones_like(d.rate), -d.rate.log()),
+    dist.HalfNormal: lambda d: _log_gamma(
+        torch.full_like(d.scale, 0.5), d.scale.log() + math.log(2) / 2, 0.5
+    ),
+    dist.HalfCauchy: _half_cauchy,
+    dist.Cauchy: lambda d: _student(d, 1.0),
+    dist.StudentT: lambda d: _student(d, d.df),
+}
+
+
+def chart_of_part(prior: dist.Distribution) -> Chart:
+    """For a part of a prior by name. Its density may keep more axes than the batch shape."""
+    while type(prior) is dist.Independent:
+        prior = prior.base_dist
+    return _AS_PARTS.get(type(prior), chart_of)(prior)
 
 
 def chart_of(prior: dist.Distribution) -> Chart:

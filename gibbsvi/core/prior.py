@@ -8,9 +8,9 @@ a prior of bounded support, which a Gaussian in theta has not.
 import copy
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from torch import distributions as dist
 
 from gibbsvi.core.charts import Chart, chart_of
 from gibbsvi.core.names import Names
-from gibbsvi.core.product import flat_chart, product
+from gibbsvi.core.product import Product, flat_chart
 from gibbsvi.runs import InputError
 
 MAX_DIMENSION = 100_000
@@ -177,6 +177,7 @@ class Prior:
 
     def __init__(self, prior: Any) -> None:
         self.names = _names_of(prior)
+        self._product: Product | None = None
         if (size := sum(self.names.sizes)) > MAX_DIMENSION:
             raise InputError(f"the prior has {size} dimensions; the limit is {MAX_DIMENSION:,}")
         if isinstance(prior, Mapping):
@@ -206,7 +207,8 @@ class Prior:
                     chart, size = flat_chart(part)
                 found.append((chart, size, *_surveyed(chart, size)))
         charts, sizes, centres, scales = zip(*found, strict=True)
-        self._chart = product(charts, list(sizes), self.names.sizes)
+        self._product = Product(charts, sizes, self.names.sizes)
+        self._chart = self._product.chart
         self.centre, self.scale = torch.cat(centres), torch.cat(scales)
 
     def _take_gaussian(self, mean: Tensor, root: Tensor) -> None:
@@ -228,6 +230,18 @@ class Prior:
 
     def to_theta(self, u: Tensor) -> Tensor:
         return self._chart.to_theta(u)
+
+    def with_chain_rule(self, u: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """Theta, and a function that takes a gradient in theta to one in u. Neither has a graph."""
+        u = u.detach()
+        if self.is_identity:
+            return u, lambda slopes: slopes
+        if self._product is not None:
+            theta = self.to_theta(u)
+            return theta, partial(self._product.pull_back, u, theta)
+        with torch.enable_grad():
+            theta = self.to_theta(u.requires_grad_())
+        return theta.detach(), lambda slopes: torch.autograd.grad(theta, u, slopes)[0]
 
     def to_free(self, theta: Tensor) -> Tensor:
         """A u that gives theta. Near a boundary many do, so keep u where it is known."""
@@ -260,6 +274,9 @@ class Prior:
             z = self._whiten(u)
             values = self._log_height - squared_length(z) * ((1 + STEEPER) / 2)
             return values, -z @ self._whitener.T if self.diagonal is None else -z * self._whitener
+        if self._product is not None:
+            values, slopes = self._product.score(u.detach())
+            return values.mul_(1 + STEEPER), slopes
         with torch.enable_grad():
             u = u.detach().requires_grad_()
             values = self.log_prior(u)

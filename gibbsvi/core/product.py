@@ -1,5 +1,7 @@
 """The chart of a prior by name: independent parts side by side, each in its own coordinates."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,12 +9,12 @@ import torch
 from torch import Tensor
 from torch import distributions as dist
 
-from gibbsvi.core.charts import Chart, Map, chart_of
+from gibbsvi.core.charts import HUGE, Chart, Map, chart_of_part
 
 
 def flat_chart(prior: dist.Distribution) -> tuple[Chart, int]:
     """A chart of any shape as one of vectors, and u's size. Densities keep an axis of factors."""
-    chart, shape = chart_of(prior), prior.batch_shape + prior.event_shape
+    chart, shape = chart_of_part(prior), prior.batch_shape + prior.event_shape
     free = chart.sample(torch.Size([2])).shape[1:]
 
     def on_vectors(function: Map, inner: torch.Size) -> Map:
@@ -27,7 +29,9 @@ def flat_chart(prior: dist.Distribution) -> tuple[Chart, int]:
         log_density=on_vectors(chart.log_density, free),
         sample=lambda size: chart.sample(size).double().reshape(*size, free.numel()),
     )
-    if not chart.is_identity:
+    if chart.slope is not None:
+        flat = replace(flat, slope=on_vectors(chart.slope, free))
+    if not (chart.is_identity or chart.is_exp):
         to_theta, to_free = on_vectors(chart.to_theta, free), on_vectors(chart.to_free, shape)
         flat = replace(flat, to_theta=to_theta, to_free=to_free)
     if chart.gaussian is not None:
@@ -49,26 +53,81 @@ def _gaussian(parts: Sequence[Chart]) -> tuple[Tensor, Tensor] | None:
     return torch.cat(means), torch.block_diag(*factors)
 
 
-def product(parts: Sequence[Chart], free_sizes: list[int], sizes: list[int]) -> Chart:
-    """Flat charts side by side. The sizes are those of each one's u, and of its theta."""
+def _places(sizes: Sequence[int]) -> list[slice]:
+    return [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
-    def joined(functions: list[Map], lengths: list[int]) -> Map:
-        def whole(x: Tensor) -> Tensor:
-            pairs = zip(functions, x.split_with_sizes(lengths, -1), strict=True)
-            return torch.cat([function(part) for function, part in pairs], -1)
 
-        return whole
+def _by_autograd(function: Map, u: Tensor, outer: Tensor | None = None) -> Tensor:
+    with torch.enable_grad():
+        u = u.detach().requires_grad_()
+        values = function(u)
+        if not values.requires_grad:
+            return torch.zeros_like(u)
+        return torch.autograd.grad(values, u, torch.ones_like(values) if outer is None else outer)[
+            0
+        ]
 
-    chart = Chart(
-        joined([part.log_density for part in parts], free_sizes),
-        lambda size: torch.cat([part.sample(size) for part in parts], -1),
-        gaussian=_gaussian(parts),
-        continuous=all(part.continuous for part in parts),
-    )
-    if all(part.is_identity for part in parts):
-        return chart
-    return replace(
-        chart,
-        to_theta=joined([part.to_theta for part in parts], free_sizes),
-        to_free=joined([part.to_free for part in parts], sizes),
-    )
+
+class Product:
+    """Flat charts side by side, given the sizes of each one's u and of its theta.
+
+    A sampler asks for a gradient at every step, and each call of torch costs more than its
+    arithmetic. So the normal parts are scored at once, and autograd is left to rare families.
+    """
+
+    def __init__(self, parts: Sequence[Chart], free_sizes: Sequence[int], sizes: list[int]) -> None:
+        self.parts, self.free_sizes = parts, list(free_sizes)
+        self.places = list(zip(parts, _places(free_sizes), _places(sizes), strict=True))
+        self.mean, self.whitener = torch.zeros(2, sum(free_sizes), dtype=torch.float64)
+        self.height, self.others = 0.0, []
+        for part, place, _ in self.places:
+            if part.gaussian is not None and part.gaussian[1].ndim == 1:
+                mean, sd = part.gaussian
+                self.mean[place], self.whitener[place] = mean, 1 / sd
+                self.height -= float(sd.log().sum()) + len(sd) * math.log(2 * math.pi) / 2
+            else:
+                self.others.append((part, place))
+        self.chart = Chart(
+            lambda u: self._log_density(u, (u - self.mean) * self.whitener),
+            lambda size: torch.cat([part.sample(size) for part in parts], -1),
+            gaussian=_gaussian(parts),
+            continuous=all(part.continuous for part in parts),
+        )
+        if not all(part.is_identity for part in parts):
+            self.chart = replace(self.chart, to_theta=self._to_theta, to_free=self._to_free)
+
+    def _to_theta(self, u: Tensor) -> Tensor:
+        pairs = zip(self.parts, u.split_with_sizes(self.free_sizes, -1), strict=True)
+        return torch.cat([part.to_theta(own) for part, own in pairs], -1)
+
+    def _to_free(self, theta: Tensor) -> Tensor:
+        return torch.cat([part.to_free(theta[..., place]) for part, _, place in self.places], -1)
+
+    def _log_density(self, u: Tensor, z: Tensor) -> Tensor:
+        values = self.height - torch.linalg.vecdot(z, z) / 2
+        for part, place in self.others:
+            values = values + part.log_density(u[..., place]).sum(-1)
+        return values
+
+    def score(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """The log density (...) and its gradient (..., p)."""
+        z = (u - self.mean).mul_(self.whitener)
+        values, slopes = self._log_density(u, z), z.mul_(self.whitener).neg_()
+        for part, place in self.others:
+            own = u[..., place]
+            slopes[..., place] = (
+                part.slope(own) if part.slope else _by_autograd(part.log_density, own)
+            )
+        return values, slopes
+
+    def pull_back(self, u: Tensor, theta: Tensor, slopes: Tensor) -> Tensor:
+        """A gradient in theta as one in u."""
+        found = []
+        for part, free, place in self.places:
+            own = slopes[..., place]
+            if part.is_exp:
+                own = (own * theta[..., place]).mul_(u[..., free].abs() <= math.log(HUGE))
+            elif not part.is_identity:
+                own = _by_autograd(part.to_theta, u[..., free], own)
+            found.append(own)
+        return torch.cat(found, -1)

@@ -28,15 +28,11 @@ class CompiledBlocks(Blocks):
         kernel = self.sloped if gradient else self.plain
         if kernel is None:
             return super().evaluate(points, index, gradient)
-        chained = gradient and not self.prior.is_identity
-        with torch.set_grad_enabled(chained):
-            u = points.detach().requires_grad_(chained)
-            theta = self.prior.to_theta(u)
-        found = kernel(theta.detach().numpy(), self.columns, index)
+        u = points.detach()
+        theta, chain = self.prior.with_chain_rule(u) if gradient else (self.prior.to_theta(u), None)
+        found = kernel(theta.numpy(), self.columns, index)
         means = torch.from_numpy(found)
-        values, slopes = means[..., 0], means[..., 1:]
-        if chained:
-            slopes = torch.autograd.grad(theta, u, slopes)[0]
+        values, slopes = means[..., 0], chain(means[..., 1:]) if chain else means[..., 1:]
         if not np.isfinite(found).all():  # torch has the last word on what is undefined
             doubtful = ~means.isfinite().all(-1) & u.isfinite().all(-1)
             for row in doubtful.any(1).nonzero()[:, 0].tolist():
