@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gibbsvi import bounds, theory
     from gibbsvi.core.problem import Problem
-    from gibbsvi.fitting.fit import Fit, fit
+    from gibbsvi.fitting.fit import fit, fit_many
+    from gibbsvi.fitting.result import Fit
     from gibbsvi.fitting.table import fit_table
     from gibbsvi.inference.pymc.models import sample_tempered
     from gibbsvi.inference.pymc.problem import PyMCProblem
@@ -32,6 +33,7 @@ __all__ = [
     "bounds",
     "builtin",
     "fit",
+    "fit_many",
     "fit_table",
     "load_study",
     "rate_study",
@@ -43,13 +45,14 @@ __all__ = [
 
 _HOMES = {
     "Execution": "runs",
-    "Fit": "fitting.fit",
+    "Fit": "fitting.result",
     "InputError": "runs",
     "Problem": "core.problem",
     "PyMCProblem": "inference.pymc.problem",
     "Study": "study.result",
     "builtin": "problems.catalogue",
     "fit": "fitting.fit",
+    "fit_many": "fitting.fit",
     "fit_table": "fitting.table",
     "load_study": "study.report",
     "rate_study": "study.run",

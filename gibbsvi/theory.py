@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from gibbsvi.core.losses.batching import pointwise
+from gibbsvi.core.losses.checks import ROWS
 from gibbsvi.core.posteriors import CHAINS, gaussian_draws
-from gibbsvi.core.problem import Problem
+from gibbsvi.core.problem import Problem, simulate
 from gibbsvi.core.target import risk_target
 from gibbsvi.evaluation.oracle import oracle_value
 from gibbsvi.fitting.fit import DRAWS, check_lam, check_seed
@@ -40,6 +41,11 @@ def oracle_bound(
     excess, method = _excess(problem), check_choice("method", method, METHODS)
     n = check_number("n", n, low=1, integer=True)
     value, chosen = check_lam(lam, n), METHODS[method].choose(options, DRAWS)
+    own_rows = problem.simulate is not None and problem.closed_forms.source is None
+    if reason := problem.why_not_a_sum(simulate(problem, 0, ROWS) if own_rows else None):
+        raise InputError(
+            f"no oracle bound holds here: {reason}. Catoni's bound needs a loss of each row."
+        )
     if problem.loss_range is None:
         raise InputError(
             "Catoni's bound needs a bounded loss: give the Problem a loss_range. "

@@ -12,6 +12,7 @@ class Clock:
     def __init__(self, seconds: float | None = None) -> None:
         self.started = time.monotonic()
         self.end = math.inf if seconds is None else self.started + seconds
+        self.done = ""  # of a call that fits several batches
         self.stage = ""
         self.fraction: float | None = None
         self.ran_out = False  # whether a kernel has been told to stop
@@ -35,4 +36,4 @@ class Clock:
         stage, fraction = self.stage, self.fraction
         share = "" if fraction is None else f" {fraction:.0%}"
         spent = duration(time.monotonic() - self.started)
-        return fraction, f"{stage}{share}, {spent} so far" if stage else f"{spent} so far"
+        return fraction, ", ".join(filter(None, [self.done, stage + share, f"{spent} so far"]))

@@ -17,11 +17,13 @@ from gibbsvi.core.losses.batching import Batched, Blocks, Loss, mean_loss
 from gibbsvi.core.losses.checks import is_row_wise
 from gibbsvi.core.losses.compiled.blocks import compiled
 from gibbsvi.core.losses.minibatches import Minibatches
+from gibbsvi.core.losses.sizes import row_width
 from gibbsvi.core.losses.whole_sample import whole_sample_blocks
 from gibbsvi.core.prior import Prior
 from gibbsvi.core.target import Sampler, Target, in_free_coordinates, no_notes
 
 MAX_COMPILED = 24
+WIDE_BLOCK = 2**20  # numbers in a tensor of a wide loss, such as a network's
 
 
 class Rates(NamedTuple):
@@ -103,7 +105,10 @@ def make_target(
     additive = not summarised and (not own or is_row_wise(loss, prior, data[0]))
     stats = (forms.summarise(stats) if forms.summarise else stats).to(device)
     risk = in_free_coordinates(mean_loss(loss), prior)
-    blocks = Blocks(forms.risk or risk, stats, additive)
+    width = row_width(loss, prior.to_theta(prior.centre), stats[0]) if own and not summarised else 1
+    blocks = Blocks(forms.risk or risk, stats, additive, width)
+    if width > 1 and additive:
+        blocks.chunk = min(blocks.chunk, max(1, WIDE_BLOCK // width))
     why: str | None
     if summarised:
         why = "the risk has a closed form in a summary of the data"

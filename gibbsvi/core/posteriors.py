@@ -4,11 +4,12 @@ Draws come in independent chains, stratified or quasi-random within each where t
 A mean is then more precise than of plain draws, and the chains' spread still gives its error.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from gibbsvi.core.prior import MAX_DENSE, Prior, standard_normal
 from gibbsvi.runs import check_number
@@ -60,8 +61,17 @@ class Posteriors:
         else:
             z = standard_normal(rng, *shape)
         u = z.mul_(sd[:, None, None]).add_(mean[:, None, None])
-        theta = prior.to_theta(u)
+        theta = u
+        if not prior.is_identity:  # a chart makes several tensors as large as the one it is given
+            theta = u.new_empty(*shape[:3], sum(prior.names.sizes))
+            for source, place in zip(u.split(64, 2), theta.split(64, 2), strict=True):
+                place.copy_(prior.to_theta(source))
         return Posteriors(theta, converged, diagnostics, None, dense, energy, free=u, diagonal=q)
+
+    def one(self, row: int) -> "Posteriors":
+        """One posterior of the batch, as a batch of one that shares this one's memory."""
+        parts = {part.name: getattr(self, part.name) for part in fields(self)}
+        return Posteriors(**tree_map_only((Tensor, np.ndarray), lambda x: x[row : row + 1], parts))
 
     def free_draws(self, prior: Prior) -> Tensor:
         """(r, m, p), in free coordinates."""

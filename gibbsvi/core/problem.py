@@ -18,7 +18,7 @@ from gibbsvi.core.target import Target
 from gibbsvi.runs import InputError, check_number
 
 _OF_THETA = ("loss", "risk", "excess_risk", "renyi")
-WHOLE_SAMPLE = "the risk is a function of the whole sample, not a sum over independent rows"
+WHOLE_SAMPLE = "the risk is a function of the whole sample, and not a sum over independent rows"
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,7 +161,8 @@ def as_data(data: Any, what: str = "data") -> np.ndarray:
     if array.ndim == 1:
         array = array[:, None]
     if array.ndim != 2 or array.size == 0:
-        raise InputError(f"{what} must have shape (n, k) with n, k >= 1, not {array.shape}")
+        many = ". For several data sets, use fit_many" * (array.ndim == 3 and what == "data")
+        raise InputError(f"{what} must have shape (n, k) with n, k >= 1, not {array.shape}{many}")
     if not np.isfinite(array).all():
         row = int(np.flatnonzero(~np.isfinite(array).all(1))[0])
         raise InputError(f"{what} has a NaN or infinite value in row {row} (counting from 0)")

@@ -21,9 +21,10 @@ import numpy as np
 import torch
 
 from gibbsvi import bounds
+from gibbsvi.core.losses.batching import mean_loss
 from gibbsvi.core.losses.checks import OWN_COLUMN
 from gibbsvi.core.posteriors import Posteriors
-from gibbsvi.core.prior import standard_normal
+from gibbsvi.core.prior import MAX_DENSE, Prior, standard_normal
 from gibbsvi.core.problem import Problem
 from gibbsvi.core.target import Target
 from gibbsvi.fitting.loss_range import check_range_at, check_range_under_prior
@@ -34,6 +35,9 @@ from gibbsvi.runs import InputError, check_number, derive_seed
 
 FRESH_DRAWS = 20_000
 WITNESSES = 128  # posterior draws, and as many prior draws, at which a fit remembers its loss
+LARGE = 10**6  # n * p, above which some of the rows stand in for all
+WITNESS_ROWS = 256
+FEW_ROWS, AT_ONCE = 8, 100  # rows for each fresh draw then, and draws that are held at once
 
 
 @dataclass(frozen=True)
@@ -67,40 +71,86 @@ class Fitted(NamedTuple):
     def of(
         problem: Problem, data: np.ndarray, target: Target, how: Method, fit: Posteriors, seed: int
     ) -> "Fitted":
-        free = fit.free_draws(target.prior)
-        u = free[:, :0]
+        u = torch.empty(1, 0, target.prior.dimension, dtype=torch.float64)
         risks = u[..., 0]
-        if problem.loss_range is not None:
+        if problem.loss_range is not None and problem.loss is not None and _is_covered(how, fit):
+            free = fit.free_draws(target.prior)
             drawn = target.prior.sample(np.random.default_rng(0), 1, WITNESSES)
             u = torch.cat([free[:, :: max(1, free.shape[1] // WITNESSES)], drawn], 1)
-            risks = target.for_search().risk(u)
+            risks = _witnessed(problem, data, target, u)
         return Fitted(problem, data, how, fit, seed, u, risks)
+
+
+def _is_covered(method: Method, fit: Posteriors) -> bool:
+    return fit.gaussian is not None or fit.diagonal is not None or method.bound == Bound()
+
+
+def _witnessed(problem: Problem, data: np.ndarray, target: Target, u: torch.Tensor) -> torch.Tensor:
+    if len(data) * target.prior.dimension > LARGE:
+        some = data[:: max(1, len(data) // WITNESS_ROWS)]
+        target = problem.target(some[None], 1.0, continuous=False)
+    return target.for_search().risk(u)
+
+
+def _kl(fit: Posteriors, prior: Prior) -> float:
+    if fit.diagonal is not None and prior.diagonal is not None:
+        mean, sd = (fit.diagonal[0] - prior.centre) / prior.scale, fit.diagonal[1] / prior.scale
+        return max(0.0, float(((mean**2 + sd**2 - 1) / 2 - sd.log()).sum()))
+    if fit.gaussian is None or prior.gaussian is None:
+        raise InputError(
+            "a Gaussian fit is certified only under a Gaussian or uniform prior, and above "
+            f"{MAX_DENSE} dimensions only under one of independent coordinates: use smc"
+        )
+    return float(penalties.kl(fit.gaussian, prior.gaussian).clamp(min=0))
+
+
+def _risk_on_few_rows(source: Fitted, rng: np.random.Generator) -> float:
+    """The mean, over FRESH_DRAWS draws, of each one's mean loss on its own few random rows.
+
+    These are independent, bounded, and have the empirical risk as their mean, as whole passes have.
+    """
+    problem, prior, total = source.problem, source.problem.free_prior, 0.0
+    assert source.posteriors.diagonal is not None
+    assert problem.loss is not None
+    (mean, sd), risk = source.posteriors.diagonal, mean_loss(problem.loss)
+    for _ in range(FRESH_DRAWS // AT_ONCE):
+        u = standard_normal(rng, AT_ONCE, 1, prior.dimension).mul_(sd).add_(mean)
+        rows = source.data[rng.integers(len(source.data), size=(AT_ONCE, FEW_ROWS))]
+        check_range_at(problem, rows, u)
+        total += float(risk(prior.to_theta(u), torch.from_numpy(rows)).sum())
+    if math.isnan(total):
+        raise InputError("the loss is NaN at points that the certificate rests on")
+    return total / FRESH_DRAWS
 
 
 def _gaussian(
     source: Fitted, target: Target, scale: float, delta: float, rng: np.random.Generator
 ) -> Certificate:
     fit, n = source.posteriors, len(source.data)
-    assert fit.gaussian is not None
-    if target.prior.gaussian is None:
-        raise InputError(
-            "a Gaussian fit is certified only under a Gaussian or uniform prior: use smc"
-        )
-    mean, chol = fit.gaussian
-    kl = float(penalties.kl(fit.gaussian, target.prior.gaussian).clamp(min=0))
-    terms = {"kl": kl, "sampling_delta": 0.0 if target.gaussian_blocks else delta / 2}
-    if target.gaussian_blocks:
-        empirical = float(target.gaussian_risk(mean, chol))
+    kl, closed = _kl(fit, target.prior), target.gaussian_blocks is not None
+    terms = {"kl": kl, "sampling_delta": 0.0 if closed and fit.gaussian else delta / 2}
+    if closed and fit.gaussian:
+        empirical = float(target.gaussian_risk(*fit.gaussian))
         ceiling = float(np.clip(empirical / scale, 0, 1))
     else:
-        z = standard_normal(rng, 1, FRESH_DRAWS, target.prior.dimension)
-        points = mean[:, None] + z @ chol.mT
-        check_range_at(source.problem, source.data[None], points)
-        empirical = float(target.risk(points).mean())
+        if fit.gaussian is None or _is_large(source):
+            empirical = _risk_on_few_rows(source, rng)
+        else:
+            mean, chol = fit.gaussian
+            z = standard_normal(rng, 1, FRESH_DRAWS, target.prior.dimension)
+            points = mean[:, None] + z @ chol.mT
+            check_range_at(source.problem, source.data[None], points)
+            empirical = float(target.risk(points).mean())
         slack = -math.log(terms["sampling_delta"]) / FRESH_DRAWS
         ceiling = bounds.kl_inverse(float(np.clip(empirical / scale, 0, 1)), slack)
     risk = bounds.kl_bound(ceiling, kl, n, delta - terms["sampling_delta"])
     return Certificate(scale * risk, empirical, "kl", n, delta, terms)
+
+
+def _is_large(source: Fitted) -> bool:
+    """Whether it is a mean-field fit for which thousands of passes over the data take too long."""
+    fit, p = source.posteriors, source.problem.free_prior.dimension
+    return fit.diagonal is not None and (fit.gaussian is None or len(source.data) * p > LARGE)
 
 
 def _log_z_floor(source: Fitted, target: Target, delta: float, rng: np.random.Generator) -> float:
@@ -116,7 +166,7 @@ def _log_z_floor(source: Fitted, target: Target, delta: float, rng: np.random.Ge
 def _checked_target(source: Fitted, lam: float) -> Target:
     """The fit's posterior again, if its loss is still the same and is one that a bound covers."""
     problem, fit = source.problem, source.posteriors
-    if not fit.draws.isfinite().all() or fit.diagnostics.get("nan_losses", np.zeros(1)).any():
+    if not np.isfinite(fit.draws.numpy()).all() or np.any(fit.diagnostics.get("nan_losses", 0)):
         raise InputError("the fit failed, so there is no posterior to certify")
     target = problem.target(source.data[None], lam, continuous=False)
     if problem.closed_forms.risk is None and target.row_wise_loss is None:
@@ -124,7 +174,7 @@ def _checked_target(source: Fitted, lam: float) -> Target:
             "a certificate needs a loss of each row alone, and this one depends on where the row "
             f"stands: {OWN_COLUMN}. The rows must still be independent."
         )
-    now = target.for_search().risk(source.witnesses)
+    now = _witnessed(problem, source.data, target, source.witnesses)
     if not torch.allclose(now, source.risks, rtol=1e-6, atol=1e-12):
         raise InputError(
             "the loss has changed since the fit: a variable that it reads has another value now. "
@@ -136,23 +186,28 @@ def _checked_target(source: Fitted, lam: float) -> Target:
 def certify(source: Fitted, lam: float, delta: float) -> Certificate:
     problem, data, fit, method = source.problem, source.data, source.posteriors, source.method
     delta = check_number("delta", delta, low=0, high=1, low_open=True, high_open=True)
+    if reason := problem.why_not_a_sum():
+        raise InputError(
+            f"no certificate holds here: {reason}. Catoni's bound and the kl bound need such a sum."
+        )
     if problem.loss_range is None:
         raise InputError(
             "Catoni's bound and the kl bound need a bounded loss. Give the Problem a loss_range, "
             "or use a bounded loss such as Welsch's; a likelihood has a Renyi bound in rate_study."
         )
-    scale, n, target = problem.loss_range, len(data), _checked_target(source, lam)
-    u = fit.free_draws(target.prior)
-    check_range_under_prior(problem, data)
-    check_range_at(problem, data[None], u)
-    rng = np.random.default_rng(derive_seed("certificate", source.seed))
-    if fit.gaussian is not None:
-        found = _gaussian(source, target, scale, delta, rng)
-    elif method.bound != Bound():
+    if not _is_covered(method, fit):
         raise InputError(
             f"{method.name} gives no Gaussian and does not declare that it draws from the Gibbs "
             "posterior, so no bound here covers its draws"
         )
+    scale, n, target = problem.loss_range, len(data), _checked_target(source, lam)
+    u = fit.free_draws(target.prior)
+    check_range_under_prior(problem, data)
+    if not _is_large(source):
+        check_range_at(problem, data[None], u)
+    rng = np.random.default_rng(derive_seed("certificate", source.seed))
+    if fit.gaussian is not None or fit.diagonal is not None:
+        found = _gaussian(source, target, scale, delta, rng)
     else:
         if method.is_closed(problem.closed_forms) and fit.log_normalizer is not None:
             share, log_z = 0.0, float(fit.log_normalizer[0])

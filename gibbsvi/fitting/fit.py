@@ -1,78 +1,30 @@
-"""One posterior on one data set."""
+"""One posterior on one data set, or on each of many."""
 
-import math
 import warnings
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from gibbsvi.core.clock import Clock
 from gibbsvi.core.problem import Problem, as_data, simulate
 from gibbsvi.core.schedules import parse_schedule
 from gibbsvi.core.target import resolve_device
-from gibbsvi.fitting.certificate import Certificate, Fitted, certify
+from gibbsvi.fitting.certificate import Fitted
+from gibbsvi.fitting.result import Fit
+from gibbsvi.fitting.start import check_start, free_start
 from gibbsvi.inference.catalogue import method_named
+from gibbsvi.inference.method import Method
 from gibbsvi.inference.numerics.flags import reasons
 from gibbsvi.problems.common import SolvedProblem
 from gibbsvi.runs import InputError, check_number, derive_seed, enough_memory
-from gibbsvi.tabular.repeats import repeats_notice
+from gibbsvi.runs.progress import showing_if_slow
 
 DRAWS = 4000
 MAX_BETA = 1e12  # beyond it, rounding in beta * risk reaches a thousandth of a nat
-
-
-@dataclass(frozen=True, eq=False)
-class Fit:
-    """A fitted posterior.
-
-    Attributes:
-        draws: equally weighted draws of theta, shape (m, p).
-        mean, covariance: of theta; exact for a Gaussian, else those of the draws.
-        log_normalizer: log Z, from `exact`, `smc` and PyMC's SMC; else None.
-        elbo: -(beta * E_q empirical risk + KL(q || prior)) of a variational fit; else None.
-            log Z - elbo is the KL divergence from the fit to the posterior.
-        converged: whether the diagnostics are within their limits.
-        diagnostics: the method's own, such as ess, r_hat or gradient; and `compiled`, 1 or 0.
-        gaussian: the mean and Cholesky factor of a Gaussian fit, in the free coordinates of
-            `problem.free_prior`; else None.
-        why_not_compiled: why torch evaluated the loss, and no compiled loop; else None.
-    """
-
-    method: str
-    lam: float
-    draws: np.ndarray = field(repr=False)
-    mean: np.ndarray
-    covariance: np.ndarray = field(repr=False)
-    log_normalizer: float | None
-    elbo: float | None
-    converged: bool
-    diagnostics: dict[str, float]
-    _source: Fitted = field(repr=False)
-    gaussian: tuple[np.ndarray, ...] | None = field(repr=False)
-    why_not_compiled: str | None = field(repr=False)
-
-    def to_arviz(self) -> Any:
-        """The draws as variable `theta` in four chains, in the installed ArviZ's own container."""
-        from gibbsvi.inference.pymc.arviz_adapter import to_arviz
-
-        summary = {"method": self.method, "lam": self.lam, "converged": int(self.converged)}
-        return to_arviz(
-            {"theta": self._source.posteriors.draws[0].numpy()}, summary | self.diagnostics
-        )
-
-    def certificate(self, delta: float = 0.05) -> Certificate:
-        """A bound on the posterior's mean risk that holds with probability at least 1 - delta."""
-        found = certify(self._source, self.lam, delta)
-        # fit_table has seen to its copies, and a table problem's rows are drawn with replacement.
-        of_a_table = "loss" in (self._source.problem.closed_forms.source or {})
-        if not of_a_table and (notice := repeats_notice(self._source.data)):
-            warnings.warn(notice, stacklevel=2)
-        if not self.converged and found.bound == "catoni":
-            warnings.warn(
-                "the fit has not converged: this certifies the posterior, not the fit's draws",
-                stacklevel=2,
-            )
-        return found
+BATCH_VALUES = 2**24  # of data or of draws, in one batch of fits
 
 
 def check_lam(lam: Any, n: int) -> float:
@@ -103,8 +55,64 @@ def _check_layout(problem: Problem, rows: np.ndarray) -> None:
         )
 
 
-def _number(values: np.ndarray | None, sign: int = 1) -> float | None:
-    return None if values is None or math.isnan(values[0]) else sign * float(values[0])
+def _batches(problem: Problem, sets: list[np.ndarray], method: Method) -> Iterator[list[int]]:
+    """The numbers of data sets of one shape, as many at a time as memory allows."""
+    by_shape, p = defaultdict(list), problem.free_prior.dimension
+    for number, rows in enumerate(sets):
+        by_shape[rows.shape].append(number)
+    for (n, k), numbers in by_shape.items():
+        values = max(n * k, 4 * p * max(method.chosen.get("draws", DRAWS), p))
+        most = max(1, min(method.batch, BATCH_VALUES // values))
+        for part in np.array_split(numbers, -(-len(numbers) // most)):
+            yield part.tolist()
+
+
+def _fits(
+    problem: Problem,
+    sets: list[np.ndarray],
+    lam: Any,
+    method: Any,
+    seed: Any,
+    start: Any,
+    seconds: Any,
+    device: str,
+    options: dict[str, Any],
+) -> list[Fit]:
+    if isinstance(problem, SolvedProblem):
+        raise InputError(f"{problem.name} changes with n and has no data: use it in rate_study")
+    if not isinstance(problem, Problem):
+        raise InputError(f"problem must be a gibbsvi.Problem, not {type(problem).__name__}")
+    if seconds is not None:
+        check_number("seconds", seconds, low=0, low_open=True)
+    chosen, clock = method_named(method).choose(options, DRAWS), Clock(seconds)
+    lams = {n: check_lam(lam, n) for n in {len(rows) for rows in sets}}
+    seed, device = check_seed(seed), resolve_device(device)
+    origin = None if start is None else free_start(problem.free_prior, start)
+    fits: dict[int, Fit] = {}
+    with (
+        enough_memory("Ask for fewer draws, or use fewer rows or a lighter method."),
+        showing_if_slow(clock.describe, chosen.name),
+    ):
+        clock.at("checking the problem")
+        for rows in sets:
+            _check_layout(problem, rows)
+        continuous = problem.check_loss(max(sets, key=len))
+        chosen.check(problem, continuous)
+        for numbers in _batches(problem, sets, chosen):
+            data = np.array([sets[number] for number in numbers])  # a copy, which the fits keep
+            value = lams[data.shape[1]]
+            target = problem.target(data, value, continuous, device)
+            target = replace(target, start=origin, clock=clock)
+            check_start(target)
+            clock.done = f"{len(fits)} of {len(sets)} data sets done" if len(sets) > 1 else ""
+            clock.at("fitting")
+            stream = derive_seed("fit", seed, *([len(fits)] if fits else []))
+            found = chosen.fit(target, problem.closed_forms, stream)
+            for row, number in enumerate(numbers):
+                one = target.take(np.array([row]))
+                source = Fitted.of(problem, data[row], one, chosen, found.one(row), seed)
+                fits[number] = Fit.of(source, value, target.why_not_compiled)
+    return [fits[number] for number in range(len(sets))]
 
 
 def fit(
@@ -114,53 +122,69 @@ def fit(
     method: str = "smc",
     seed: int = 0,
     *,
+    start: Any = None,
+    seconds: float | None = None,
     device: str = "cpu",
     **options: Any,
 ) -> Fit:
     """Fit the posterior proportional to exp(-lam * sum of losses) * prior.
 
     Args:
-        data: an array of shape (n, k).
+        data: an array of shape (n, k). `fit_many` takes several.
         lam: a number, or a schedule in n such as "n^-0.5".
         method: one of those that `gibbsvi list` shows.
+        start: a value of theta to start from, flat or by name; or several, along a first axis.
+        seconds: after this long the method stops, and what it has is returned as unconverged.
         device: where the losses are evaluated.
-        options: `draws` (4000), and the method's own `starts`, `ess`, `family` or `order`.
+        options: `draws` (4000), and the method's own, which `gibbsvi list` shows.
 
-    A fit that has not converged is returned as it is, with a warning.
+    A fit that has not converged is returned as it is, with a warning. One that takes more than a
+    few seconds shows its progress on standard error.
     """
-    if isinstance(problem, SolvedProblem):
-        raise InputError(f"{problem.name} changes with n and has no data: use it in rate_study")
-    if not isinstance(problem, Problem):
-        raise InputError(f"problem must be a gibbsvi.Problem, not {type(problem).__name__}")
-    chosen, rows = method_named(method).choose(options, DRAWS), as_data(data).copy()
-    value, seed = check_lam(lam, len(rows)), check_seed(seed)
-    _check_layout(problem, rows)
-    continuous = problem.check_loss(rows)
-    chosen.check(problem, continuous)
+    if isinstance(data, list | tuple) and data and getattr(data[0], "ndim", 0) == 2:
+        raise InputError("data must have shape (n, k); for a list of data sets, use fit_many")
+    (found,) = _fits(problem, [as_data(data)], lam, method, seed, start, seconds, device, options)
+    if not found.converged:
+        said = f"{found.method} has not converged: {found.diagnostics}"
+        warnings.warn(" ".join([said, *reasons(found.diagnostics)]), stacklevel=2)
+    return found
 
-    with enough_memory("Ask for fewer draws, or use fewer rows or a lighter method."):
-        target = problem.target(rows[None], value, continuous, resolve_device(device))
-        found = chosen.fit(target, problem.closed_forms, derive_seed("fit", seed))
-    draws = found.draws[0].flatten(0, 1).numpy().copy()
-    mean, covariance = draws.mean(0), np.atleast_2d(np.cov(draws.T))
-    gaussian = found.gaussian and tuple(np.array(part[0].numpy()) for part in found.gaussian)
-    if gaussian and problem.free_prior.is_identity:
-        mean, covariance = gaussian[0], gaussian[1] @ gaussian[1].T
-    diagnostics = {name: float(values[0]) for name, values in found.diagnostics.items()}
-    if not found.converged[0]:
-        said = " ".join([f"{chosen.name} has not converged: {diagnostics}", *reasons(diagnostics)])
-        warnings.warn(said, stacklevel=2)
-    return Fit(
-        method=chosen.name,
-        lam=value,
-        draws=draws,
-        mean=mean,
-        covariance=covariance,
-        log_normalizer=_number(found.log_normalizer),
-        elbo=_number(found.variational_energy, -1),
-        converged=bool(found.converged[0]),
-        diagnostics=diagnostics,
-        _source=Fitted.of(problem, rows, target, chosen, found, seed),
-        gaussian=gaussian,
-        why_not_compiled=target.why_not_compiled,
-    )
+
+def fit_many(
+    problem: Problem,
+    datasets: Iterable[Any],
+    lam: float | str = 1.0,
+    method: str = "smc",
+    seed: int = 0,
+    *,
+    start: Any = None,
+    seconds: float | None = None,
+    device: str = "cpu",
+    **options: Any,
+) -> list[Fit]:
+    """`fit` on each of many data sets: a list of them, or an array of shape (r, n, k).
+
+    They may differ in n. Those of one size are fitted together, which is much faster than a loop.
+    `start` serves them all, and `seconds` limits the whole call. The fits come in the data sets'
+    order, and one warning lists those that have not converged.
+    """
+    is_table = hasattr(datasets, "columns") or isinstance(datasets, Mapping | str)
+    if is_table or not isinstance(datasets, Iterable):
+        raise InputError(f"datasets must be a list of data sets, not {type(datasets).__name__}")
+    if getattr(datasets, "ndim", 3) != 3:
+        raise InputError(
+            f"an array of data sets must have shape (r, n, k), not {tuple(np.shape(datasets))}. "
+            "Use fit for one data set, or list(array) if each row is a data set of one column."
+        )
+    sets = [as_data(data, f"data set {number}") for number, data in enumerate(datasets)]
+    if not sets:
+        raise InputError("datasets is empty")
+    if len(widths := sorted({rows.shape[1] for rows in sets})) > 1:
+        raise InputError(f"the data sets must have the same columns, but they have {widths}")
+    fits = _fits(problem, sets, lam, method, seed, start, seconds, device, options)
+    if failed := [number for number, found in enumerate(fits) if not found.converged]:
+        listed = ", ".join(map(str, failed[:10])) + ", ..." * (len(failed) > 10)
+        said = f"{fits[0].method} has not converged on {len(failed)} of {len(fits)} data sets"
+        why = dict.fromkeys(text for number in failed for text in reasons(fits[number].diagnostics))
+        warnings.warn(" ".join([f"{said}: {listed}.", *why]), stacklevel=2)
+    return fits

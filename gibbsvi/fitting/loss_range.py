@@ -13,6 +13,8 @@ from torch import Tensor
 
 from gibbsvi.core.losses.batching import Blocks, Forgiving, mean_loss
 from gibbsvi.core.losses.checks import ROUNDING, check_range
+from gibbsvi.core.losses.sizes import row_width
+from gibbsvi.core.prior import MAX_DENSE
 from gibbsvi.core.problem import Problem
 from gibbsvi.inference.search.scouts import log_uniform
 
@@ -26,12 +28,14 @@ def check_range_at(problem: Problem, data: np.ndarray, u: Tensor) -> None:
 
     Points where the loss overflows or raises are passed over. A fit flags those that matter.
     """
-    top = problem.loss_range
-    if top is None or problem.closed_forms.source is not None:  # a built-in has its range by proof
+    top, loss = problem.loss_range, problem.loss
+    if top is None or loss is None:  # no bound rests on a risk of the whole sample
+        return
+    if problem.closed_forms.source is not None:  # a built-in has its range by proof
         return
 
     def overshoot(theta: Tensor, x: Tensor) -> Tensor:
-        losses = torch.as_tensor(problem.loss(theta, x)).double()
+        losses = torch.as_tensor(loss(theta, x)).double()
         return ((losses - top / 2).abs() - top * (0.5 + ROUNDING)).clamp(min=0)
 
     with warnings.catch_warnings(action="ignore"):
@@ -40,18 +44,20 @@ def check_range_at(problem: Problem, data: np.ndarray, u: Tensor) -> None:
             target = replace(problem, loss=overshoot).target(data, 1.0, continuous=False)
             outside = target.for_search().risk_blocks(u, index) > 0
         else:
-            blocks = Blocks(mean_loss(overshoot), torch.tensor(data), additive=True)
+            rows = torch.tensor(data)
+            width = row_width(loss, theta[0, 0], rows[0])
+            blocks = Blocks(mean_loss(overshoot), rows, additive=True, width=width)
             outside = Forgiving(blocks)(theta, index) > 0
         for row, point in outside.nonzero()[:8].tolist():
-            losses = torch.as_tensor(problem.loss(theta[row, point], torch.tensor(data[row])))
+            losses = torch.as_tensor(loss(theta[row, point], torch.tensor(data[row])))
             check_range(losses.double(), top, theta[row, point])
 
 
 def check_range_under_prior(problem: Problem, data: np.ndarray) -> None:
     """The same for the prior's draws and its tails, on one data set's extreme rows and others."""
     prior, rng = problem.free_prior, np.random.default_rng(0)
-    u = prior.sample(rng, PRIOR_DRAWS)
-    stretch = log_uniform(rng, STRETCH, PRIOR_DRAWS // 2, 1)
+    u = prior.sample(rng, PRIOR_DRAWS if prior.dimension <= MAX_DENSE else PRIOR_DRAWS // 16)
+    stretch = log_uniform(rng, STRETCH, len(u) // 2, 1)
     u[::2] = prior.centre + stretch * (u[::2] - prior.centre)
     extreme = np.union1d(data.argmin(0), data.argmax(0))
     rows = np.union1d(extreme, rng.permutation(len(data))[:PRIOR_ROWS])

@@ -13,8 +13,10 @@ import torch
 
 from gibbsvi.bounds import format_up
 from gibbsvi.core.arguments import takes
+from gibbsvi.fitting.baseline import Baseline, best_constant
 from gibbsvi.fitting.certificate import Certificate
-from gibbsvi.fitting.fit import Fit, check_seed, fit
+from gibbsvi.fitting.fit import check_seed, fit
+from gibbsvi.fitting.result import Fit
 from gibbsvi.fitting.table_settings import TableSettings
 from gibbsvi.problems.table import Scaling, linear_model
 from gibbsvi.report import print_table, write_table
@@ -40,6 +42,7 @@ class TableFit:
 
     `coefficients` holds the draws in the table's own units, the intercept first. `rows` gives the
     row numbers used for "scaling", "fitting" and "testing", and those left out as "copies".
+    `baseline` is the best predictor that ignores the features.
     """
 
     fit: Fit
@@ -49,6 +52,7 @@ class TableFit:
     rows: dict[str, np.ndarray] = field(repr=False)
     notices: tuple[str, ...]
     settings: dict[str, Any]
+    baseline: Baseline
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write fit.json and draws.csv."""
@@ -57,6 +61,7 @@ class TableFit:
             "settings": self.settings,
             "certificate": asdict(self.certificate),
             "test_risk": self.test_risk,
+            "baseline": asdict(self.baseline),
             "log_normalizer": self.fit.log_normalizer,
             "converged": self.fit.converged,
             "diagnostics": self.fit.diagnostics,
@@ -135,7 +140,8 @@ def fit_table(table: Any, given: TableSettings) -> TableFit:
     settings |= {"lam": fitted.lam, "method": fitted.method, "test_fraction": test_fraction}
     certificate = fitted.certificate(given.delta)
     notices = (*read.notices, *notices)
-    return TableFit(fitted, certificate, test_risk, coefficients, rows, notices, settings)
+    baseline = best_constant(problem, read, scaling, data[rows["fitting"]], data[rows["testing"]])
+    return TableFit(fitted, certificate, test_risk, coefficients, rows, notices, settings, baseline)
 
 
 def print_fit(result: TableFit) -> None:
@@ -158,8 +164,14 @@ def print_fit(result: TableFit) -> None:
     lines |= {name.replace("_", " "): f"{value:.4g}" for name, value in certificate.terms.items()}
     lines["delta"] = f"{certificate.delta:g}"
     lines[f"certificate ({certificate.bound} bound)"] = format_up(certificate.risk, 4)
+    baseline = result.baseline
+    lines[f"{baseline.kind}: training loss"] = f"{baseline.empirical_risk:.4f}"
+    if baseline.test_risk is not None:
+        lines[f"{baseline.kind}: test loss"] = f"{baseline.test_risk:.4f}"
     print_table(
         pd.DataFrame(lines.items(), columns=["term", "value"]), "Mean loss of a posterior draw"
     )
+    if certificate.risk >= baseline.empirical_risk:
+        print(f"\nThe certificate does not show that the model beats the {baseline.kind}.")
     state = "Converged" if fitted.converged else "NOT CONVERGED"
     print(f"\n{state}: " + ", ".join(f"{k} = {v:.4g}" for k, v in fitted.diagnostics.items()))

@@ -130,7 +130,7 @@ def _integrate(
         resolved = 1 / float(weights.square().sum()) >= RESOLUTION[p]
         hiding, hidden = _hiding(prior, modes, log_z, cells)
         done = resolved and max(error, hidden) <= TOLERANCE
-        if done or level == 36 or len(settled) == MAX_SETTLED:
+        if done or level == 36 or len(settled) == MAX_SETTLED or target.clock.is_up():
             break
 
         kept = np.sort(cells.log_mass)[-min(len(cells.index), ALWAYS_KEPT[p])]
@@ -160,6 +160,7 @@ def _integrate(
 
 def quadrature(target: Target, rng: np.random.Generator, draws: int) -> Posteriors:
     modes = suspects(target, None, rng)
+    target.clock.at("refining the grid")
     rows = np.arange(len(target))[:, None]
     fits = [_integrate(target.take(row), modes.take(row), rng, draws) for row in rows]
     points, log_z, error = zip(*fits, strict=True)

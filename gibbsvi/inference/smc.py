@@ -102,7 +102,7 @@ def _equilibrate(
         steps[rows] += taken
         rows = np.flatnonzero(drifting | ((memory > MEMORY).numpy() & (done < MAX_ROUNDS)))
         fitted = None
-        if not len(rows):
+        if not len(rows) or target.clock.is_up():
             break
     return steps, drifting
 
@@ -120,8 +120,9 @@ def _temper(
     alive = risk.isfinite().any(-1).all(-1) & ~risk.isneginf().any(-1).any(-1)
     for _ in range(MAX_STAGES):
         rows = np.flatnonzero(((b < target.beta) & alive).numpy())
-        if not len(rows):
+        if not len(rows) or target.clock.is_up():
             break
+        target.clock.at("tempering", float((b.log1p() / target.beta.log1p()).mean()))
         some, remaining = particles.take(rows), target.beta[rows] - b[rows]
         rise = _next_rise(some.risk.flatten(1), remaining)
         b[rows] = torch.where(rise >= remaining, target.beta[rows], b[rows] + rise)
@@ -135,7 +136,10 @@ def _temper(
         stages[rows] += 1
         moves[rows] += steps
     log_z[b < target.beta] = torch.nan
-    return particles, log_z, {"stages": stages, "moves": moves, "drifting": drifting}
+    report = {"stages": stages, "moves": moves, "drifting": drifting}
+    if target.clock.ran_out:  # the particles are then those of a smaller lam
+        report["share_of_lam"] = (b / target.beta).numpy()
+    return particles, log_z, report
 
 
 def _mixed(report: dict[str, np.ndarray], ess: float) -> np.ndarray:
@@ -150,8 +154,9 @@ def _run(
     report.update(chain_diagnostics(particles.u.numpy()))
     for _ in range(EXTRA_SWEEPS):
         rows = np.flatnonzero(arrived.numpy() & ~_mixed(report, max(ess, ESS_AIM * draws)))
-        if not len(rows):
+        if not len(rows) or target.clock.is_up():
             break
+        target.clock.at("mixing")
         some, posteriors = particles.take(rows), target.take(rows)
         steps, report["drifting"][rows] = _equilibrate(posteriors, posteriors.beta, some, None, rng)
         particles.put(rows, some)
@@ -179,6 +184,9 @@ def run_smc(
         particles, log_z, report = _run(path, rng, draws, ess)
         u = particles.u.flatten(1, 2)
         density = path.log_start(u) - path.beta[:, None] * particles.risk.flatten(1)
+        if path.clock.is_up():
+            return particles, log_z, report, None
+        path.clock.at("searching for missed mass")
         modes = modes or suspects(plain, u, rng)
         level = log_z, report["log_normalizer_se"]
         report["missed_mass"] = missed_mass(plain, u, density, level, report["ess"], modes, rng)
@@ -191,6 +199,8 @@ def run_smc(
         return particles, log_z, report, modes
 
     particles, log_z, report, modes = audited(target, target, None)
+    if modes is None:
+        return particles.u, particles.risk, log_z, report
     found = (modes.log_mass > -1e300).sum(1).numpy()
     stuck = (found > 1) & ~_mixed(report, max(ess, ESS_NEEDED * draws))
     stuck |= (report["path_gap"] > MAX_PATH_GAP) & ((found > 0) | (not target.continuous))
@@ -199,10 +209,13 @@ def run_smc(
     unstarted = (found > 0) & (report["stages"] == 0)  # the loss is infinite at the prior's draws
     rows = np.flatnonzero(((report["missed_mass"] > 0) | stuck) & np.isfinite(log_z) | unstarted)
     report["guided"] = np.isin(np.arange(len(target)), rows) * 1.0
-    if len(rows):
+    if len(rows) and not target.clock.is_up():
         some, modes = target.take(rows), modes.take(rows)
         path = guided(some, modes, particles.u[rows].flatten(1, 2))
         again, new_log_z, new, _ = audited(path, some, modes)
+        if target.clock.ran_out:  # the first run is whole, and this one is not
+            report["guided"][:] = 0
+            return particles.u, particles.risk, log_z, report
         # A run that finds less mass than the first has lost modes that the search did not find.
         noise = 0.1 + 4 * np.hypot(new["log_normalizer_se"], report["log_normalizer_se"][rows])
         fall = log_z[rows] - new_log_z

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 
 from gibbsvi.runs.console import duration, printable, say
@@ -14,6 +15,10 @@ from gibbsvi.runs.tasks import Unit
 _BEACON_SECONDS = 1.0
 _REDRAW_SECONDS = 0.5
 _LOG_SECONDS = (5.0, 300.0)  # without a terminal, the gap between lines grows over this range
+_SLOW_SECONDS = 3.0
+_shown: ContextVar[bool] = ContextVar("progress is shown", default=False)
+
+Describe = Callable[[], tuple[float | None, str]]  # the share done, if it is known, and words
 
 
 class Unwanted(BaseException):
@@ -123,11 +128,10 @@ class Tally:
 
 
 @contextlib.contextmanager
-def showing(tally: Tally, title: str) -> Iterator[None]:
-    """Show `tally` meanwhile: as a bar on a terminal, and as occasional lines in a log."""
+def _drawn(describe: Describe, title: str, delay: float) -> Iterator[None]:
     stop = threading.Event()
-    draw: Callable[[Tally, str, threading.Event], None] = _bar if sys.stderr.isatty() else _lines
-    thread = threading.Thread(target=draw, args=(tally, title, stop), daemon=True)
+    draw = _bar if sys.stderr is not None and sys.stderr.isatty() else _lines
+    thread = threading.Thread(target=draw, args=(describe, title, stop, delay), daemon=True)
     thread.start()
     try:
         yield
@@ -136,14 +140,39 @@ def showing(tally: Tally, title: str) -> Iterator[None]:
         thread.join()
 
 
-def _lines(tally: Tally, title: str, stop: threading.Event) -> None:
+def showing(tally: Tally, title: str) -> contextlib.AbstractContextManager[None]:
+    """Show `tally` meanwhile: as a bar on a terminal, and as occasional lines in a log."""
+    return _drawn(tally.describe, title, 0.0)
+
+
+@contextlib.contextmanager
+def shown_elsewhere() -> Iterator[None]:
+    """Meanwhile the work is part of something larger, so it shows no progress of its own."""
+    token = _shown.set(True)
+    try:
+        yield
+    finally:
+        _shown.reset(token)
+
+
+@contextlib.contextmanager
+def showing_if_slow(describe: Describe, title: str) -> Iterator[None]:
+    """The same display for one computation, once it has taken a few seconds."""
+    display = contextlib.nullcontext() if _shown.get() else _drawn(describe, title, _SLOW_SECONDS)
+    with display, shown_elsewhere():
+        yield
+
+
+def _lines(describe: Describe, title: str, stop: threading.Event, delay: float) -> None:
     gap, longest = _LOG_SECONDS
-    while not stop.wait(gap):
-        say(f"{title}: {tally.describe()[1]}")
-        gap = min(1.5 * gap, longest)
+    while not stop.wait(delay or gap):
+        say(f"{title}: {describe()[1]}")
+        gap, delay = min(1.5 * gap, longest), 0.0
 
 
-def _bar(tally: Tally, title: str, stop: threading.Event) -> None:
+def _bar(describe: Describe, title: str, stop: threading.Event, delay: float) -> None:
+    if stop.wait(delay):
+        return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
@@ -157,5 +186,5 @@ def _bar(tally: Tally, title: str, stop: threading.Event) -> None:
     with Progress(*columns, console=console, **options) as bar:  # type: ignore[arg-type]
         row = bar.add_task(printable(title), total=1.0, words="")
         while not stop.wait(_REDRAW_SECONDS):
-            fraction, words = tally.describe()
-            bar.update(row, completed=fraction, words=words, refresh=True)
+            fraction, words = describe()
+            bar.update(row, completed=fraction or 0.0, words=words, refresh=True)

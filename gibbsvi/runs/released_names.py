@@ -8,6 +8,7 @@ _MODULES = {
     "gibbsvi.core.problem": "gibbsvi.problem",
     "gibbsvi.core.schedules": "gibbsvi.schedules",
     "gibbsvi.fitting.fit": "gibbsvi.fitting",
+    "gibbsvi.fitting.result": "gibbsvi.fitting",
     "gibbsvi.fitting.table": "gibbsvi.table_fit",
     "gibbsvi.inference.pymc.models": "gibbsvi.inference.pymc_models",
     "vae_certificates.api": "vae_certificates.experiment",

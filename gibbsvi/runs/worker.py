@@ -17,7 +17,7 @@ from gibbsvi.runs.console import say
 from gibbsvi.runs.deadline import Deadline
 from gibbsvi.runs.files import PARTIAL_SUFFIX, Unwritable, file_checksum, is_disk_full, writing
 from gibbsvi.runs.memory import out_of_memory, shortage
-from gibbsvi.runs.progress import Beacon, Unwanted
+from gibbsvi.runs.progress import Beacon, Unwanted, shown_elsewhere
 from gibbsvi.runs.records import Record
 from gibbsvi.runs.store import Store
 from gibbsvi.runs.tasks import Output, RunError, Spec, TaskContext, Unit
@@ -71,7 +71,7 @@ class Work:
         `is_wanted` is asked between units and as they report progress; a no ends the work. So is
         the deadline, whose no raises OutOfTime.
         """
-        with machine.thread_limit(threads), contextlib.suppress(Unwanted):
+        with machine.thread_limit(threads), contextlib.suppress(Unwanted), shown_elsewhere():
             for index in indices:
                 if not is_wanted():
                     return

@@ -12,12 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.core.losses.batching import Loss, mean_loss, on_any_device, vectorise
+from gibbsvi.core.losses.batching import Forgiving, Loss, mean_loss, on_any_device, vectorise
+from gibbsvi.core.losses.sizes import row_width
 from gibbsvi.core.losses.whole_sample import whole_sample_blocks
 from gibbsvi.core.prior import Prior
 from gibbsvi.runs import InputError, out_of_memory
 
 ROWS, POINTS = 203, 32
+RISK_ROWS = 61  # on which a risk of the whole sample is searched for jumps, if it can be
+MAX_VALUES = 2**22  # in a tensor of a loss that is called on many rows at once
 SEGMENTS, CELLS = 6, 32
 ROUNDING = 1e-12  # by which a loss may leave its range, as a share of it
 OWN_COLUMN = (
@@ -80,6 +83,8 @@ def ignores_order(loss: Loss, theta: Tensor, x: Tensor) -> bool:
     """Whether each row keeps its loss, at each theta (m, p), when the rows are shuffled and cut."""
     if len(x) < 2:
         return True
+    if (width := row_width(loss, theta[0], x)) > 1:
+        x = x[: max(ROWS, MAX_VALUES // width)]
     order = torch.from_numpy(np.random.default_rng(0).permutation(len(x))).to(x.device)
     if order[0] == 0:
         order = order.flip(0)
@@ -146,19 +151,23 @@ def _jumps(risk: Callable[[Tensor], Tensor], start: Tensor, end: Tensor) -> bool
     return bool((stays & (gaps[-1] > 1e-6 * values.abs().amax(1) + 1e-9)).any())
 
 
+def _spaced(data: np.ndarray, most: int) -> Tensor:
+    return torch.from_numpy(data[np.linspace(0, len(data) - 1, min(len(data), most)).astype(int)])
+
+
 def check_loss(
     loss: Loss, prior: Prior, data: np.ndarray, loss_range: float | None, continuous: bool | None
 ) -> bool:
     """Whether the loss is continuous: as declared, or as far as a search for a jump shows."""
-    rows = np.linspace(0, len(data) - 1, min(len(data), ROWS)).astype(int)
-    x = torch.from_numpy(data[rows])
+    x = _spaced(data, ROWS)
     u = prior.sample(np.random.default_rng(0), POINTS)
     losses = _check_losses(loss, prior, prior.to_theta(u), x)
     if loss_range is not None:
         check_range(losses, loss_range)
     if continuous is not None:
         return continuous
-    risk = mean_loss(loss)
+    risk, width = mean_loss(loss), row_width(loss, prior.to_theta(u[0]), x)
+    x = _spaced(data, min(ROWS, max(8, 16 * ROWS // width)))
     return _is_continuous(lambda u: risk(prior.to_theta(u)[None], x[None])[0], prior, u)
 
 
@@ -178,12 +187,22 @@ def check_risk(risk: Loss, prior: Prior, data: np.ndarray, continuous: bool | No
             f"{what} gave two values for one theta and one data set. Draw its noise once, outside "
             "the function, or put the noise in columns of the data."
         )
-    blocks = whole_sample_blocks(risk, prior, x[None])
+    blocks, only = whole_sample_blocks(risk, prior, x[None]), np.zeros(1, int)
     with warnings.catch_warnings(action="ignore"):
-        _check_defined("risk", prior, theta, blocks(u[None], np.zeros(1, int)).T)
-    if continuous is not None:
-        return continuous
-    return _is_continuous(lambda u: blocks(u[None], np.zeros(1, int))[0], prior, u)
+        _check_defined("risk", prior, theta, blocks(u[None], only).T)
+        if continuous is not None:
+            return continuous
+        few = whole_sample_blocks(risk, prior, _spaced(data, RISK_ROWS)[None])
+        values = Forgiving(few)(u[None], only)
+        if values.isfinite().all() and values.std() > 0:
+            blocks = few
+    try:  # blocks would give a risk that leaves torch a slope of zero
+        with torch.enable_grad():
+            if not risk(theta[0].clone().requires_grad_(), x).requires_grad:
+                return False
+    except (RuntimeError, AttributeError):
+        return False
+    return _is_continuous(lambda u: blocks(u[None], only)[0], prior, u)
 
 
 def _is_continuous(risk: Callable[[Tensor], Tensor], prior: Prior, u: Tensor) -> bool:

@@ -75,7 +75,7 @@ def _cancelled_prior(target: Target, fits: Posteriors) -> np.ndarray:
 
 def judged(target: Target, fits: Posteriors) -> Posteriors:
     """The fits, with those that carry a flag or have draws that are not finite unconverged."""
-    finite = fits.draws.isfinite().flatten(1).all(1).numpy()
+    finite = np.isfinite(fits.draws.numpy()).all((1, 2, 3))
     if target.row_wise_loss is not None and finite[0]:
         rows = target.risk_blocks.stats[target.index[0]]
         if not ignores_order(target.row_wise_loss, fits.draws[0, :2, 0], rows):

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from gibbsvi.runs import InputError
+
 
 def import_arviz() -> Any:
     """ArviZ, without its daily notice, whose stamp file parallel workers race to rename."""
@@ -30,6 +32,8 @@ def to_arviz(
     """A `posterior` group of arrays (chain, draw, ...). `dims` names the axes after those two."""
     import xarray
 
+    if taken := variables.keys() & {"chain", "draw"}:
+        raise InputError(f"ArviZ keeps the name {min(taken)!r} for an axis: rename that parameter")
     arviz = import_arviz()
     labelled = {}
     for name, values in variables.items():

@@ -9,6 +9,7 @@ PyTensor only calls our densities and has nothing to compile, so it is kept from
 from the folder and lock that parallel workers would otherwise share.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gibbsvi.core.clock import Clock
 from gibbsvi.core.posteriors import CHAINS, Posteriors
 from gibbsvi.core.prior import whiten
 from gibbsvi.core.target import Target
@@ -24,10 +26,37 @@ from gibbsvi.inference.pymc.sampling import Sample, quiet_pymc, sample_nuts, sam
 from gibbsvi.inference.search.audit import missed_by_chains, suspects
 from gibbsvi.inference.search.modes import find_modes
 from gibbsvi.inference.smc import needs_particles
+from gibbsvi.runs import InputError
 
 MIN_TUNE, MAX_TUNE = 100, 1000
 STARTS = 4
 NOTABLE = 0.01  # the share of the mass at which a mode gets a chain
+
+
+class _TimeIsUp(Exception):
+    """Ends PyMC's sampling from its callback."""
+
+
+class _Watch:
+    """Reports NUTS's progress, and keeps its draws in case the time runs out."""
+
+    def __init__(self, clock: Clock, steps: int) -> None:
+        self.clock, self.steps = clock, steps
+        self.tuning: list[np.ndarray] = []
+        self.kept: list[np.ndarray] = []
+
+    def __call__(self, trace: Any, draw: Any) -> None:
+        (self.tuning if draw.tuning else self.kept).append(np.array(draw.point["z"]))
+        done = len(self.tuning) + len(self.kept)
+        self.clock.at("sampling", done / self.steps)
+        if done < self.steps and self.clock.is_up():
+            raise _TimeIsUp
+
+    def so_far(self, draws: int) -> Sample:
+        """The chains run one after another, so what there is fills them all, by repetition."""
+        z = np.array(self.kept or self.tuning)
+        chains = np.resize(z, (CHAINS, draws // CHAINS, z.shape[1]))
+        return Sample({"z": chains}, None, False, {"draws_after_tuning": float(len(self.kept))})
 
 
 def _nuts(pm: Any, target: Target, rng: np.random.Generator, draws: int) -> Sample:
@@ -46,7 +75,12 @@ def _nuts(pm: Any, target: Target, rng: np.random.Generator, draws: int) -> Samp
     with pm.Model() as model:
         pm.Potential("density", TorchDensity(log_density, True)(pm.Flat("z", shape=len(centre))))
     start = [{"z": peaks[chain % len(peaks)]} for chain in range(CHAINS)]
-    found = sample_nuts(model, rng, draws, min(MAX_TUNE, max(MIN_TUNE, draws // CHAINS)), start)
+    tune = min(MAX_TUNE, max(MIN_TUNE, draws // CHAINS))
+    watch = _Watch(target.clock, CHAINS * tune + draws)
+    try:
+        found = sample_nuts(model, rng, draws, tune, start, watch)
+    except _TimeIsUp:
+        found = watch.so_far(draws)
     u = centre.numpy() + found.variables["z"] @ frame.numpy().T
     return replace(found, variables={"u": u}, converged=found.converged and not modes.failed[0])
 
@@ -54,6 +88,11 @@ def _nuts(pm: Any, target: Target, rng: np.random.Generator, draws: int) -> Samp
 def _smc(pm: Any, target: Target, rng: np.random.Generator, draws: int) -> Sample:
     from gibbsvi.inference.pymc.ops import TorchDensity
 
+    if target.clock.left < math.inf:
+        raise InputError(
+            "this loss is discontinuous, so pymc runs PyMC's SMC, which cannot be stopped with a "
+            "result: leave out seconds, or use smc"
+        )
     prior, beta = target.prior, float(target.beta[0])
     density = TorchDensity(prior.log_prior, False)
     loss = TorchDensity(lambda u: -beta * target.risk(u[None, None])[0, 0], False)
@@ -77,12 +116,11 @@ def pymc(target: Target, rng: np.random.Generator, *, draws: int) -> Posteriors:
         with pytensor.config.change_flags(mode="FAST_COMPILE", cxx="", floatX="float64"):
             fits = [sample(pm, target.take(np.array([i])), rng, draws) for i in range(len(target))]
     u = torch.from_numpy(np.stack([fit.variables["u"] for fit in fits]))
-    report = {
-        name: np.array([fit.diagnostics[name] for fit in fits]) for name in fits[0].diagnostics
-    }
-    report |= missed_by_chains(
-        target, u, report["ess"], suspects(target, u.flatten(1, 2), rng), rng
-    )
+    names = dict.fromkeys(name for fit in fits for name in fit.diagnostics)
+    report = {name: np.array([fit.diagnostics.get(name, np.nan) for fit in fits]) for name in names}
+    if not target.clock.is_up():
+        modes = suspects(target, u.flatten(1, 2), rng)
+        report |= missed_by_chains(target, u, report["ess"], modes, rng)
     log_z = None if target.continuous else np.array([fit.log_normalizer for fit in fits])
     return Posteriors.of(target.prior, u, np.array([fit.converged for fit in fits]), report, log_z)
 

@@ -75,7 +75,12 @@ def _common(rng: np.random.Generator, draws: int) -> dict[str, Any]:
 
 
 def sample_nuts(
-    model: Any, rng: np.random.Generator, draws: int, tune: int, start: Start = None
+    model: Any,
+    rng: np.random.Generator,
+    draws: int,
+    tune: int,
+    start: Start = None,
+    callback: Any = None,
 ) -> Sample:
     """NUTS, with PyMC's own choice of Metropolis steps for any discrete variables."""
     with quiet_pymc() as pm:
@@ -84,6 +89,7 @@ def sample_nuts(
             model=model,
             tune=tune,
             initvals=start,
+            callback=callback,
             nuts_sampler="pymc",
             **steps,
             **_common(rng, draws),

@@ -1,0 +1,50 @@
+"""How large the tensors are that a user's function makes, found by watching it run once.
+
+Nothing else tells that an AUC compares n^2 pairs, or that a network has a thousand hidden units.
+"""
+
+import contextlib
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from gibbsvi.core.losses.batching import Loss, on_any_device
+
+FEW_PARAMETERS = 300  # a loss of so few is narrow enough for the usual blocks
+WATCHED_ROWS = 256
+
+
+class _Sizes(TorchFunctionMode):
+    def __init__(self, theta: Tensor) -> None:
+        super().__init__()
+        self.from_theta = {id(theta): theta}  # held, so that no id is used again
+        self.largest = {True: 1, False: 1}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        varies = any(id(leaf) in self.from_theta for leaf in tree_leaves((args, kwargs)))
+        for made in tree_leaves(result):
+            if isinstance(made, Tensor):
+                self.largest[varies] = max(self.largest[varies], made.numel())
+                if varies:
+                    self.from_theta[id(made)] = made
+        return result
+
+
+def largest_tensors(function: Loss, theta: Tensor, data: Tensor) -> tuple[int, int]:
+    """The numbers in the largest tensor made from theta, and in the largest made without it."""
+    theta = theta.detach().to(data.device, copy=True)
+    with contextlib.suppress(Exception), _Sizes(theta) as sizes:  # the checks report a failure
+        on_any_device(function)(theta, data)
+    return sizes.largest[True], sizes.largest[False]
+
+
+def row_width(loss: Loss, theta: Tensor, data: Tensor) -> int:
+    """The numbers that a loss of many parameters holds at once for each row."""
+    if len(theta) <= FEW_PARAMETERS:
+        return 1
+    rows = data[:WATCHED_ROWS]
+    largest = largest_tensors(loss, theta, rows)[0]
+    return max(1, largest // len(rows)) if largest > 2 * len(theta) else 1

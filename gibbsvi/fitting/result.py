@@ -1,0 +1,158 @@
+"""A fitted posterior, as the user holds it."""
+
+import html
+import math
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gibbsvi.core.prior import MAX_DENSE
+from gibbsvi.fitting.certificate import Certificate, Fitted, certify
+from gibbsvi.inference.numerics.flags import FLAGS, reasons
+from gibbsvi.runs.console import printable
+from gibbsvi.tabular.repeats import repeats_notice
+
+SHOWN = 12  # numbers of theta in a repr, unless there are more names than that
+
+
+def _number(values: np.ndarray | None, sign: int = 1) -> float | None:
+    return None if values is None or math.isnan(values[0]) else sign * float(values[0])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """A fitted posterior.
+
+    Attributes:
+        draws: equally weighted draws of the flat theta, shape (m, p).
+        named: the same draws by the prior's names, each of shape (m, *its prior's shape).
+        mean, sd, covariance: of the flat theta; exact for a Gaussian, else those of the draws.
+        log_normalizer: log Z, from `exact`, `smc` and PyMC's SMC; else None.
+        elbo: -(beta * E_q empirical risk + KL(q || prior)) of a variational fit; else None.
+            log Z - elbo is the KL divergence from the fit to the posterior.
+        converged: whether the diagnostics are within their limits.
+        diagnostics: the method's own, such as ess, r_hat or gradient; and `compiled`, 1 or 0.
+        gaussian: the mean and Cholesky factor of a Gaussian fit, in the free coordinates of
+            `problem.free_prior`; else None. Above 2000 dimensions, the mean and the sds.
+        why_not_compiled: why torch evaluated the loss, and no compiled loop; else None.
+    """
+
+    method: str
+    lam: float
+    draws: np.ndarray
+    mean: np.ndarray
+    log_normalizer: float | None
+    elbo: float | None
+    converged: bool
+    diagnostics: dict[str, float]
+    _source: Fitted
+    gaussian: tuple[np.ndarray, ...] | None
+    why_not_compiled: str | None
+
+    @staticmethod
+    def of(source: Fitted, lam: float, why_not_compiled: str | None) -> "Fit":
+        found = source.posteriors
+        draws, q = found.draws[0].flatten(0, 1).numpy(), found.gaussian or found.diagonal
+        gaussian = q and tuple(np.array(part[0].numpy()) for part in q)
+        exact = gaussian if source.problem.free_prior.is_identity else None
+        values = {name: float(each[0]) for name, each in found.diagnostics.items()}
+        return Fit(
+            method=source.method.name,
+            lam=lam,
+            draws=draws.copy() if draws.shape[1] <= MAX_DENSE else draws,
+            mean=exact[0] if exact else draws.mean(0),
+            log_normalizer=_number(found.log_normalizer),
+            elbo=_number(found.variational_energy, -1),
+            converged=bool(found.converged[0]),
+            diagnostics={name: v for name, v in values.items() if name not in FLAGS or v},
+            _source=source,
+            gaussian=gaussian,
+            why_not_compiled=why_not_compiled,
+        )
+
+    @property
+    def named(self) -> dict[str, np.ndarray]:
+        return self._source.problem.named(self.draws)
+
+    @property
+    def _root(self) -> np.ndarray | None:
+        """The Cholesky factor or the sds of theta itself, if it is Gaussian."""
+        is_theta = self._source.problem.free_prior.is_identity
+        return self.gaussian[1] if self.gaussian and is_theta else None
+
+    @cached_property
+    def sd(self) -> np.ndarray:
+        if (root := self._root) is not None:
+            return root.copy() if root.ndim == 1 else np.linalg.norm(root, axis=1)
+        draws = self._source.posteriors.draws[0].flatten(0, 1)
+        return draws.std(0, correction=min(1, len(draws) - 1)).numpy()
+
+    @cached_property
+    def covariance(self) -> np.ndarray:
+        if (root := self._root) is not None:
+            return np.diag(root**2) if root.ndim == 1 else root @ root.T
+        draws = self._source.posteriors.draws[0].flatten(0, 1).numpy()
+        return np.atleast_2d(np.cov(draws.T, ddof=min(1, len(draws) - 1)))
+
+    def to_arviz(self) -> Any:
+        """The draws in their chains, by the prior's names or as `theta`, in ArviZ's container."""
+        from gibbsvi.inference.pymc.arviz_adapter import to_arviz
+
+        summary = {"method": self.method, "lam": self.lam, "converged": int(self.converged)}
+        chains = self._source.posteriors.draws[0].numpy()
+        return to_arviz(self._source.problem.named(chains), summary | self.diagnostics)
+
+    def certificate(self, delta: float = 0.05) -> Certificate:
+        """A bound on the posterior's mean risk that holds with probability at least 1 - delta."""
+        found = certify(self._source, self.lam, delta)
+        # fit_table has seen to its copies, and a table problem's rows are drawn with replacement.
+        of_a_table = "loss" in (self._source.problem.closed_forms.source or {})
+        if not of_a_table and (notice := repeats_notice(self._source.data)):
+            warnings.warn(notice, stacklevel=2)
+        if not self.converged and found.bound == "catoni":
+            warnings.warn(
+                "the fit has not converged: this certifies the posterior, not the fit's draws",
+                stacklevel=2,
+            )
+        return found
+
+    def _shown(self) -> tuple[str, Any, list[str]]:
+        """A title, a table of the first few numbers of each name, and lines to go below it."""
+        import pandas as pd
+
+        names, (m, p) = self._source.problem.free_prior.names, self.draws.shape
+        each, labels = p if p <= SHOWN else max(1, SHOWN // len(names.sizes)), names.labels
+        parts = names.split(np.arange(p)).values()
+        places = np.concatenate([part.ravel()[:each] for part in parts])
+        with np.errstate(all="ignore"):
+            low, high = np.quantile(self.draws[:, places], [0.025, 0.975], axis=0)
+        columns = {"mean": self.mean[places], "sd": self.sd[places], "2.5%": low, "97.5%": high}
+        table = pd.DataFrame(columns, index=[printable(labels[i]) for i in places])
+        # Enough decimals for three digits of each sd, whatever the size of its mean.
+        text = table.astype(object)
+        for row, sd in enumerate(table["sd"]):
+            digits = 2 - math.floor(math.log10(sd)) if 0 < sd < math.inf else 99
+            form = f".{max(digits, 0)}f" if -6 <= digits <= 9 else ".6g"
+            text.iloc[row] = [format(value, form) for value in table.iloc[row]]
+
+        state = "converged" if self.converged else "NOT CONVERGED"
+        n = len(self._source.data)
+        title = f"Fit by {self.method} at lam = {self.lam:.4g}, n = {n}: {m} draws, {state}"
+        notes = [f"and {p - len(places):,} more of {p:,} parameters"] if p > len(places) else []
+        totals = {"log_normalizer": self.log_normalizer, "elbo": self.elbo}
+        numbers = [f"{name} = {value:.2f}" for name, value in totals.items() if value is not None]
+        numbers += [f"{name} = {value:.4g}" for name, value in self.diagnostics.items() if value]
+        lines = [*notes, ", ".join(numbers), *reasons(self.diagnostics)]
+        return printable(title), text, [line for line in lines if line]
+
+    def __repr__(self) -> str:
+        title, table, lines = self._shown()
+        return "\n".join([title, table.to_string(), *lines])
+
+    def _repr_html_(self) -> str:
+        title, table, lines = self._shown()
+        below = "".join(f"<p>{html.escape(line)}</p>" for line in lines)
+        return f"<p><b>{html.escape(title)}</b></p>{table.to_html()}{below}"
