@@ -1,6 +1,6 @@
 """When a fit is right. Each rule returns what is wrong, in words; nothing means right.
 
-Draws (exact, smc, mcmc, pymc)
+Draws (exact, smc, mcmc, pymc, and langevin, which gets no allowance for its bias)
     With E the effective sample size that the fit itself claims, at most its number of draws:
     - the distribution function of each coordinate, and in two dimensions of both diagonals, passes
       Chernoff's test (E/2) KL(found || true) <= 14 at 41 levels, after 0.005 for the reference.
@@ -140,7 +140,7 @@ class Gaussians:
             scale = sd * free[2 : 2 + self.p].exp()
             if method == "vi-isotropic":
                 scale = scale.min().expand(self.p)
-            lean = free[4] * (method not in ("vi-isotropic", "vi-diagonal"))
+            lean = free[4] * (method not in ("vi-isotropic", "vi-diagonal", "vi-stochastic"))
             below = torch.ones(self.p, self.p).tril(-1) * lean * sd[-1]
             return mean + sd * free[: self.p], scale.diag() + below
 

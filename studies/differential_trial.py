@@ -19,7 +19,8 @@ OUTCOMES = ("right", "flagged", "refused", "crashed", "wrong and converged", "no
 SAMPLERS = ("exact", "smc", "mcmc", "pymc")
 ORDINARY = ("vi-full", "vi-diagonal", "vi-isotropic")
 GENERALISED = ("gvi-renyi", "gvi-chi2", "gvi-wasserstein")
-METHODS = ("loss", *SAMPLERS, *ORDINARY, *GENERALISED, "dvi-kl", "dvi-renyi")
+STEPPING = ("vi-stochastic", "langevin")
+METHODS = ("loss", *SAMPLERS, *ORDINARY, *GENERALISED, "dvi-kl", "dvi-renyi", *STEPPING)
 DRAWS, PYMC_DRAWS = 2000, 600
 Verdict = tuple[str, str]  # an outcome, and why
 
@@ -33,6 +34,8 @@ def methods_for(case: Case) -> list[str]:
             methods.append(GENERALISED[number // 3 % 3])
     if number % 5 == 0:
         methods.append("dvi-renyi" if number % 10 else "dvi-kl")
+    if case.continuous and number % 4 == 1:
+        methods.append(STEPPING[number // 4 % 2])
     return methods + ["pymc"] * (number % 100 == 99)
 
 
@@ -62,13 +65,14 @@ def loss_verdict(case: Case) -> Verdict:
 def fit_case(case: Case, method: str) -> gibbsvi.Fit:
     problem = gibbsvi.Problem(case.loss, case.torch_prior())
     draws = PYMC_DRAWS if method == "pymc" else DRAWS
-    return gibbsvi.fit(problem, case.data, case.lam, method, case.number, draws=draws)
+    options = {"batch_size": max(16, len(case.data) // 4)} if method in STEPPING else {}
+    return gibbsvi.fit(problem, case.data, case.lam, method, case.number, draws=draws, **options)
 
 
 def fit_verdict(case: Case, method: str, true: Reference | None) -> Verdict | None:
     """None where the method's target, the moments in free coordinates, has no fair reference."""
     gaussians = None
-    if method not in SAMPLERS and true is not None:
+    if method not in (*SAMPLERS, "langevin") and true is not None:
         gaussians = Gaussians(case, gibbsvi.Problem(case.loss, case.torch_prior()).free_prior, true)
         if method.startswith("dvi") and not gaussians.can_match_moments():
             return None

@@ -4,8 +4,10 @@ from dataclasses import replace
 from functools import partial
 
 from gibbsvi.inference import discrepancy, exact, generalised, mcmc, outside, smc, vi
+from gibbsvi.inference.langevin import LANGEVIN
 from gibbsvi.inference.method import Method
 from gibbsvi.inference.pymc.method import PYMC
+from gibbsvi.inference.stochastic_vi import STOCHASTIC
 from gibbsvi.runs import InputError, check_choice
 
 BUILT_IN = (
@@ -19,6 +21,8 @@ BUILT_IN = (
     generalised.WASSERSTEIN,
     discrepancy.INCLUSIVE_KL,
     discrepancy.RENYI,
+    STOCHASTIC,
+    LANGEVIN,
 )
 METHODS = {method.name: method for method in BUILT_IN}
 

@@ -55,6 +55,7 @@ def discrepancy_vi(
     mean, chol = _match(u, weights, family)
     change = torch.zeros_like(target.beta)
     if order > 0:
+        target.clock.at("matching moments")
         log_posterior = target.log_density(u)
         for _ in range(MAX_ITERATIONS):
             log_q = -whiten(u, mean, chol).square().sum(-1) / 2
@@ -62,7 +63,7 @@ def discrepancy_vi(
             old_mean, sd = mean, chol.norm(dim=-1)
             mean, chol = _match(u, weights, family)
             change = (((mean - old_mean).abs() + (chol.norm(dim=-1) - sd).abs()) / sd).amax(1)
-            if not (change > TOLERANCE).any():
+            if not (change > TOLERANCE).any() or target.clock.is_up():
                 break
     effective = (1 / weights.square().sum(1)).numpy()
     enough = effective >= DRAWS_PER_DIMENSION * target.prior.dimension

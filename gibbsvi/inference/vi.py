@@ -7,7 +7,9 @@ deterministic; their number doubles until a fresh set leaves the optimum where i
 has its own points, so their error averages out over replicates and shows in a study's error.
 
 A continuous loss starts from each mode found. A 0-1 loss has no modes to find, so q follows the
-optimum as beta rises from 1, then restarts from good points nearby.
+optimum as beta rises from 1, then restarts from good points nearby. A network has too many modes to
+list, so a race of stochastic descents gives its start. Fixed points are then far too dear for the
+error that they leave, and a mean-field fit stays with the stochastic descent to the end.
 """
 
 import math
@@ -39,12 +41,15 @@ from gibbsvi.inference.numerics.energy import (
 )
 from gibbsvi.inference.numerics.gaussian_descent import Candidates, Energy, descend, restrict
 from gibbsvi.inference.search.modes import find_modes, spread_out
+from gibbsvi.inference.search.peaks import Modes
+from gibbsvi.inference.search.rugged import finish, gaussian_peaks, is_rugged, race
 from gibbsvi.runs import InputError
 
 CLOSED_TOLERANCE = 1e-4  # tolerances are whitened slopes, so shares of a standard deviation
 NODE_TOLERANCE = 3e-3
 SETTLED, ACCEPTABLE = 0.01, 0.05
 COOLING = 6.0
+TIE = 0.05  # nats, within which optima count as equal, and that from a user's start is preferred
 MAX_FULL_COVARIANCE = 300
 
 
@@ -60,16 +65,15 @@ def _mode_starts(
     target: Target,
     family: str,
     nodes: Tensor | None,
-    rng: np.random.Generator,
+    modes: Modes,
     starts: int,
     by_kl: bool,
-) -> tuple[Candidates, np.ndarray, np.ndarray]:
+) -> tuple[Candidates, np.ndarray]:
     """A candidate at each heavy mode, and one at the prior where a broad Gaussian could compete.
 
     Under another penalty than KL it always could, since the modes' masses then say nothing.
-    Returns them, their posteriors' numbers, and for which posteriors the search failed.
+    Returns them, and their posteriors' numbers.
     """
-    modes = find_modes(target, rng, starts)
     found, p = modes.log_mass.isfinite(), target.prior.dimension
     found[:, starts * (4 if p <= 2 else 1) :] = False
     broad = _prior_start(target, family)
@@ -79,7 +83,22 @@ def _mode_starts(
     frame = torch.cat([modes.chol[found], broad.chol[competes]])
     mean = torch.cat([modes.mean[found], broad.mean[competes]])
     fits = Candidates.at(mean, restrict(frame, family), None if family == "full" else frame)
-    return fits, owner, modes.failed
+    return fits, owner
+
+
+def _with_given_starts(
+    target: Target, fits: Candidates, owner: np.ndarray
+) -> tuple[Candidates, np.ndarray]:
+    """Also a candidate at each of the user's starts, as narrow as its posterior's first one."""
+    if target.start is None:
+        return fits, owner
+    everyone = np.arange(len(target)).repeat(len(target.start))
+    first = np.unique(owner, return_index=True)[1]
+    fits = fits.take(np.concatenate([np.arange(len(owner)), first[everyone]]))
+    fits.mean[len(owner) :] = target.start.repeat(len(target), 1)
+    if not target.continuous:
+        fits.chol[len(owner) :] /= COOLING
+    return fits, np.concatenate([owner, everyone])
 
 
 def _cooled_starts(
@@ -92,7 +111,8 @@ def _cooled_starts(
     visited = []
     for level in range(levels, 0, -1):
         warmer = replace(target, beta=target.beta / COOLING**level)
-        descend(energy_of(warmer, penalties.kl, None), path, everyone, family, 0.1, rounds=2)
+        energy = energy_of(warmer, penalties.kl, None)
+        descend(energy, path, everyone, family, 0.1, rounds=2, stop=target.clock.is_up)
         visited.append(
             path.mean[:, None] + standard_normal(rng, count, 8 * starts, p) @ path.chol.mT
         )
@@ -122,24 +142,39 @@ def _settle(
     penalty: Penalty,
     rule: NodeRule,
     rng: np.random.Generator,
+    patient: bool,
 ) -> np.ndarray:
-    """Double the nodes until the optimum stays put. Returns how far it last moved, in sds."""
-    rows, moved = np.arange(len(target)), np.zeros(len(target))
+    """Double the nodes until the optimum stays put. Returns how far it last moved, in sds.
+
+    Unless `patient`, give up where an error that falls as Monte Carlo's does would stay too large.
+    """
+    rows, moved, clock = np.arange(len(target)), np.full(len(target), np.inf), target.clock
     p, rescale = target.prior.dimension, penalty is not penalties.kl
     size = node_count(p)
     for doubling in range(1, MAX_DOUBLINGS + 1):
-        if doubling > 1 and p * size << doubling > MAX_NODE_VALUES:
+        if (doubling > 1 and p * size << doubling > MAX_NODE_VALUES) or clock.is_up():
             break
+        clock.at(f"refining with {size << doubling:,} points")
         before, after = fits.take(rows), fits.take(rows)
         nodes = rule(rng, size << doubling, p, len(rows))
         energy = energy_of(target.take(rows), penalty, nodes)
         everyone = np.arange(len(rows))
-        descend(energy, after, everyone, family, NODE_TOLERANCE, rounds=4, rescale=rescale)
+        descend(
+            energy,
+            after,
+            everyone,
+            family,
+            NODE_TOLERANCE,
+            rounds=4,
+            rescale=rescale,
+            stop=clock.is_up,
+        )
         fits.put(rows, after)
         shift = whiten(after.mean[:, None], before.mean, before.chol)[:, 0]
         stretch = (after.chol.norm(dim=-1) / before.chol.norm(dim=-1)).log()
         moved[rows] = torch.cat([shift, stretch], 1).abs().amax(1).numpy()
-        rows = rows[moved[rows] > SETTLED]
+        hopeful = moved[rows] <= 2 * ACCEPTABLE * 2 ** ((MAX_DOUBLINGS - doubling) / 2)
+        rows = rows[(moved[rows] > SETTLED) & (hopeful | patient)]
         if not len(rows):
             break
     return moved
@@ -158,30 +193,49 @@ def vi(
     """The best Gaussian of a family that several starts find, for each posterior."""
     count, p, rescale = len(target), target.prior.dimension, penalty is not penalties.kl
     nodes = None if rule is None else rule(rng, node_count(p), p, count)
-    failed = np.zeros(count, bool)
-    if target.continuous:
-        fits, owner, failed = _mode_starts(target, family, nodes, rng, starts, by_kl=not rescale)
-    else:
+    failed, rough, clock = np.zeros(count, bool), False, target.clock
+    clock.at("finding modes")
+    if not target.continuous:
         fits, owner = _cooled_starts(target, family, rng, starts)
+    elif not is_rugged(target, rng.spawn(1)[0]):
+        modes = find_modes(target, rng, starts)
+        fits, owner = _mode_starts(target, family, nodes, modes, starts, by_kl=not rescale)
+        failed = modes.failed
+    else:
+        best_field = race(target, rng, starts)
+        if (peaks := gaussian_peaks(target, best_field, rng)) is not None:
+            fits, owner = _mode_starts(target, family, nodes, peaks, starts, by_kl=not rescale)
+        elif family == "diagonal" and not rescale:
+            return finish(target, best_field, rng, draws)
+        else:
+            mean, sd = torch.from_numpy(best_field.mean), torch.from_numpy(best_field.sd)
+            fits = Candidates.at(mean, restrict(sd.diag_embed(), family))
+            owner, rough = np.arange(count), True
+    clock.at("descending")
+    found = len(owner)
+    fits, owner = _with_given_starts(target, fits, owner)
     energy = energy_of(target.take(owner), penalty, None if nodes is None else nodes[owner])
     if rescale:
         _make_feasible(energy, fits)
-    descend(energy, fits, np.arange(len(owner)), family, NODE_TOLERANCE, rescale=rescale)
+    improve = partial(descend, family=family, rescale=rescale, stop=clock.is_up)
+    improve(
+        energy, fits, np.arange(len(owner)), tolerance=NODE_TOLERANCE, rounds=4 if rough else 25
+    )
 
-    order = np.lexsort((fits.value, owner))
+    order = np.lexsort((fits.value - TIE * (np.arange(len(owner)) >= found), owner))
     best = fits.take(order[np.searchsorted(owner[order], np.arange(count))])
-    report = {"worse_optima": np.bincount(owner, fits.value > best.value[owner] + 0.05, count)}
+    report = {"worse_optima": np.bincount(owner, fits.value > best.value[owner] + TIE, count)}
     if rule is None:
         energy = energy_of(target, penalty, None)
-        descend(energy, best, np.arange(count), family, CLOSED_TOLERANCE, rescale=rescale)
+        improve(energy, best, np.arange(count), tolerance=CLOSED_TOLERANCE)
         error = best.slope
     else:
-        report["quadrature_error"] = _settle(target, best, family, penalty, rule, rng)
+        report["quadrature_error"] = _settle(target, best, family, penalty, rule, rng, not rough)
         error = np.maximum(best.slope, report["quadrature_error"])
     q = best.mean, best.chol
     report.update(gradient=best.slope, objective=best.value)
     converged, free_energy = (error <= ACCEPTABLE) & np.isfinite(best.value) & ~failed, best.value
-    if rescale:
+    if rescale or rough or clock.ran_out:  # else the nodes that were fitted are fine enough
         free_energy, report["elbo_error"] = variational_energy(target, *q, rule, rng)
     elif rule is not None:
         report["elbo_error"] = tail_error(target, *q)

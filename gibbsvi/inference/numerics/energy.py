@@ -89,6 +89,8 @@ def variational_energy(
         size = node_count(p) << doubling
         if not len(rows) or (doubling > 4 and p * size > MAX_NODE_VALUES):
             break
+        if doubling > 2 and target.clock.is_up():
+            break
         for some in np.array_split(rows, min(len(rows), 1 + len(rows) * p * size // 2**24)):
             energy = energy_of(target.take(some), penalties.kl, rule(rng, size, p, len(some)))
             values[:2, some] = values[1:, some]

@@ -23,6 +23,12 @@ MARGIN = 5.0  # nats below nearly all draws, where a broken gradient hides nothi
 FLAGS = {
     "out_of_time": "The fit reached its limit of `seconds`, and returned what it had. That may be "
     "far from the posterior.",
+    "unsettled": "The run had not settled when its steps ran out: raise `steps`. If it is the "
+    "minibatches' noise that keeps it moving, raise `batch_size`.",
+    "inflated": "The step size or the minibatches' noise widens the draws, whose variance is too "
+    "large by about the share `inflation`: lower or omit `step_size`, or raise `batch_size`.",
+    "undefined_steps": "Steps met a loss or a gradient that is infinite or NaN. Lower `step_size`, "
+    "or give the prior a support on which the loss is defined.",
     "nan_losses": "The loss is NaN where the posterior was weighed; return +inf there instead.",
     "nan_gradients": "The gradient is not finite where the posterior has mass. A `torch.where` "
     "does that if its other branch is undefined: mend the loss, or use smc.",

@@ -86,7 +86,13 @@ def _stiffness(energy: Energy, mean: Tensor, chol: Tensor, rows: np.ndarray) -> 
 
 
 def _round(
-    energy: Energy, fits: Candidates, rows: np.ndarray, family: str, tolerance: float, rescale: bool
+    energy: Energy,
+    fits: Candidates,
+    rows: np.ndarray,
+    family: str,
+    tolerance: float,
+    rescale: bool,
+    stop: Callable[[], bool],
 ) -> np.ndarray:
     """One L-BFGS run in fixed coordinates. Returns whether each candidate needs another."""
     mean, chol = fits.mean[rows], fits.chol[rows]
@@ -101,7 +107,9 @@ def _round(
         return values.detach().numpy(), torch.autograd.grad(values.sum(), point)[0].numpy()
 
     size = {"isotropic": p + 1, "diagonal": 2 * p, "full": p * (p + 3) // 2}[family]
-    found = minimise(objective, np.zeros((len(rows), size)), passes=PASSES, tolerance=tolerance)
+    found = minimise(
+        objective, np.zeros((len(rows), size)), passes=PASSES, tolerance=tolerance, stop=stop
+    )
     fits.mean[rows], fits.chol[rows] = _displace(
         torch.from_numpy(found.x), mean, chol, frame, family
     )
@@ -120,9 +128,10 @@ def descend(
     *,
     rounds: int = 25,
     rescale: bool = False,
+    stop: Callable[[], bool] = lambda: False,
 ) -> None:
     """Improve some candidates in place. `rescale` is for penalties that do not curve like KL."""
     with torch.enable_grad():
-        for _ in range(rounds):
-            if len(rows):
-                rows = rows[_round(energy, fits, rows, family, tolerance, rescale)]
+        for done in range(rounds):
+            if len(rows) and not (done and stop()):  # the first round gives each its value
+                rows = rows[_round(energy, fits, rows, family, tolerance, rescale, stop)]

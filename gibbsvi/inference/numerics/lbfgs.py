@@ -45,11 +45,12 @@ def minimise(
     passes: int,
     tolerance: float = 0.0,
     decrement: float = 0.0,
+    stop: Callable[[], bool] = lambda: False,
 ) -> Minimum:
     """Descend until no slope exceeds `tolerance`, or a full step promises less than `decrement`.
 
     The first step assumes unit curvature and moves no coordinate by more than 1.
-    That limit doubles whenever a step at the limit succeeds.
+    That limit doubles whenever a step at the limit succeeds. `stop` is asked before each pass.
     """
     x = start.copy()
     count, size = x.shape
@@ -67,7 +68,7 @@ def minimise(
         promising = (-_dot(gradient[rows], direction) > decrement) | (learnt[rows] < 2)
         active[rows[~promising]] = False
         rows, direction = rows[promising], direction[promising]
-        if not len(rows):
+        if not len(rows) or stop():
             break
         overshoot = np.abs(direction).max(1) / radius[rows]
         step = direction * (length[rows] / np.maximum(overshoot, 1))[:, None]

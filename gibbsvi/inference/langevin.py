@@ -1,0 +1,224 @@
+"""Stochastic-gradient Langevin dynamics: u <- u + h g + sqrt(2 h) z, with no Metropolis test.
+
+Here g estimates the log density's gradient from a minibatch, and z is standard normal (Welling and
+Teh, "Bayesian learning via stochastic gradient Langevin dynamics", whose step size is 2 h). The
+draws are not the posterior's, so no bound for that covers them. How far they are off can be
+measured. Along any axis the posterior has E[-u g] = 1, and a chain at rest has 1 + h E[g^2] / 2.
+That excess counts both the finite step and the minibatch's noise. For a Gaussian it is exactly the
+share by which the variance is too large.
+
+Given a `step_size`, this is all. Without one, the warm-up sets h for each coordinate so that the
+excess is small. The coordinates are then a mode's, which is also the gradients' anchor (Baker et
+al., "Control variates for stochastic gradient MCMC"), or else those of a short mean-field fit.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gibbsvi.core.posteriors import CHAINS, Posteriors, choose
+from gibbsvi.core.prior import standard_normal
+from gibbsvi.core.target import Target
+from gibbsvi.inference.numerics.diagnostics import chain_diagnostics, well_mixed
+from gibbsvi.inference.numerics.mean_field import Descent
+from gibbsvi.inference.numerics.noisy_score import NoisyScore, is_sampled
+from gibbsvi.inference.search.audit import missed_by_chains
+from gibbsvi.inference.search.footholds import SAMPLE, first_gaussians, footholds
+from gibbsvi.inference.search.modes import EXHAUSTED, FEW_DIMENSIONS
+from gibbsvi.inference.search.peaks import Modes
+from gibbsvi.inference.small_steps import STEPS, batch_of, stepping_method
+
+AIMED, MAX_INFLATION = 0.04, 0.1
+WARM_UP = 0.2  # the share of the steps that is discarded
+WINDOWS = np.array([1, 2, 3, 4, 6, 8, 11, 16, 32]) / 32  # where in it h and the axis are renewed
+ESS = 200
+WATCHED, AUDITED = 256, 250  # the most coordinates whose ESS is taken, and draws of a chain weighed
+
+
+class Chains:
+    """CHAINS for each posterior, side by side in u (r * CHAINS, p), with steps h (r, p).
+
+    A frame gives each chain's own axes: (r * CHAINS, p, p), or their lengths, or None for u's.
+    """
+
+    def __init__(
+        self, score: NoisyScore, u: np.ndarray, frame: np.ndarray | None, h: float
+    ) -> None:
+        self.score, self.u, self.frame, self.rng = score, u, frame, score.rng
+        count, p = len(u) // CHAINS, u.shape[1]
+        self.h, self.axis = np.full((count, 1, p), h), self.rng.standard_normal((count, p, 1))
+        self.slope = score(u[:, None])[1][:, 0]
+        self.push = np.zeros((count, CHAINS, p))
+        self.forget()
+
+    def forget(self) -> None:
+        self.squares, self.pull = np.zeros_like(self.h), np.zeros_like(self.axis)
+        self.along, self.undefined = np.zeros((2, len(self.h)))
+        self.taken = 0
+
+    def turn(self) -> None:
+        """Towards the stiffest or noisiest axis, whose inflation no one coordinate may show.
+
+        It is a power iteration on the gradient's changes, which are largest along that axis.
+        """
+        axis = np.where(self.pull.any(1, keepdims=True), self.pull, self.axis)
+        self.axis = axis / np.linalg.norm(axis, axis=1, keepdims=True)
+        self.pull = np.zeros_like(axis)
+
+    def _times(self, vectors: np.ndarray, transposed: bool) -> np.ndarray:
+        if self.frame is None or self.frame.ndim == 2:
+            return vectors if self.frame is None else vectors * self.frame
+        return np.einsum("cji,cj->ci" if transposed else "cij,cj->ci", self.frame, vectors)
+
+    def step(self, tamed: bool = False) -> None:
+        """A step to where the density is undefined is taken back, and counted."""
+        root = np.sqrt(self.h)
+        push = root * self._times(self.slope, True).reshape(len(root), CHAINS, -1)
+        change, self.push = push - self.push, push
+        self.squares += np.square(push).sum(1, keepdims=True)
+        self.along += np.square(push @ self.axis).sum((1, 2))
+        self.pull += change.transpose(0, 2, 1) @ (change @ self.axis)
+        self.taken += 1
+        move = (push.clip(-2, 2) if tamed else push) + 2**0.5 * self.rng.standard_normal(push.shape)
+        u = self.u + self._times((root * move).reshape(self.u.shape), False)
+        values, slopes = (part[:, 0] for part in self.score(u[:, None]))
+        if (undefined := np.isnan(values)).any():
+            u[undefined], slopes[undefined] = self.u[undefined], self.slope[undefined]
+            self.undefined += undefined.reshape(-1, CHAINS).sum(1)
+        self.u, self.slope = u, slopes
+
+    def inflation(self) -> tuple[np.ndarray, np.ndarray]:
+        """h E[g^2] / 2 since `forget`: of each coordinate (r, 1, p), and along the axis (r,)."""
+        twice = 2 * CHAINS * max(self.taken, 1)
+        return self.squares / twice, self.along / twice
+
+    def adapt(self) -> None:
+        each, along = self.inflation()
+        each = each.clip(min=AIMED / 10)
+        together = along / (each[:, 0] * self.axis[..., 0] ** 2).sum(1)
+        self.h *= AIMED / each / together.clip(min=1)[:, None, None]
+
+
+def _chains(
+    target: Target,
+    modes: Modes | None,
+    rng: np.random.Generator,
+    batch: int | None,
+    step_size: float | None,
+    descents: int,
+) -> Chains:
+    """At draws from the modes, or where a descent ends. Given a step size, at any user's start."""
+    count, p = len(target), target.prior.dimension
+    owner = np.arange(count).repeat(CHAINS)
+    score = NoisyScore(target.take(owner), rng, batch, independent=True)
+    if modes is None:
+        q = first_gaussians(target, rng, CHAINS)
+        if step_size is not None:
+            return Chains(score, q.mean, None, step_size)
+        q = Descent(score, q).run(descents, "descending")[0]
+        if batch and descents * batch >= target.rows:  # else it would cost more than the descent
+            score.anchor_at(q.mean)
+        return Chains(score, q.mean + q.sd * rng.standard_normal(q.sd.shape), q.sd, AIMED / p)
+    picks = choose(modes.log_mass.softmax(1), torch.from_numpy(rng.random((count, CHAINS))))
+    mean, chol = modes.mean[owner, picks.flatten()], modes.chol[owner, picks.flatten()]
+    u = (mean + (chol @ standard_normal(rng, len(owner), p, 1))[..., 0]).numpy()
+    undefined = np.isnan(score(u[:, None])[0])
+    u = np.where(undefined, mean.numpy(), u)
+    if step_size is not None:
+        return Chains(score, u, None, step_size)
+    score.anchor_at(mean.numpy())
+    return Chains(score, u, chol.numpy(), AIMED)
+
+
+def _run(chains: Chains, steps: int, length: int, adapts: bool) -> tuple[Tensor, int]:
+    """Draws (r, CHAINS, length, p), evenly spaced after the warm-up, and the steps taken."""
+    clock, warm_up = chains.score.target.clock, int(WARM_UP * steps)
+    renewals = set((WINDOWS * warm_up).astype(int).tolist())
+    draws, stored = np.empty((len(chains.u), length, chains.u.shape[1])), 0
+    chains.turn()
+    for step in range(1, steps + 1):
+        if clock.is_up():  # spread what there is over the whole length, from the end backwards
+            draws[:, stored] = chains.u
+            for place in range(length - 1, 0, -1):
+                draws[:, place] = draws[:, place * (stored + 1) // length]
+            steps = step - 1
+            break
+        clock.at("sampling", step / steps)
+        chains.step(tamed=adapts and step <= warm_up)
+        if step in renewals:
+            if adapts:
+                chains.adapt()
+            chains.turn()
+            chains.forget()
+        due = max(0, step - warm_up) * length // (steps - warm_up)
+        draws[:, stored:due], stored = chains.u[:, None], due
+    return torch.from_numpy(draws).unflatten(0, (-1, CHAINS)), steps
+
+
+def _mixing(u: Tensor) -> dict[str, np.ndarray]:
+    """ESS and R-hat. In many dimensions, of the coordinates whose half chains differ most."""
+    if u.shape[3] > WATCHED:
+        halves = [torch.var_mean(half, 2) for half in u.tensor_split(2, 2)]
+        within, means = (torch.cat(parts, 1) for parts in zip(*halves, strict=True))
+        worst = (means.var(1) / within.mean(1)).nan_to_num(torch.inf).topk(WATCHED).indices
+        u = torch.stack([draws[..., some] for draws, some in zip(u, worst, strict=True)])
+    return chain_diagnostics(u.numpy())
+
+
+def _audit(
+    target: Target,
+    u: Tensor,
+    modes: Modes,
+    ess: np.ndarray,
+    rows: np.ndarray,
+    rng: np.random.Generator,
+) -> dict[str, np.ndarray]:
+    """Small steps seldom cross between modes. The check costs passes over all the rows."""
+    report = {"missed_mass": (modes.unexhausted * (modes.unexhausted > EXHAUSTED)).numpy()}
+    report["funnel"] = (
+        np.zeros(len(target)) if modes.unsliced is None else modes.unsliced.numpy().copy()
+    )
+    if is_sampled(target, SAMPLE):
+        rows = rows[(modes.log_mass[rows] > -1e300).sum(1).numpy() > 1]
+    if len(rows) and not target.clock.is_up():
+        thinned = u[rows, :, :: max(1, u.shape[2] // AUDITED)].contiguous()
+        found = missed_by_chains(target.take(rows), thinned, ess[rows], modes.take(rows), rng)
+        for name, values in found.items():
+            report[name][rows] = np.maximum(report[name][rows], values)
+    return report
+
+
+def langevin(
+    target: Target,
+    rng: np.random.Generator,
+    *,
+    draws: int,
+    steps: int | None,
+    step_size: float | None,
+    batch_size: int | None,
+) -> Posteriors:
+    batch, steps, adapts = batch_of(target, batch_size), steps or STEPS, step_size is None
+    modes = footholds(target, rng, target.start) if adapts or target.start is None else None
+    descents = max(1, steps // 4) if adapts and modes is None else 0
+    with np.errstate(all="ignore"):
+        chains = _chains(target, modes, rng, batch, step_size, descents)
+        u, taken = _run(chains, max(1, steps - descents), draws // CHAINS, adapts)
+        each, along = chains.inflation()
+    report = _mixing(u)
+    report["inflation"] = np.nan_to_num(np.maximum(each.max((1, 2)), along), nan=np.inf)
+    report["steps"] = np.full(len(target), descents + taken)
+    report["undefined_steps"] = chains.undefined
+    report["unsettled"] = 1.0 - well_mixed(report, min(ESS, draws / 2))
+    report["inflated"] = 1.0 - (report["inflation"] <= MAX_INFLATION)
+    converged = report["unsettled"] + report["inflated"] == 0
+    if target.prior.dimension <= FEW_DIMENSIONS and converged.any():
+        modes = modes if target.start is None else footholds(target, rng, None)
+        if modes is not None:
+            report |= _audit(target, u, modes, report["ess"], np.flatnonzero(converged), rng)
+            converged &= ~modes.failed
+    return Posteriors.of(target.prior, u, converged, report)
+
+
+LANGEVIN = stepping_method(
+    "langevin", "stochastic-gradient Langevin dynamics, whose draws are biased", langevin, cost=50.0
+)

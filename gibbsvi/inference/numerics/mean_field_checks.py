@@ -1,0 +1,78 @@
+"""What a stochastic descent has reached, and whether that is an optimum.
+
+Iterates that have stopped may only have run out of step size. So two things must hold: the halves
+of the averaged iterates agree, and the gradient vanishes on fresh points.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from gibbsvi.core.posteriors import Posteriors
+from gibbsvi.core.target import Target
+from gibbsvi.inference.numerics.energy import ELBO_ERROR, tail_error
+from gibbsvi.inference.numerics.mean_field import Descent, MeanFields, estimates, paired_nodes
+from gibbsvi.inference.numerics.noisy_score import NoisyScore
+
+MAX_DRIFT, MAX_GRADIENT = 0.2, 0.1  # in sds
+ERROR_FOR_EACH = 0.01  # nats of the ELBO's error for each dimension, where that allows more
+MAX_RAYS = 10  # dimensions, in which cliffs are sought at 8p passes over the rows
+
+
+@dataclass(frozen=True)
+class Assessment:
+    objective: np.ndarray
+    error: np.ndarray  # its standard error
+    gradient: np.ndarray  # the largest whitened slope, less three of its standard errors
+
+
+def assess(
+    score: NoisyScore, q: MeanFields, rng: np.random.Generator, rounds: int, repeats: int
+) -> Assessment:
+    """From fresh points, in independent rounds. Anchor `score` at the means first."""
+    clock = score.target.clock
+    found: list[tuple[np.ndarray, np.ndarray]] = []
+    while len(found) < rounds and (len(found) < 4 or not clock.is_up()):
+        clock.at("checking", len(found) / rounds)
+        found.append(estimates(score, q, paired_nodes(rng, *q.mean.shape, repeats))[:2])
+    values, slopes = (np.array(part) for part in zip(*found, strict=True))
+    sure = np.abs(slopes.mean(0)) - 3 * slopes.std(0, ddof=1) / math.sqrt(len(found))
+    error = np.sqrt(values.var(0, ddof=1) / len(found) + score.anchor_variance)
+    objective, error = (np.nan_to_num(part, nan=np.inf) for part in (values.mean(0), error))
+    return Assessment(objective, error, sure.max((0, 2)).clip(min=0))
+
+
+def verdict(
+    target: Target,
+    owner: np.ndarray,
+    descent: Descent,
+    q: MeanFields,
+    drift: np.ndarray,
+    found: Assessment,
+    draws: int,
+) -> Posteriors:
+    """Each posterior's best Gaussian, with its diagnostics."""
+    count, p = len(target), target.prior.dimension
+    order = np.lexsort((found.objective, owner))
+    best = order[np.searchsorted(owner[order], np.arange(count))]
+    mean, sd = torch.from_numpy(q.mean[best]), torch.from_numpy(q.sd[best])
+    error, objective = found.error[best], found.objective[best]
+    if p <= MAX_RAYS:
+        error = error + tail_error(target, mean, sd.diag_embed())
+    settled = (drift[best] <= MAX_DRIFT) & (found.gradient[best] <= MAX_GRADIENT)
+    report = {
+        "objective": objective,
+        "elbo_error": error,
+        "gradient": found.gradient[best],
+        "drift": drift[best],
+        "steps": np.full(count, descent.taken),
+        "undefined_steps": descent.undefined[best],
+        "unsettled": 1.0 - settled,
+    }
+    converged = settled & (error <= max(ELBO_ERROR, ERROR_FOR_EACH * p))
+    rng = descent.rng
+    return Posteriors.of_diagonal(
+        target.prior, (mean, sd), rng, draws, converged, report, objective
+    )

@@ -1,0 +1,51 @@
+"""The options and needs that the methods with a budget of minibatch steps share."""
+
+from functools import partial
+from typing import Any
+
+from gibbsvi.core.prior import MAX_DIMENSION
+from gibbsvi.core.problem import Problem
+from gibbsvi.core.target import Target
+from gibbsvi.inference.method import Method, Option
+from gibbsvi.inference.vi import needs_smooth_prior
+from gibbsvi.runs import InputError, check_number
+
+STEPS, BATCH = 5000, 256
+
+
+def _optional(name: str, **limits: Any) -> Option:
+    return Option(
+        None, lambda value, _: value if value is None else check_number(name, value, **limits)
+    )
+
+
+def batch_of(target: Target, batch_size: int | None) -> int | None:
+    """The rows in a step, or None for all of them."""
+    if target.minibatches is not None:
+        return batch_size or BATCH
+    if batch_size is not None and batch_size < target.risk_blocks.stats.shape[1]:
+        raise InputError(
+            f"batch_size = {batch_size} needs a risk that is a mean over rows, each on its own. "
+            "This one reads the sample as a whole, so a minibatch would estimate another risk: "
+            "leave batch_size out, and every step will use all rows."
+        )
+    return None
+
+
+def _needs_gradients(method: Method, problem: Problem, continuous: bool) -> None:
+    if not continuous:
+        raise InputError(
+            f"{method.name} needs gradients, and this loss is discontinuous or has none: use smc"
+        )
+
+
+stepping_method = partial(
+    Method,
+    options={
+        "steps": _optional("steps", low=1, high=10**12, integer=True),
+        "step_size": _optional("step_size", low=0, high=1e100, low_open=True),
+        "batch_size": _optional("batch_size", low=1, high=10**12, integer=True),
+    },
+    needs=(_needs_gradients, needs_smooth_prior),
+    max_dimension=MAX_DIMENSION,
+)
