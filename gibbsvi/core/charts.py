@@ -168,6 +168,34 @@ def _generalised_pareto(prior: Any) -> Chart:
     )
 
 
+def _wishart(prior: dist.Wishart) -> Chart:
+    """Bartlett's factor: theta = (S A)(S A)^T, with chi's on A's diagonal and normals below it."""
+    k, root = prior.event_shape[0], prior.scale_tril
+    below = tuple(torch.tril_indices(k, k, -1))
+    halves = (prior.df[..., None] - torch.arange(k)) / 2
+    chi = _log_gamma(halves, torch.full_like(halves, math.log(2) / 2), 0.5)
+    normal = dist.Normal(halves.new_zeros(*prior.batch_shape, len(below[0])), 1.0, False)
+
+    def to_theta(u: Tensor) -> Tensor:
+        factor = _exp(u[..., :k]).diag_embed()
+        factor[(..., *below)] = u[..., k:]
+        factor = root @ factor
+        return factor @ factor.mT
+
+    def to_free(theta: Tensor) -> Tensor:
+        chol, failed = torch.linalg.cholesky_ex(theta)
+        factor = torch.linalg.solve_triangular(root, chol, upper=False)
+        u = torch.cat([factor.diagonal(0, -2, -1).log(), factor[(..., *below)]], -1)
+        return u.masked_fill(failed[..., None] > 0, torch.nan)
+
+    return Chart(
+        lambda u: chi.log_density(u[..., :k]).sum(-1) + normal.log_prob(u[..., k:]).sum(-1),
+        lambda size: torch.cat([chi.sample(size), normal.sample(size)], -1),
+        to_theta,
+        to_free,
+    )
+
+
 def _independent(prior: dist.Independent) -> Chart:
     inner = chart_of(prior.base_dist)
     axes = tuple(range(-prior.reinterpreted_batch_ndims, 0))
@@ -294,6 +322,7 @@ _FAMILIES: dict[type, Callable[[Any], Chart]] = {
         d.df1 / 2, d.df2 / 2, (d.df2 / d.df1).log(), _exp, torch.log
     ),
     dist.Dirichlet: _dirichlet,
+    dist.Wishart: _wishart,
     dist.VonMises: lambda d: _declared(d, dist.constraints.interval(-math.pi, math.pi)),
     dist.Pareto: _unless_at_the_boundary,
     dist.Kumaraswamy: _unless_at_the_boundary,

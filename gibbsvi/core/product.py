@@ -22,7 +22,7 @@ def flat_chart(prior: dist.Distribution) -> tuple[Chart, int]:
             result = function(x.reshape(x.shape[:-1] + inner))
             return result.reshape(*x.shape[:-1], result.shape[x.ndim - 1 :].numel())
 
-        return flat
+        return function if len(shape) <= 1 and not prior.event_shape else flat  # it broadcasts
 
     flat = replace(
         chart,

@@ -2,11 +2,12 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from gibbsvi.core.clock import Clock
 from gibbsvi.core.problem import Problem, as_data, simulate
@@ -18,6 +19,7 @@ from gibbsvi.fitting.start import check_start, free_start
 from gibbsvi.inference.catalogue import method_named
 from gibbsvi.inference.method import Method
 from gibbsvi.inference.numerics.flags import reasons
+from gibbsvi.inference.own import OwnMethod, own_method
 from gibbsvi.problems.common import SolvedProblem
 from gibbsvi.runs import InputError, check_number, derive_seed, enough_memory
 from gibbsvi.runs.progress import showing_if_slow
@@ -67,6 +69,27 @@ def _batches(problem: Problem, sets: list[np.ndarray], method: Method) -> Iterat
             yield part.tolist()
 
 
+def _stream(seed: int, done: int) -> int:
+    return derive_seed("fit", seed, done) if done else derive_seed("fit", seed)
+
+
+def _own_fits(
+    problem: Problem,
+    sets: list[np.ndarray],
+    lams: dict[int, float],
+    method: OwnMethod,
+    seed: int,
+    clock: Clock,
+) -> list[Fit]:
+    fits, names, none = [], problem.free_prior.names, torch.empty(1, 0)
+    for number, rows in enumerate(sets):
+        clock.at("fitting", number / len(sets) if len(sets) > 1 else None)
+        found = method.fit_one(problem, rows, lams[len(rows)], _stream(seed, number), names)
+        source = Fitted(problem, rows.copy(), method, found, seed, none, none)
+        fits.append(Fit.of(source, lams[len(rows)], "your own method evaluates the loss"))
+    return fits
+
+
 def _fits(
     problem: Problem,
     sets: list[np.ndarray],
@@ -84,7 +107,14 @@ def _fits(
         raise InputError(f"problem must be a gibbsvi.Problem, not {type(problem).__name__}")
     if seconds is not None:
         check_number("seconds", seconds, low=0, low_open=True)
-    chosen, clock = method_named(method).choose(options, DRAWS), Clock(seconds)
+    if callable(method) and (start is not None or seconds is not None):
+        raise InputError(
+            "start and seconds are for the built-in methods, not for your own function"
+        )
+    chosen = (own_method(method) if callable(method) else method_named(method)).choose(
+        options, DRAWS
+    )
+    clock = Clock(seconds)
     lams = {n: check_lam(lam, n) for n in {len(rows) for rows in sets}}
     seed, device = check_seed(seed), resolve_device(device)
     origin = None if start is None else free_start(problem.free_prior, start)
@@ -96,6 +126,8 @@ def _fits(
         clock.at("checking the problem")
         for rows in sets:
             _check_layout(problem, rows)
+        if isinstance(chosen, OwnMethod):
+            return _own_fits(problem, sets, lams, chosen, seed, clock)
         continuous = problem.check_loss(max(sets, key=len))
         chosen.check(problem, continuous)
         for numbers in _batches(problem, sets, chosen):
@@ -106,7 +138,7 @@ def _fits(
             check_start(target)
             clock.done = f"{len(fits)} of {len(sets)} data sets done" if len(sets) > 1 else ""
             clock.at("fitting")
-            stream = derive_seed("fit", seed, *([len(fits)] if fits else []))
+            stream = _stream(seed, len(fits))
             found = chosen.fit(target, problem.closed_forms, stream)
             for row, number in enumerate(numbers):
                 one = target.take(np.array([row]))
@@ -119,7 +151,7 @@ def fit(
     problem: Problem,
     data: Any,
     lam: float | str = 1.0,
-    method: str = "smc",
+    method: str | Callable[..., Any] = "smc",
     seed: int = 0,
     *,
     start: Any = None,
@@ -132,7 +164,8 @@ def fit(
     Args:
         data: an array of shape (n, k). `fit_many` takes several.
         lam: a number, or a schedule in n such as "n^-0.5".
-        method: one of those that `gibbsvi list` shows.
+        method: one of those that `gibbsvi list` shows, or your own function
+            (problem, data, lam, rng) -> draws, which is given the options.
         start: a value of theta to start from, flat or by name; or several, along a first axis.
         seconds: after this long the method stops, and what it has is returned as unconverged.
         device: where the losses are evaluated.
@@ -154,7 +187,7 @@ def fit_many(
     problem: Problem,
     datasets: Iterable[Any],
     lam: float | str = 1.0,
-    method: str = "smc",
+    method: str | Callable[..., Any] = "smc",
     seed: int = 0,
     *,
     start: Any = None,

@@ -15,7 +15,7 @@ from gibbsvi.inference.numerics.flags import FLAGS, reasons
 from gibbsvi.runs.console import printable
 from gibbsvi.tabular.repeats import repeats_notice
 
-SHOWN = 12  # numbers of theta in a repr, unless there are more names than that
+SHOWN = 20  # numbers of theta in a repr, unless there are more names than that
 
 
 def _number(values: np.ndarray | None, sign: int = 1) -> float | None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from gibbsvi.core.losses.batching import Forgiving, Loss, mean_loss, on_any_device, vectorise
 from gibbsvi.core.losses.sizes import row_width
 from gibbsvi.core.losses.whole_sample import whole_sample_blocks
+from gibbsvi.core.names import ByName
 from gibbsvi.core.prior import Prior
 from gibbsvi.runs import InputError, out_of_memory
 
@@ -36,8 +37,14 @@ def _call(what: str, function: Callable[..., Any], *arguments: Any) -> Tensor:
         if out_of_memory(error):
             raise
         shapes = " and ".join(str(tuple(a.shape)) for a in arguments if isinstance(a, Tensor))
+        named = (
+            f". theta is a dict, of shapes {function.names.shapes}"
+            if isinstance(function, ByName)
+            else ""
+        )
         raise InputError(
             f"{what} failed on float64 tensors of shape {shapes}: {type(error).__name__}: {error}"
+            + named
         ) from error
 
 

@@ -122,6 +122,8 @@ def move(
         centred = (risk - risk.mean((1, 2), keepdim=True))[:, :, None]
         memory = torch.maximum(_correlation(first_z, z), _correlation(first_risk, centred))
         going = ((memory > goal) & (step < most)).numpy()
+        if going.any() and target.clock.is_up():
+            going[:] = False
         if going.all():
             continue
         ended, u = rows[~going], mean[~going, :, None] + (chol[~going] @ z[~going]).mT

@@ -122,3 +122,17 @@ def test_a_named_problem_is_fingerprinted_by_its_code_and_the_order_of_its_names
 def test_a_faulty_part_is_named(given, message):
     with pytest.raises(gibbsvi.InputError, match=message):
         gibbsvi.Problem(lambda t, x: x[:, 0], **given)
+
+
+def test_a_wishart_has_its_conjugate_posterior_and_evidence():
+    x, scale = RNG.normal(size=(12, 2)), np.array([[1.0, 0.5], [0.5, 2.0]])
+    prior = {"P": dist.Wishart(torch.tensor(4.0), torch.tensor(scale))}
+
+    def loss(theta, x):
+        return (((x @ theta["P"]) * x).sum(1) - theta["P"].logdet()) / 2
+
+    fit = gibbsvi.fit(gibbsvi.Problem(loss, prior), x, start={"P": np.eye(2)}, draws=2000)
+    after, at = stats.wishart(16, np.linalg.inv(np.linalg.inv(scale) + x.T @ x)), np.eye(2)
+    log_z = stats.wishart(4, scale).logpdf(at) - (x**2).sum() / 2 - after.logpdf(at)
+    assert fit.named["P"].mean(0) == pytest.approx(after.mean(), abs=0.05)
+    assert fit.log_normalizer == pytest.approx(log_z, abs=0.05)

@@ -190,3 +190,15 @@ def test_the_best_constant_of_a_robust_loss_ignores_the_outliers():
     fitted = y[result.rows["fitting"]]
     assert result.baseline.prediction == pytest.approx(fitted[fitted < 300].mean(), abs=0.01)
     assert result.baseline.empirical_risk == pytest.approx((fitted > 300).mean(), abs=0.01)
+
+
+def test_an_own_method_gives_a_fit_of_its_own_draws_and_no_certificate():
+    def shrunk(problem, data, lam, rng, towards=0.0):
+        return [[(data.mean() + towards) / 2]]
+
+    problem = gibbsvi.Problem(LOCATION.loss, LOCATION.prior, loss_range=1.0)
+    fit = gibbsvi.fit(problem, ROWS, 1, shrunk, towards=3.0)
+    assert (fit.method, fit.mean[0], fit.sd[0]) == ("shrunk", (ROWS.mean() + 3) / 2, 0)
+    assert "Fit by shrunk" in repr(fit)
+    with pytest.raises(gibbsvi.InputError, match="no bound here covers"):
+        fit.certificate()
