@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gibbsvi.evaluation.metric import Metric
-from gibbsvi.inference.own import blamed, check_call, name_of, real_numbers
+from gibbsvi.inference.own import blamed, check_call, for_numpy, name_of, real_numbers
 from gibbsvi.runs import InputError
 
 
@@ -22,7 +22,7 @@ class OwnMetric(Metric):
         """The function gets copies, so it can spoil nothing for the next. A fault is InputError."""
         what = f"the metric {self.name}"
         with blamed(what):
-            found = self.measure(draws.copy(), deepcopy(data), problem)
+            found = self.measure(draws.copy(), deepcopy(data), for_numpy(problem))
         value = real_numbers(what, found)
         if value.size != 1:
             raise InputError(f"{what} must return one number, not an array of shape {value.shape}")

@@ -5,6 +5,7 @@ ways. The reference sample's minimiser is not theta*; minimisers of quarters of 
 how much. And the sample's risk is not the true one; its folds show by how much.
 """
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,6 +26,8 @@ from gibbsvi.runs import InputError, derive_seed
 FOLDS = 16
 COLD = 1e9  # a beta at which the prior no longer pulls the mode away from the risk's minimiser
 SMALL = 2**13  # rows on which a global search, or a bound, is cheap
+HELD_BYTES = 2**29  # of reference samples in one process. A sweep has one for each problem
+_held: "weakref.WeakKeyDictionary[Population, int]" = weakref.WeakKeyDictionary()  # oldest first
 
 
 def _lowest_point(target: Target, warm: Target, rng: np.random.Generator, particles: int) -> Tensor:
@@ -77,6 +80,11 @@ class Population:
         if reason := self.problem.why_not_a_sum():
             raise InputError(f"{reason}, so no sample of rows estimates it: give excess_risk")
         rows = simulate(self.problem, derive_seed("reference", self.seed), self.size)
+        for other in list(_held):
+            if sum(_held.values()) + rows.nbytes > HELD_BYTES and _held.pop(other, 0):
+                for name in ("rows", "_folds"):  # it draws them again if it needs them
+                    vars(other).pop(name, None)
+        _held[self] = rows.nbytes
         return np.random.default_rng(0).permutation(rows)  # a simulator may put its outliers last
 
     def _target(self, rows: np.ndarray, parts: int, beta: float = 1.0) -> Target:

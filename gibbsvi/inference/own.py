@@ -7,7 +7,7 @@ draws from, so it minimises no bound: it gets no certificate, and none of the th
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
@@ -73,6 +73,24 @@ def real_numbers(what: str, value: Any) -> np.ndarray:
     raise InputError(f"{what} must return real numbers, not {' '.join(repr(value).split())[:80]}")
 
 
+class _Star(np.ndarray):
+    """An array that also answers `.numpy()`, as the tensor that it stands for does."""
+
+    __array_priority__ = -1.0  # so that what is computed from it is a plain array
+
+    def numpy(self) -> np.ndarray:
+        return np.asarray(self)
+
+
+def for_numpy(problem: Any) -> Any:
+    """The problem as a user's function gets it: `draws - problem.theta_star` fails on a tensor."""
+    if not isinstance(problem.theta_star, torch.Tensor):
+        return problem
+    twin = copy(problem)
+    object.__setattr__(twin, "theta_star", problem.theta_star.numpy().copy().view(_Star))
+    return twin
+
+
 def _flat_draws(what: str, found: Any, names: Names) -> np.ndarray:
     p = sum(names.sizes)
     if isinstance(found, Mapping):
@@ -111,8 +129,9 @@ class OwnMethod(Method):
         A function that hands on a `Fit` hands on whether that converged, and its diagnostics.
         """
         what = f"the method {self.name}"
+        given = for_numpy(problem), deepcopy(data), lam, np.random.default_rng(seed)
         with blamed(what):
-            found: Any = self.kernel(problem, deepcopy(data), lam, np.random.default_rng(seed))
+            found: Any = self.kernel(*given)
         is_fit = hasattr(found, "draws") and hasattr(found, "converged")
         draws = _flat_draws(what, found.draws if is_fit else found, names)
         converged = np.array([bool(found.converged) if is_fit else True])

@@ -45,50 +45,48 @@ class PaperFigure(Figure):
 class Panel:
     """`rates` has the exponents in `against`."""
 
-    title: str
     metric: Heading
     summary: pd.DataFrame
     rates: pd.DataFrame
-    against: str = "n"
+    against: str
+    prefix: str = ""
 
     @property
     def keys(self) -> list[str]:
         """The columns that tell its curves apart, and lam if none does."""
         named = self.summary.loc[:, :"n"].drop(columns=self.against)  # type: ignore[misc]
-        return [name for name in named if named[name].nunique() > 1] or ["lam"]
+        return [name for name in named if named[name].nunique(dropna=False) > 1] or ["lam"]
 
     @property
     def curves(self) -> list[tuple[dict[str, Any], pd.DataFrame]]:
         groups = self.summary.groupby(self.keys, sort=False, dropna=False)
         return [(dict(zip(self.keys, values, strict=True)), rows) for values, rows in groups]
 
+    @property
+    def title(self) -> str:
+        """What all its curves share."""
+        named = self.summary.loc[:, :"n"].drop(columns=[self.against, *self.keys])  # type: ignore[misc]
+        return self.prefix + _described(named.iloc[0].to_dict())
+
     def split(self, column: str, prefix: str = "") -> list["Panel"]:
         """A panel for each value of a column."""
         return [
-            replace(
-                self,
-                title=f"{prefix}{value}",
-                summary=rows,
-                rates=_where(self.rates, {column: value}),
-            )
+            replace(self, summary=rows, rates=_where(self.rates, {column: value}), prefix=prefix)
             for value, rows in self.summary.groupby(column, sort=False)
         ]
 
 
 def _where(table: pd.DataFrame, values: dict[str, Any]) -> pd.DataFrame:
     for name, value in values.items():
-        table = table[table[name] == value] if len(table) else table
+        if len(table):  # a part has no value for a name that only others sweep
+            table = table[table[name].isna() if pd.isna(value) else table[name] == value]
     return table
 
 
 def panel_of(summary: pd.DataFrame, rates: pd.DataFrame, metric: Heading, against: str) -> Panel:
-    """All the curves of one metric. Its title says what they share."""
+    """All the curves of one metric."""
     rows, rates = (_where(table, {"metric": metric.name}) for table in (summary, rates))
-    rows = rows[rows[against].notna()]
-    named = rows.loc[:, :"n"].drop(columns=["lam", against])  # type: ignore[misc]
-    shared = {name: named[name].iloc[0] for name in named if named[name].nunique() == 1}
-    names = [str(shared.pop(name)) for name in ("part", "method") if name in shared]
-    return Panel(", ".join(filter(None, [*names, described(shared)])), metric, rows, rates, against)
+    return Panel(metric, rows[rows[against].notna()], rates, against)
 
 
 def _part(name: str, value: Any) -> str:
@@ -98,11 +96,16 @@ def _part(name: str, value: Any) -> str:
     return "$\\lambda$ = " + (f"$n^{{{power[1] or power[2]}}}$" if power else plain_text(value))
 
 
+def _described(key: dict[Any, Any]) -> str:
+    return ", ".join(_part(name, value) for name, value in key.items() if not pd.isna(value))
+
+
 def _label(key: dict[str, Any], rate: pd.DataFrame) -> str:
-    label = ", ".join(_part(name, value) for name, value in key.items() if not pd.isna(value))
+    label = _described(key)
     if len(rate) == 1 and math.isfinite(rate["exponent"].iloc[0]):
         exponent, half = rate["exponent"].iloc[0], (rate["high"] - rate["exponent"]).iloc[0]
-        label += f":  exponent {exponent:.2f}" + (f" ± {half:.2f}" if half >= 0.005 else "")
+        if half != math.inf:
+            label += f":  exponent {exponent:.2f}" + (f" ± {half:.2f}" if half >= 0.005 else "")
     return f" {label}" if label.startswith("_") else label  # matplotlib would hide it
 
 
@@ -164,9 +167,7 @@ def _draw(axes: Axes, panel: Panel, logarithmic: bool) -> None:
         axes.set_ylim(-0.03, 1.03)
     elif logarithmic:
         axes.set_yscale("log")
-    lam = "" if "lam" in panel.keys else _part("lam", panel.summary["lam"].iloc[0])
-    title = ", ".join(filter(None, [plain_text(panel.title), lam]))
-    axes.set(title=title, ylabel=plain_text(panel.metric.description))
+    axes.set(title=panel.title, ylabel=plain_text(panel.metric.description))
     axes.grid(True)
     axes.legend(handles=handles, loc="upper center", bbox_to_anchor=(0.5, -0.2), borderaxespad=0)
 
@@ -198,10 +199,10 @@ def figure_of(groups: Sequence[Sequence[Panel]]) -> Figure:
 
 
 def side_by_side(panel: Panel) -> list[Panel]:
-    """Methods share a panel while its curves can be told apart."""
+    """Each part has a panel. Methods share one while its curves can be told apart."""
     column = "part" if "part" in panel.keys else "method"
     crowded = len(panel.curves) > MAX_TOGETHER and column in panel.keys
-    return panel.split(column) if crowded else [panel]
+    return panel.split(column) if crowded or column == "part" else [panel]
 
 
 def draw_rates(panels: Sequence[Panel], stem: Path, shared: bool) -> Path:

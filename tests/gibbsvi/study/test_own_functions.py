@@ -174,11 +174,12 @@ def test_a_prior_by_name_takes_draws_by_name_but_none_beyond_an_estimates_reach(
         return [[0, 0, -1]]
 
     def scale(draws, data, problem):
-        return problem.named(draws)["s"].mean()
+        assert problem.theta_star.numpy().tolist() == [0, 0, 1]
+        return problem.named(draws - problem.theta_star)["s"].mean()
 
     metrics = ["excess_risk", "squared_distance", scale]
     result = study(problem, methods=[fixed, negative], metrics=metrics, reference_size=2000)
-    assert values(result)["fixed"].mean().tolist() == pytest.approx([5, 5, 3], abs=0.3)
+    assert values(result)["fixed"].mean().tolist() == pytest.approx([5, 5, 2], abs=0.3)
     assert "negative gave draws outside the prior's support" in result.warnings[-1]
 
 

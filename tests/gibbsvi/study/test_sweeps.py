@@ -227,3 +227,14 @@ def test_a_risk_of_the_whole_sample_is_never_estimated_from_rows():
         "coverage",
     ]
     assert study(whole_sample(), [20]).summary["mean"].tolist() == [pytest.approx(1 / 21, rel=0.03)]
+
+
+def test_a_sweep_that_cannot_hold_its_reference_samples_gives_the_same_risks(monkeypatch):
+    def risks():
+        settings = {"sweep": {"sd": [1, 2]}, "metrics": "excess_risk", "reference_size": 4000}
+        return study(lambda sd: location(1, sd), [10, 20], 1, mean, **settings).summary["mean"]
+
+    held = risks()
+    monkeypatch.setattr("gibbsvi.evaluation.population.HELD_BYTES", 1)
+    pd.testing.assert_series_equal(risks(), held)
+    np.testing.assert_allclose(held[2:], 4 * held[:2])
