@@ -95,7 +95,8 @@ class Mixture:
                 other = self.mean[:, k, None] + z @ self.chol[:, k].mT
                 points = torch.where((which == k)[..., None], other, points)
         from_prior = which == components
-        points[from_prior] = self.prior.sample(rng, int(from_prior.sum()))
+        if from_prior.any():  # some priors cannot draw an empty sample
+            points[from_prior] = self.prior.sample(rng, int(from_prior.sum()))
         return points
 
     def _each_by_its_own(self, which: Tensor, z: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from scipy import special, stats
 from torch import distributions as dist
 
 import gibbsvi
+from gibbsvi.core.prior import Prior
 from gibbsvi.inference import mcmc
 from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.inference.numerics.proposal import Mixture, degrees_of_freedom
@@ -130,3 +131,11 @@ def test_a_mixture_of_many_components_some_unused_has_its_density_and_mean():
         right = np.log(shares @ [part.pdf(points[row, :50]) for part in parts])
         np.testing.assert_allclose(mixture.log_density(points)[row, :50], right)
         np.testing.assert_allclose(points[row].mean(0), shares[:-1] @ mean[row].numpy(), atol=0.12)
+
+
+def test_a_few_proposals_may_hold_no_draw_of_a_mixture_prior():
+    parts = dist.Normal(torch.tensor([-1.0, 1.0]), 1.0)
+    prior = Prior(dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), parts))
+    one = torch.ones(1, 1, 1, 1).double()
+    mixture = Mixture.around(prior, 50 * one[0], one, one[0, 0])
+    assert (mixture.sample(np.random.default_rng(0), 2) > 40).all()
