@@ -132,11 +132,20 @@ class Problem:
     def empirical_risk(self, theta: Any, data: Any) -> Tensor:
         """The mean loss, or the risk, at each flat theta (m, p); compiled where it can be.
 
-        It has a gradient if theta asks for one, but no second derivative.
+        It has a gradient if theta asks for one, but no second derivative. One theta (p,), as an
+        optimiser gives, gets one number from plain torch: compiling would cost more than it saves.
         """
-        theta, like = torch.as_tensor(theta, dtype=torch.float64), self.free_prior
-        if theta.shape[1:] != like.to_theta(like.centre).shape:
-            raise InputError(f"theta must have shape (m, p), not {tuple(theta.shape)}")
+        theta, p = torch.as_tensor(theta, dtype=torch.float64), sum(self.free_prior.names.sizes)
+        if theta.shape == (p,):
+            function = self.loss if self.risk is None else self.risk
+            assert function is not None
+            return (
+                torch.as_tensor(function(theta.clone(), torch.tensor(as_data(data))))
+                .double()
+                .mean()
+            )
+        if theta.shape[1:] != (p,):
+            raise InputError(f"theta must have shape ({p},) or (m, {p}), not {tuple(theta.shape)}")
         plain = Prior(torch.distributions.Normal(torch.zeros(theta.shape[1]), 1.0))  # u is theta
         # Closed forms are true only of rows like the problem's own, so this takes the loss itself.
         rows, slopes = as_data(data)[None], theta.requires_grad

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import optimize
 from torch import distributions as dist
 
 import gibbsvi
@@ -176,7 +177,22 @@ def test_the_empirical_risk_and_its_gradient_are_those_of_theta(prior):
     np.testing.assert_allclose(risks.detach(), (offsets**2 + rows.var(0)).sum(1))
     np.testing.assert_allclose(torch.autograd.grad(risks.sum(), theta)[0], 2 * offsets)
     with pytest.raises(gibbsvi.InputError, match="shape"):
-        problem.empirical_risk([0.5, 2.0], rows)
+        problem.empirical_risk([0.5, 2.0, 1.0], rows)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"loss": lambda t, x: (x[:, 0] - t["a"] - t["b"] * x[:, 1]) ** 2},
+        {"risk": lambda t, x: (x[:, 0] - t["a"] - t["b"] * x[:, 1]).norm()},
+    ],
+)
+def test_an_optimiser_can_minimise_the_empirical_risk(given):
+    problem = gibbsvi.Problem(prior={"a": dist.Normal(0, 1), "b": dist.Cauchy(0, 1)}, **given)
+    rows = np.random.default_rng(0).normal(size=(30, 2))
+    found = optimize.minimize(problem.empirical_risk, [1, 1], args=(rows,))
+    np.testing.assert_allclose(found.x[::-1], np.polyfit(rows[:, 1], rows[:, 0], 1), atol=1e-4)
+    assert found.fun == pytest.approx(problem.empirical_risk([found.x.tolist()], rows).item())
 
 
 def test_the_empirical_risk_takes_any_rows_and_any_theta():
