@@ -36,6 +36,27 @@ lam = ["n^-0.5", "1"]
 methods = ["smc", "vi-full"]
 replicates = 8
 """,
+    "paper.py": """
+import gibbsvi, torch
+def build(n, noise):
+    return gibbsvi.Problem(
+        risk=lambda theta, x: (x.mean() - theta["mu"]) ** 2,
+        prior={"mu": torch.distributions.Normal(0.0, n**0.5)},
+        simulate=lambda rng, n: rng.normal(0, noise, n),
+    )
+def bootstrap(problem, data, lam, rng):
+    return rng.choice(data[:, 0], (40, len(data))).mean(1)
+def width(draws, data, problem):
+    return problem.named(draws)["mu"].std()
+""",
+    "own.toml": """
+problem = "paper.py:build"
+n = [16, 64]
+methods = ["exact", "paper.py:bootstrap"]
+metrics = "paper.py:width"
+replicates = 4
+sweep = {noise = [1, 2]}
+""",
     "vae.toml": """
 dataset = "strokes"
 hidden = 16
@@ -105,6 +126,12 @@ def inputs(tmp_path_factory):
 def study(inputs):
     words, results = ["study", inputs / "study.toml"], ("summary.csv", "rates.csv", "rates.pdf")
     return Case(study_cli.app, STUDY_MAIN, words, results).with_reference(inputs / "study")
+
+
+@pytest.fixture(scope="module")
+def own(inputs):
+    words, results = ["study", inputs / "own.toml"], ("summary.csv", "against-noise.csv")
+    return Case(study_cli.app, STUDY_MAIN, words, results).with_reference(inputs / "own")
 
 
 @pytest.fixture(scope="module")
@@ -185,6 +212,17 @@ def test_dask_with_a_killed_worker_gives_the_local_numbers(study, vae, cluster, 
     assert study.numbers(tmp_path / "study") == study.expected
     assert vae.run(tmp_path / "vae", *cluster.options) == 0
     assert vae.numbers(tmp_path / "vae") == vae.expected
+
+
+def test_a_sweep_of_own_functions_gives_the_local_numbers_on_dask(own, cluster, tmp_path):
+    assert own.run(tmp_path, *cluster.options) == 0
+    assert own.numbers(tmp_path) == own.expected
+
+
+@pytest.mark.slurm
+def test_a_sweep_of_own_functions_gives_the_local_numbers_on_slurm(own, tmp_path):
+    assert own.run(tmp_path, "--executor", "slurm", "--memory", "2G") == 0
+    assert own.numbers(tmp_path) == own.expected
 
 
 @pytest.mark.slurm
