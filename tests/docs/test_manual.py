@@ -91,6 +91,11 @@ def test_the_pymc_example_prints_what_the_page_shows(run_page):
         run_page("docs/pymc.md")
 
 
+@pytest.mark.filterwarnings("ignore:smc has not converged")
+def test_the_fits_print_what_the_page_shows(run_page):
+    run_page("docs/fits.md")
+
+
 def test_the_three_experiments_print_what_the_page_shows(run_page):
     run_page("docs/own-experiment.md")
     assert Path("width.pdf").read_bytes().startswith(b"%PDF")
