@@ -22,6 +22,7 @@ from gibbsvi.core.target import Target
 from gibbsvi.inference.numerics.diagnostics import chain_diagnostics, well_mixed
 from gibbsvi.inference.numerics.mean_field import Descent
 from gibbsvi.inference.numerics.noisy_score import NoisyScore, is_sampled
+from gibbsvi.inference.numerics.pacing import paced
 from gibbsvi.inference.search.audit import missed_by_chains
 from gibbsvi.inference.search.footholds import SAMPLE, first_gaussians, footholds
 from gibbsvi.inference.search.modes import EXHAUSTED, FEW_DIMENSIONS
@@ -29,7 +30,8 @@ from gibbsvi.inference.search.peaks import Modes
 from gibbsvi.inference.small_steps import STEPS, batch_of, stepping_method
 
 AIMED, MAX_INFLATION = 0.04, 0.1
-WARM_UP = 0.2  # the share of the steps that is discarded
+DESCENT = 0.25  # the share of the steps that a mean-field fit takes, where there is no mode
+WARM_UP = 0.2  # the share of the other steps that is discarded
 WINDOWS = np.array([1, 2, 3, 4, 6, 8, 11, 16, 32]) / 32  # where in it h and the axis are renewed
 ESS = 200
 WATCHED, AUDITED = 256, 250  # the most coordinates whose ESS is taken, and draws of a chain weighed
@@ -42,8 +44,9 @@ class Chains:
     """
 
     def __init__(
-        self, score: NoisyScore, u: np.ndarray, frame: np.ndarray | None, h: float
+        self, score: NoisyScore, u: np.ndarray, frame: np.ndarray | None, h: float, steps: int = 0
     ) -> None:
+        self.steps = steps  # all so far, with any descent's
         self.score, self.u, self.frame, self.rng = score, u, frame, score.rng
         count, p = len(u) // CHAINS, u.shape[1]
         self.h, self.axis = np.full((count, 1, p), h), self.rng.standard_normal((count, p, 1))
@@ -78,7 +81,7 @@ class Chains:
         self.squares += np.square(push).sum(1, keepdims=True)
         self.along += np.square(push @ self.axis).sum((1, 2))
         self.pull += change.transpose(0, 2, 1) @ (change @ self.axis)
-        self.taken += 1
+        self.taken, self.steps = self.taken + 1, self.steps + 1
         move = (push.clip(-2, 2) if tamed else push) + 2**0.5 * self.rng.standard_normal(push.shape)
         u = self.u + self._times((root * move).reshape(self.u.shape), False)
         values, slopes = (part[:, 0] for part in self.score(u[:, None]))
@@ -115,10 +118,12 @@ def _chains(
         q = first_gaussians(target, rng, CHAINS)
         if step_size is not None:
             return Chains(score, q.mean, None, step_size)
-        q = Descent(score, q).run(descents, "descending")[0]
-        if batch and descents * batch >= target.rows:  # else it would cost more than the descent
+        descent = Descent(score, q)
+        q = descent.run(descents, "descending", DESCENT)[0]
+        if batch and descent.taken * batch >= target.rows:  # else it costs more than the descent
             score.anchor_at(q.mean)
-        return Chains(score, q.mean + q.sd * rng.standard_normal(q.sd.shape), q.sd, AIMED / p)
+        u = q.mean + q.sd * rng.standard_normal(q.sd.shape)
+        return Chains(score, u, q.sd, AIMED / p, descent.taken)
     picks = choose(modes.log_mass.softmax(1), torch.from_numpy(rng.random((count, CHAINS))))
     mean, chol = modes.mean[owner, picks.flatten()], modes.chol[owner, picks.flatten()]
     u = (mean + (chol @ standard_normal(rng, len(owner), p, 1))[..., 0]).numpy()
@@ -130,29 +135,27 @@ def _chains(
     return Chains(score, u, chol.numpy(), AIMED)
 
 
-def _run(chains: Chains, steps: int, length: int, adapts: bool) -> tuple[Tensor, int]:
-    """Draws (r, CHAINS, length, p), evenly spaced after the warm-up, and the steps taken."""
+def _run(chains: Chains, steps: int, length: int, adapts: bool) -> Tensor:
+    """Draws (r, CHAINS, length, p), evenly spaced after the warm-up."""
     clock, warm_up = chains.score.target.clock, int(WARM_UP * steps)
-    renewals = set((WINDOWS * warm_up).astype(int).tolist())
+    renewals = set((WINDOWS * warm_up).astype(int).tolist()) - {0}
     draws, stored = np.empty((len(chains.u), length, chains.u.shape[1])), 0
     chains.turn()
-    for step in range(1, steps + 1):
-        if clock.is_up():  # spread what there is over the whole length, from the end backwards
-            draws[:, stored] = chains.u
-            for place in range(length - 1, 0, -1):
-                draws[:, place] = draws[:, place * (stored + 1) // length]
-            steps = step - 1
-            break
-        clock.at("sampling", step / steps)
-        chains.step(tamed=adapts and step <= warm_up)
-        if step in renewals:
+    for place in paced(clock, steps, "sampling"):
+        chains.step(tamed=adapts and bool(renewals))
+        if passed := {renewal for renewal in renewals if renewal <= place}:
+            renewals -= passed
             if adapts:
                 chains.adapt()
             chains.turn()
             chains.forget()
-        due = max(0, step - warm_up) * length // (steps - warm_up)
+        due = max(0, place - warm_up) * length // (steps - warm_up)
         draws[:, stored:due], stored = chains.u[:, None], due
-    return torch.from_numpy(draws).unflatten(0, (-1, CHAINS)), steps
+    if stored < length:  # time ran out: spread what there is over the whole length, from its end
+        draws[:, stored] = chains.u
+        for place in range(length - 1, 0, -1):
+            draws[:, place] = draws[:, place * (stored + 1) // length]
+    return torch.from_numpy(draws).unflatten(0, (-1, CHAINS))
 
 
 def _mixing(u: Tensor) -> dict[str, np.ndarray]:
@@ -199,17 +202,19 @@ def langevin(
 ) -> Posteriors:
     batch, steps, adapts = batch_of(target, batch_size), steps or STEPS, step_size is None
     modes = footholds(target, rng, target.start) if adapts or target.start is None else None
-    descents = max(1, steps // 4) if adapts and modes is None else 0
+    descents = max(1, int(DESCENT * steps)) if adapts and modes is None else 0
     with np.errstate(all="ignore"):
         chains = _chains(target, modes, rng, batch, step_size, descents)
-        u, taken = _run(chains, max(1, steps - descents), draws // CHAINS, adapts)
+        u = _run(chains, max(1, steps - descents), draws // CHAINS, adapts)
         each, along = chains.inflation()
     report = _mixing(u)
-    report["inflation"] = np.nan_to_num(np.maximum(each.max((1, 2)), along), nan=np.inf)
-    report["steps"] = np.full(len(target), descents + taken)
+    inflation = np.nan_to_num(np.maximum(each.max((1, 2)), along), nan=np.inf)
+    if chains.taken:  # else time ran out before it was measured
+        report["inflation"] = inflation
+    report["steps"] = np.full(len(target), chains.steps)
     report["undefined_steps"] = chains.undefined
     report["unsettled"] = 1.0 - well_mixed(report, min(ESS, draws / 2))
-    report["inflated"] = 1.0 - (report["inflation"] <= MAX_INFLATION)
+    report["inflated"] = 1.0 - (inflation <= MAX_INFLATION)
     converged = report["unsettled"] + report["inflated"] == 0
     if target.prior.dimension <= FEW_DIMENSIONS and converged.any():
         modes = modes if target.start is None else footholds(target, rng, None)

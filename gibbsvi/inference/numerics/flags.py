@@ -23,8 +23,8 @@ MARGIN = 5.0  # nats below nearly all draws, where a broken gradient hides nothi
 FLAGS = {
     "out_of_time": "The fit reached its limit of `seconds`, and returned what it had. That may be "
     "far from the posterior.",
-    "unsettled": "The run had not settled when its steps ran out: raise `steps`. If it is the "
-    "minibatches' noise that keeps it moving, raise `batch_size`.",
+    "unsettled": "The run had not settled when its steps ran out. With vi-stochastic or langevin, "
+    "raise `steps`, or `batch_size` if it is the minibatches' noise that keeps it moving.",
     "inflated": "The step size or the minibatches' noise widens the draws, whose variance is too "
     "large by about the share `inflation`: lower or omit `step_size`, or raise `batch_size`.",
     "undefined_steps": "Steps met a loss or a gradient that is infinite or NaN. Lower `step_size`, "

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from gibbsvi.core.prior import MAX_DENSE
 from gibbsvi.inference.numerics.noisy_score import NoisyScore
+from gibbsvi.inference.numerics.pacing import paced
 
 BOLD, CAREFUL, LAST_RATE = 4.0, 0.3, 0.05  # the mean's steps in sds: first, first at a mode, last
 SCALE_RATE, SLOWER = 0.02, 0.2  # the first steps in log sds, and the share of that at the end
@@ -158,18 +159,16 @@ class Descent:
         if self.rate is None and self.taken % WINDOW == 0:
             self._adapt()
 
-    def run(self, steps: int, stage: str) -> tuple[MeanFields, np.ndarray]:
+    def run(self, steps: int, stage: str, share: float = 1.0) -> tuple[MeanFields, np.ndarray]:
         """The average of the last iterates, and how far its two halves lie apart, in sds.
 
-        If time runs out before there are two halves, the latest iterate and infinity.
+        It takes at most a `share` of the time left. Without two halves, the latest and infinity.
         """
         clock, averaged = self.score.target.clock, 2 * max(1, round(AVERAGED * steps / 2))
         sums, counts = np.zeros((2, 2, *self.q.mean.shape)), np.zeros(2)
-        for left in range(steps, 0, -1):
-            if clock.is_up():
-                break
-            clock.at(stage, 1 - left / steps)
-            if left == averaged:
+        for place in paced(clock, steps, stage, share):
+            left = steps + 1 - place
+            if left <= averaged and not counts.any():
                 self.undefined[:] = 0
             self.step(min(1.0, max(0.0, (0.5 - left / steps) / (0.5 - AVERAGED))))
             if left <= averaged:

@@ -208,3 +208,40 @@ def test_a_start_chooses_between_equal_optima(method, side):
     changes = {"start": torch.tensor([[3.0 * side]]).double()}
     fits = fit_all(wells, [[[4]]], method, changes=changes, **options)
     assert float(fits.gaussian[0]) == pytest.approx(4 * side, abs=0.1)
+
+
+class Spending(Clock):
+    """Each question whether its time is up costs one of its seconds."""
+
+    left = 0.0
+
+    def __init__(self, seconds):
+        super().__init__()
+        self.left = seconds
+
+    def is_up(self):
+        self.left -= 1
+        self.ran_out = self.left < 0
+        return self.ran_out
+
+
+@pytest.mark.parametrize("method", BOTH)
+def test_too_many_steps_for_the_time_become_a_whole_shorter_run(method):
+    """Cut off in its first stage, VI would be several sds off, and langevin have one draw."""
+    problem = gibbsvi.Problem(
+        lambda t, x: 50 * (t - x[:, :1]).square().sum(1), dist.Normal(torch.zeros(130), 1.0)
+    )
+    fits = fit_all(problem, [[[1]]], method, changes={"clock": Spending(800)}, steps=10**9)
+    assert fits.diagnostics["out_of_time"].all()
+    assert not fits.converged.any()
+    assert 700 < fits.diagnostics["steps"][0] <= 800
+    draws = fits.draws.flatten(0, 2)
+    assert float((draws.mean(0) - 100 / 101).square().mean().sqrt()) < 0.03
+    assert float(draws.std(0).mean()) == pytest.approx(0.1, rel=0.1)
+
+
+def test_ample_time_changes_nothing():
+    free, timed = (
+        gibbsvi.fit(LOCATION, [3.0], 1, "langevin", steps=100, seconds=s) for s in (None, 1e5)
+    )
+    np.testing.assert_array_equal(free.draws, timed.draws)
