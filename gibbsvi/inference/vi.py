@@ -282,7 +282,7 @@ def _ordinary(family: str, covariance: str, *needs: Need) -> Method:
         options={"starts": STARTS},
         needs=(needs_gradients, needs_smooth_prior, *needs),
         minimises=lambda options: Bound(family),
-        revision=2,
+        revision=3,
     )
 
 
