@@ -25,7 +25,7 @@ from gibbsvi.inference.numerics.noisy_score import NoisyScore, is_sampled
 from gibbsvi.inference.numerics.pacing import paced
 from gibbsvi.inference.search.audit import missed_by_chains
 from gibbsvi.inference.search.footholds import SAMPLE, first_gaussians, footholds
-from gibbsvi.inference.search.modes import EXHAUSTED, FEW_DIMENSIONS
+from gibbsvi.inference.search.modes import EXHAUSTED
 from gibbsvi.inference.search.peaks import Modes
 from gibbsvi.inference.small_steps import STEPS, batch_of, stepping_method
 
@@ -216,8 +216,9 @@ def langevin(
     report["unsettled"] = 1.0 - well_mixed(report, min(ESS, draws / 2))
     report["inflated"] = 1.0 - (inflation <= MAX_INFLATION)
     converged = report["unsettled"] + report["inflated"] == 0
-    if target.prior.dimension <= FEW_DIMENSIONS and converged.any():
-        modes = modes if target.start is None else footholds(target, rng, None)
+    if converged.any():
+        if modes is None or target.start is not None:
+            modes = footholds(target, rng, None, any_shape=True)
         if modes is not None:
             report |= _audit(target, u, modes, report["ess"], np.flatnonzero(converged), rng)
             converged &= ~modes.failed

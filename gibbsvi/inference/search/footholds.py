@@ -1,8 +1,8 @@
 """Where a method that takes small noisy steps should begin, found in a few passes over the rows.
 
-In few dimensions the whole search for modes runs, on a sample of the rows. In more, one climb does,
-and its peak is kept if the posterior is nearly Gaussian there. All rows then settle each peak. A
-network has no such peak: its steps begin near the prior's centre, off the saddle that lies there.
+The search for modes runs on a sample of the rows, and all rows then settle each peak. Beyond a few
+dimensions it runs only if a first climb finds the posterior nearly Gaussian at its peak. A network
+has no such peak: its steps begin near the prior's centre, off the saddle that lies there.
 """
 
 import math
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.core.prior import Prior, log_det, squared_length, standard_normal
+from gibbsvi.core.prior import Prior, log_det, squared_length, standard_normal, whiten
 from gibbsvi.core.target import Target
 from gibbsvi.inference.numerics.lbfgs import minimise
 from gibbsvi.inference.numerics.mean_field import MeanFields
@@ -20,6 +20,7 @@ from gibbsvi.inference.numerics.noisy_score import is_sampled, on_rows
 from gibbsvi.inference.search.modes import FEW_DIMENSIONS, find_modes
 from gibbsvi.inference.search.peaks import (
     NEGLIGIBLE,
+    SAME_MODE,
     Modes,
     Peaks,
     ascend,
@@ -106,25 +107,31 @@ def _on_all_rows(target: Target, modes: Modes) -> Modes:
     mean[used] = origin + reach * (frame @ torch.from_numpy(found.x)[..., None])[..., 0]
     volume = log_det(frame) + origin.shape[1] * math.log(2 * math.pi) / 2
     log_mass[used] = (volume - reach**2 * torch.from_numpy(found.value)).clamp(min=-1e300)
+    same = whiten(mean[:, None], mean, modes.chol).norm(dim=-1) < SAME_MODE
+    log_mass[(same & log_mass.isfinite()[..., None]).triu(1).any(1)] = -torch.inf
     log_mass[log_mass < log_mass.amax(1, keepdim=True) - NEGLIGIBLE] = -torch.inf
     return replace(modes, mean=mean, log_mass=log_mass).heaviest(mean.shape[1])
 
 
-def footholds(target: Target, rng: np.random.Generator, start: Tensor | None) -> Modes | None:
-    """Modes to step from, or None. With `start` (s, p), only those that climbs from there reach."""
+def footholds(
+    target: Target, rng: np.random.Generator, start: Tensor | None, any_shape: bool = False
+) -> Modes | None:
+    """Modes to step from, or None. With `start` (s, p), only those that climbs from there reach.
+
+    Peaks that are far from Gaussian are left out in many dimensions, unless `any_shape` will do.
+    """
     count, p = len(target), target.prior.dimension
     if p > MAX_CLIMBED or target.clock.is_up():
         return None
     target.clock.at("finding modes")
     sampled = is_sampled(target, SAMPLE) and not target.summarised
     sample = on_rows(target, rng.choice(target.rows, SAMPLE, replace=False)) if sampled else target
-    if start is not None:
-        modes = modes_above(sample, start.expand(count, -1, -1))
-    elif p > FEW_DIMENSIONS:
-        modes = modes_above(sample, near_centre(target.prior, rng, count, 1))
-    else:
+    modes = None if start is None else modes_above(sample, start.expand(count, -1, -1))
+    if p > FEW_DIMENSIONS and not any_shape:
+        first = modes or modes_above(sample, near_centre(target.prior, rng, count, 1))
+        if is_nearly_gaussian(sample, first, rng).mean() < 0.5:
+            return None
+    if modes is None:
         modes = find_modes(sample, rng, STARTS)
         modes = _with_valleys(sample.for_search(), modes, rng) if sampled else modes
-    if p > FEW_DIMENSIONS and is_nearly_gaussian(sample, modes, rng).mean() < 0.5:
-        return None
     return _on_all_rows(target.for_search(), modes) if sampled else modes

@@ -245,3 +245,24 @@ def test_ample_time_changes_nothing():
         gibbsvi.fit(LOCATION, [3.0], 1, "langevin", steps=100, seconds=s) for s in (None, 1e5)
     )
     np.testing.assert_array_equal(free.draws, timed.draws)
+
+
+def far_well(theta, x):
+    """In 12 dimensions, the well at -3 has e^13 times the mass of the one at 0.5."""
+    near, far = (2 * (theta - centre).square().sum() for centre in (0.5, -3.0))
+    return torch.minimum(near + 15, far) + 0 * x[:, 0]
+
+
+@pytest.mark.parametrize("method", BOTH)
+def test_a_heavier_mode_beyond_the_nearest_is_found(method):
+    problem = gibbsvi.Problem(far_well, dist.Normal(torch.zeros(12), 5.0))
+    fit = gibbsvi.fit(problem, [0.0], 1, method, steps=300)
+    assert fit.mean.mean() == pytest.approx(-3 * 4 / 4.04, abs=0.1)
+
+
+def test_langevin_started_in_a_light_mode_of_many_dimensions_is_flagged():
+    problem = gibbsvi.Problem(far_well, dist.Normal(torch.zeros(12), 5.0))
+    fit = gibbsvi.fit(problem, [0.0], 1, "langevin", start=[0.5] * 12)
+    assert "unsettled" not in fit.diagnostics
+    assert fit.diagnostics["missed_mass"] > 0.5
+    assert not fit.converged
