@@ -17,7 +17,7 @@ from gibbsvi.inference.method import Bound
 from gibbsvi.inference.numerics.mean_field import Descent, MeanFields
 from gibbsvi.inference.numerics.mean_field_checks import assess, verdict
 from gibbsvi.inference.numerics.noisy_score import NoisyScore
-from gibbsvi.inference.search.footholds import STARTS, first_gaussians, footholds
+from gibbsvi.inference.search.footholds import MAX_CLIMBED, STARTS, first_gaussians, footholds
 from gibbsvi.inference.search.modes import FEW_DIMENSIONS
 from gibbsvi.inference.search.peaks import Modes
 from gibbsvi.inference.small_steps import STEPS, batch_of, stepping_method
@@ -70,7 +70,8 @@ def stochastic_vi(
     q = end if modes is None else q.moved(end.mean, end.sd)
     # A run of a few passes over the rows has not converged, and a further pass would double it.
     score.anchor_at(q.mean, None if modes is not None else descent.taken * (batch or 0) // 8)
-    rounds, repeats = int(np.clip(descent.taken // 32, 4, 64)), 1 if modes is None else 8
+    rounds = int(np.clip(descent.taken // 32, 4, 64))
+    repeats = 8 if target.prior.dimension <= MAX_CLIMBED else 1
     found = assess(score, q, rng, rounds, repeats)
     fits = verdict(target, owner, descent, q, drift, found, draws)
     return fits if modes is None else replace(fits, converged=fits.converged & ~modes.failed)
