@@ -101,6 +101,11 @@ def test_the_three_experiments_print_what_the_page_shows(run_page):
     assert Path("width.pdf").read_bytes().startswith(b"%PDF")
 
 
+@pytest.mark.filterwarnings("ignore:.*has not converged")
+def test_the_large_problems_print_what_the_page_shows(run_page):
+    run_page("docs/large-problems.md")
+
+
 def test_the_guides_examples_and_worked_cases(run_page):
     names = run_page("docs/rate-studies.md")
     assert Path("out/mine/rates.pdf").exists()

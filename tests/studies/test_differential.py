@@ -24,15 +24,16 @@ import gibbsvi  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has not converged")
 RNG = np.random.default_rng(0)
-QUICK_CASES, QUICK_MCMC_CASES = 21, 7
+QUICK_CASES, QUICK_SLOW_CASES = 21, 7
 
 
 def test_no_fit_of_the_first_cases_is_wrong_and_converged():
+    slow = {"mcmc", *trials.STEPPING}
     rows = pd.DataFrame(
         row
         for number in range(QUICK_CASES)
         for row in trials.trial(
-            number, set(trials.METHODS) - ({"mcmc"} if number >= QUICK_MCMC_CASES else set())
+            number, set(trials.METHODS) - (slow if number >= QUICK_SLOW_CASES else set())
         )
     )
     bad = rows[rows["outcome"].isin(["wrong and converged", "crashed", "no reference"])]

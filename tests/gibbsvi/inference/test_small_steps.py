@@ -9,8 +9,10 @@ import torch
 from torch import distributions as dist
 
 import gibbsvi
+from gibbsvi.cli import app
 from gibbsvi.core.clock import Clock
 from gibbsvi.inference.catalogue import METHODS
+from gibbsvi.runs import run_cli
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has not converged")
 BOTH = ("vi-stochastic", "langevin")
@@ -266,3 +268,30 @@ def test_langevin_started_in_a_light_mode_of_many_dimensions_is_flagged():
     assert "unsettled" not in fit.diagnostics
     assert fit.diagnostics["missed_mass"] > 0.5
     assert not fit.converged
+
+
+def test_a_study_file_gives_both_their_options(tmp_path, monkeypatch):
+    """The posterior is Gaussian here, so the scaled variance about its known mean is 1."""
+    monkeypatch.setattr("gibbsvi.study.report._add_study", lambda *_: None)  # figures are slow
+    (tmp_path / "mine.py").write_text(
+        "import gibbsvi, torch\n"
+        "problem = gibbsvi.Problem(\n"
+        "    lambda t, x: (x[:, 0] - t['m']) ** 2 / 2,\n"
+        "    {'m': torch.distributions.Normal(0.0, 1.0)},\n"
+        "    simulate=lambda rng, n: rng.normal(1, 1, n))\n"
+        "def variance(draws, data, problem):\n"
+        "    return ((draws - data.sum() / (len(data) + 1)) ** 2).mean() * (len(data) + 1)\n"
+    )
+    (tmp_path / "study.toml").write_text(
+        'problem = "mine.py:problem"\nn = [50, 400]\nlam = 1\nreplicates = 8\n'
+        'methods = ["vi-stochastic", "langevin"]\nmetrics = ["mine.py:variance"]\n'
+        "[method_options.vi-stochastic]\nsteps = 100\nbatch_size = 20\n"
+        "[method_options.langevin]\nsteps = 700\nbatch_size = 20\n"
+    )
+    out = str(tmp_path / "out")
+    assert run_cli(app, ["study", str(tmp_path / "study.toml"), "--out", out, "--jobs", "1"]) == 0
+    study = gibbsvi.load_study(out)
+    assert study.summary["mean"].tolist() == pytest.approx([1] * 4, abs=0.2)
+    converged = study.replicates.groupby("method")["converged"].mean()
+    assert converged["vi-stochastic"] == 1
+    assert converged["langevin"] < 0.5  # 700 steps are too few for an ESS of 200
