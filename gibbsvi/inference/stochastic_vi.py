@@ -72,7 +72,7 @@ def stochastic_vi(
     score.anchor_at(q.mean, None if modes is not None else descent.taken * (batch or 0) // 8)
     rounds = int(np.clip(descent.taken // 32, 4, 64))
     repeats = 8 if target.prior.dimension <= MAX_CLIMBED else 1
-    found = assess(score, q, rng, rounds, repeats)
+    found = assess(score, q, rng, rounds, repeats, drift)
     fits = verdict(target, owner, descent, q, drift, found, draws)
     return fits if modes is None else replace(fits, converged=fits.converged & ~modes.failed)
 

@@ -18,6 +18,7 @@ from gibbsvi.inference.numerics.noisy_score import NoisyScore
 
 MAX_DRIFT, MAX_GRADIENT = 0.2, 0.1  # in sds
 ERROR_FOR_EACH = 0.01  # nats of the ELBO's error for each dimension, where that allows more
+MORE_ROUNDS = 16  # the most by which a second assessment multiplies them
 MAX_RAYS = 10  # dimensions, in which cliffs are sought at 8p passes over the rows
 
 
@@ -28,10 +29,22 @@ class Assessment:
     gradient: np.ndarray  # the largest whitened slope, less three of its standard errors
 
 
+def error_limit(p: int) -> float:
+    return max(ELBO_ERROR, ERROR_FOR_EACH * p)
+
+
 def assess(
-    score: NoisyScore, q: MeanFields, rng: np.random.Generator, rounds: int, repeats: int
+    score: NoisyScore,
+    q: MeanFields,
+    rng: np.random.Generator,
+    rounds: int,
+    repeats: int,
+    drift: np.ndarray | None = None,
 ) -> Assessment:
-    """From fresh points, in independent rounds. Anchor `score` at the means first."""
+    """From fresh points, in independent rounds. Anchor `score` at the means first.
+
+    Given each `drift`, a settled fit whose error is over its limit is assessed anew, at length.
+    """
     clock = score.target.clock
     found: list[tuple[np.ndarray, np.ndarray]] = []
     while len(found) < rounds and (len(found) < 4 or not clock.is_up()):
@@ -41,6 +54,12 @@ def assess(
     sure = np.abs(slopes.mean(0)) - 3 * slopes.std(0, ddof=1) / math.sqrt(len(found))
     error = np.sqrt(values.var(0, ddof=1) / len(found) + score.anchor_variance)
     objective, error = (np.nan_to_num(part, nan=np.inf) for part in (values.mean(0), error))
+    if drift is not None and not clock.ran_out:
+        needed = (error / error_limit(q.mean.shape[1])) ** 2
+        near = (drift <= MAX_DRIFT) & (needed > 1) & (needed < MORE_ROUNDS)
+        if near.any():
+            more = math.ceil(rounds * min(MORE_ROUNDS, 3 * needed[near].max()))
+            return assess(score, q, rng, more, repeats)
     return Assessment(objective, error, sure.max((0, 2)).clip(min=0))
 
 
@@ -71,7 +90,7 @@ def verdict(
         "undefined_steps": descent.undefined[best],
         "unsettled": 1.0 - settled,
     }
-    converged = settled & (error <= max(ELBO_ERROR, ERROR_FOR_EACH * p))
+    converged = settled & (error <= error_limit(p))
     rng = descent.rng
     return Posteriors.of_diagonal(
         target.prior, (mean, sd), rng, draws, converged, report, objective

@@ -89,8 +89,19 @@ def _with_valleys(sample: Target, modes: Modes, rng: np.random.Generator) -> Mod
     return modes
 
 
-def _on_all_rows(target: Target, modes: Modes) -> Modes:
-    """Climb on from a sample's modes, in its frames, and weigh them again."""
+def _fits_all_rows(target: Target, mean: Tensor, frame: Tensor, rng: np.random.Generator) -> bool:
+    """Whether slopes an sd from each peak (c, p) are about those that its frame foretells."""
+    z = torch.from_numpy(rng.choice([-1.0, 1.0], (len(mean), 2, mean.shape[1])))
+    slopes = target.score(mean[:, None] + torch.cat([z, -z], 1) @ frame.mT)[1] @ frame
+    return bool(((slopes + torch.cat([z, -z], 1)).abs() <= LEEWAY).all())
+
+
+def _on_all_rows(target: Target, modes: Modes, rng: np.random.Generator) -> Modes:
+    """Climb on from a sample's modes, in its frames, and weigh them again.
+
+    A sample that lacks a rare feature or an outlier has the wrong curvature. Only then is that
+    taken again, at 2p passes over all rows.
+    """
     used = modes.log_mass > -1e300
     used[:, 0] = True
     owner, origin, frame = used.nonzero()[:, 0].numpy(), modes.mean[used], modes.chol[used]
@@ -107,10 +118,14 @@ def _on_all_rows(target: Target, modes: Modes) -> Modes:
     mean[used] = origin + reach * (frame @ torch.from_numpy(found.x)[..., None])[..., 0]
     volume = log_det(frame) + origin.shape[1] * math.log(2 * math.pi) / 2
     log_mass[used] = (volume - reach**2 * torch.from_numpy(found.value)).clamp(min=-1e300)
-    same = whiten(mean[:, None], mean, modes.chol).norm(dim=-1) < SAME_MODE
+    chol = modes.chol.clone()
+    if not target.clock.is_up() and not _fits_all_rows(target.take(owner), mean[used], frame, rng):
+        mean[used], chol[used], masses, _ = polish(target, climbs(target, owner, mean[used]))
+        log_mass[used] = masses.nan_to_num(-1e300, -1e300, -1e300)
+    same = whiten(mean[:, None], mean, chol).norm(dim=-1) < SAME_MODE
     log_mass[(same & log_mass.isfinite()[..., None]).triu(1).any(1)] = -torch.inf
     log_mass[log_mass < log_mass.amax(1, keepdim=True) - NEGLIGIBLE] = -torch.inf
-    return replace(modes, mean=mean, log_mass=log_mass).heaviest(mean.shape[1])
+    return replace(modes, mean=mean, chol=chol, log_mass=log_mass).heaviest(mean.shape[1])
 
 
 def footholds(
@@ -134,4 +149,4 @@ def footholds(
     if modes is None:
         modes = find_modes(sample, rng, STARTS)
         modes = _with_valleys(sample.for_search(), modes, rng) if sampled else modes
-    return _on_all_rows(target.for_search(), modes) if sampled else modes
+    return _on_all_rows(target.for_search(), modes, rng) if sampled else modes

@@ -295,3 +295,18 @@ def test_a_study_file_gives_both_their_options(tmp_path, monkeypatch):
     converged = study.replicates.groupby("method")["converged"].mean()
     assert converged["vi-stochastic"] == 1
     assert converged["langevin"] < 0.5  # 700 steps are too few for an ESS of 200
+
+
+def test_a_feature_too_rare_for_the_searchs_sample_gets_its_own_width():
+    x = np.c_[np.ones(200_000), np.arange(200_000) < 10]
+    y = x @ [1, 2] + np.random.default_rng(0).normal(size=len(x))
+    problem = gibbsvi.Problem(squares, dist.Normal(torch.zeros(2), 10.0))
+    fit = gibbsvi.fit(problem, np.c_[x, y], 1, "vi-stochastic", steps=100, batch_size=20_000)
+    np.testing.assert_allclose(fit.sd, np.diag(x.T @ x + 0.01) ** -0.5, rtol=0.15)
+
+
+def test_a_noisy_elbo_is_estimated_at_length_before_it_fails_a_fit():
+    problem, data, *_ = regression(2000, [1, 1, 1], 1, 10.0)
+    fit = gibbsvi.fit(problem, data, 1, "vi-stochastic", steps=300, batch_size=4)
+    assert fit.diagnostics["elbo_error"] <= 0.1
+    assert fit.converged
