@@ -2,12 +2,13 @@
 
 Gradients locate the modes. Most posteriors of a sweep are then close to the Laplace mixture, so an
 independence Metropolis sampler mixes well, and all its proposals can be scored in one pass over
-the data. Where it does not, a mode may have been missed, so the search is repeated from more
-starts, and in few dimensions the proposal is reshaped. Posteriors that it still serves badly go on
-to Hamiltonian Monte Carlo, in many short chains. Every earlier attempt is warm-up for the next; no
-draw that is returned has tuned its own kernel. With w = posterior / proposal, the first sampler
-goes from u to v with probability min(1, w(v) / w(u)) (Tierney, "Markov chains for exploring
-posterior distributions").
+the data. Where it does not, a hierarchy with one scale is proposed from slices along that scale.
+Failing that, a mode may have been missed, so the search is repeated from more starts, and in few
+dimensions the proposal is reshaped. Posteriors that it still serves badly go on to Hamiltonian
+Monte Carlo, in many short chains. Every earlier attempt is warm-up for the next; no draw that is
+returned has tuned its own kernel. With w = posterior / proposal, the first sampler goes from u to
+v with probability min(1, w(v) / w(u)) (Tierney, "Markov chains for exploring posterior
+distributions").
 """
 
 import numpy as np
@@ -21,7 +22,9 @@ from gibbsvi.inference.method import ESS, STARTS, Bound, Method
 from gibbsvi.inference.numerics import hmc, tiling
 from gibbsvi.inference.numerics.diagnostics import chain_diagnostics, well_mixed
 from gibbsvi.inference.numerics.proposal import Mixture
+from gibbsvi.inference.numerics.scales import lone_scale
 from gibbsvi.inference.search.audit import missed_by_chains
+from gibbsvi.inference.search.funnels import cut_along
 from gibbsvi.inference.search.modes import EXHAUSTED, find_modes
 from gibbsvi.inference.search.peaks import Modes
 from gibbsvi.inference.search.widening import widened
@@ -32,6 +35,8 @@ ESS_SHARE = 0.5  # the bulk ESS asked for by default, as a share of the draws
 MAX_WEIGHT = 8.0  # an importance weight this far above the mean marks a tail that is under-proposed
 MORE_STARTS = 4  # times as many, in the second search
 FEW_DIMENSIONS = 10  # in which draws lie near enough to a mode for its curvature to serve
+SLICED_DIMENSIONS = range(3, 41)  # below, tiles serve; above, slices cost more than HMC
+WITNESSES = 16  # draws of each chain, at which a later proposal is tried
 TILINGS = 3  # each costs far less than HMC
 HMC_THINNING = (1, 2, 4, 8, 16)
 CHAIN_ESS = 50  # of each of HMC's chains. With less, R-hat could not tell if they agree.
@@ -147,6 +152,31 @@ class _Attempts:
             hopeful = self.report["ess"][rows] > self.wanted / 5
         return rows, mixture, modes
 
+    def sliced(self, rows: np.ndarray, first: Mixture, modes: Modes) -> None:
+        """Propose from slices, where one scale is too mild for the search to have seen a funnel.
+
+        The first chains may have stuck at a mode that was missed. So the slices will not do if
+        those chains were at a place that neither the slices nor their own proposal account for.
+        """
+        assert modes.sliced is not None
+        target = self.target.take(rows)
+        axis = lone_scale(target, modes.mean[:, 0], modes.chol[:, 0], self.rng)
+        some = np.flatnonzero((axis >= 0) & (modes.sliced < 0))
+        if not len(some):
+            return
+        rows, target, modes = rows[some], target.take(some), modes.take(some)
+        modes = cut_along(target.for_search(), modes, axis[some], modes.mean[:, 0], self.rng)
+        assert modes.unsliced is not None
+        mixture = Mixture.around(target.prior, modes.mean, modes.chol, modes.log_mass)
+        spaced = np.linspace(0, self.length - 1, WITNESSES).astype(int)
+        earlier = self.u[rows][:, :, spaced]
+        self.propose(rows, mixture, modes, (1, 3))
+        points = torch.cat([earlier, self.u[rows][:, :, spaced]], 1).flatten(1, 2)
+        proposed = mixture.log_density(points).maximum(first.take(some).log_density(points))
+        then, now = (target.log_density(points) - proposed).chunk(2, 1)
+        explained = (then.amax(1) - now.median(1).values).exp() <= MAX_WEIGHT
+        self.done[rows] &= (explained & (modes.unsliced == 0)).numpy()
+
     def _keep_many(self, rows: np.ndarray, many: Tensor, thin: int) -> None:
         """Keep chains (r, chains, t, p) end to end. They must pass both apart and so joined."""
         joined = many.reshape(len(rows), CHAINS, -1, many.shape[-1])[:, :, : self.length]
@@ -191,6 +221,10 @@ def mcmc(
     """Sample until the bulk ESS reaches `ess`, or the effort or the time allowed is spent."""
     attempts = _Attempts(target, rng, draws, ESS_SHARE * draws if ess is None else ess)
     rows, mixture, modes = attempts.independent(np.arange(len(target)), starts)
+    if target.prior.dimension in SLICED_DIMENSIONS and attempts.goes_on(rows):
+        attempts.sliced(rows, mixture, modes)
+        undone = np.flatnonzero(~attempts.done[rows])
+        rows, mixture, modes = rows[undone], mixture.take(undone), modes.take(undone)
     if attempts.goes_on(rows):
         rows, mixture, modes = attempts.independent(rows, MORE_STARTS * starts, modes)
     for _ in range(TILINGS if target.prior.dimension <= tiling.MAX_DIMENSION else 0):

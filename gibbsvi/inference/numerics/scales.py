@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from gibbsvi.core.prior import standard_normal
 from gibbsvi.core.target import Target
 
 MAX_DIMENSION = 256  # the fit takes 2p evaluations of the risk at each of its points
@@ -96,13 +97,17 @@ def _sparse_regression(x: Tensor, y: Tensor) -> Tensor:
     return best
 
 
+def _points_needed(p: int) -> int:
+    """So that chance explains no curvature."""
+    return 16 + round(6 * math.log(p))
+
+
 def fit_scales(target: Target, u: Tensor, frame: Tensor) -> Scales | None:
     """From rough draws (r, m, p) and a root of their covariance. None if there are no scales."""
     size, p = u.shape[1:]
     if not 1 < p <= MAX_DIMENSION:
         return None
-    points_needed = 16 + round(6 * math.log(p))  # so that chance explains no curvature
-    points = u[:, np.linspace(0, size - 1, min(size, points_needed)).astype(int)]
+    points = u[:, np.linspace(0, size - 1, min(size, _points_needed(p))).astype(int)]
     given_the_rest = torch.linalg.inv_ex(frame).inverse.norm(dim=1).reciprocal()
     curvatures = _log_curvatures(target, points, given_the_rest / 2)
     curvatures[~curvatures.isfinite()] = torch.nan
@@ -126,3 +131,13 @@ def fit_scales(target: Target, u: Tensor, frame: Tensor) -> Scales | None:
     lever = stretch - stretch.mean(1, keepdim=True)
     centre = (lever * stretch * (u - mean)).sum(1, True) / lever.square().sum(1, True)
     return Scales(slopes, offset, (mean + centre.nan_to_num(0, 0, 0)) * scaled)
+
+
+def lone_scale(target: Target, mean: Tensor, chol: Tensor, rng: np.random.Generator) -> Tensor:
+    """Each posterior's only scale near a mode (r, p), or -1 if it has none or several."""
+    count, p = mean.shape
+    u = mean[:, None] + standard_normal(rng, count, _points_needed(p), p) @ chol.mT
+    if (scales := fit_scales(target, u, chol)) is None:
+        return torch.full((count,), -1)
+    is_scale = scales.slopes.any(2)
+    return torch.where(is_scale.sum(1) == 1, is_scale.int().argmax(1), -1)

@@ -181,10 +181,21 @@ def with_slices(
     rng: np.random.Generator,
     skipped: Tensor | None = None,
 ) -> Modes:
-    """The modes, with slices in the place of those that lie deep in a funnel's neck."""
-    prior, count, second = search.prior, len(search), torch.zeros_like(search.beta)
+    """The modes, and slices of each funnel that shows at them or among the draws."""
     axis, start = _find_axes(search, modes, draws, rng)
-    rows = np.flatnonzero(axis >= 0 if skipped is None else (axis >= 0) & ~skipped)
+    wanted = axis if skipped is None else axis.masked_fill(skipped, -1)
+    return replace(cut_along(search, modes, wanted, start, rng), sliced=axis)
+
+
+def cut_along(
+    search: Target, modes: Modes, axis: Tensor, start: Tensor, rng: np.random.Generator
+) -> Modes:
+    """The modes, with slices in the place of those that lie deep in a funnel's neck.
+
+    Each posterior is cut along its `axis` (r,), from `start` (r, p), or not at all where it is -1.
+    """
+    prior, count, second = search.prior, len(search), torch.zeros_like(search.beta)
+    rows = np.flatnonzero(axis >= 0)
     size = MAX_SLICES if len(rows) else 0
     mean, chol = modes.mean[:, :1].repeat(1, size, 1), modes.chol[:, :1].repeat(1, size, 1, 1)
     log_mass = torch.full((count, size), -torch.inf, dtype=torch.float64)

@@ -1,4 +1,4 @@
-"""HMC's many short chains, and the coordinates in which they follow a hierarchy."""
+"""Hierarchies: slices along one scale, and HMC's many short chains in straightened coordinates."""
 
 import numpy as np
 import pytest
@@ -11,8 +11,8 @@ from gibbsvi.core.prior import Prior
 from gibbsvi.inference import mcmc
 from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.inference.numerics.proposal import Mixture, degrees_of_freedom
-from gibbsvi.inference.numerics.scales import fit_scales
-from gibbsvi.inference.search.funnels import _cause
+from gibbsvi.inference.numerics.scales import fit_scales, lone_scale
+from gibbsvi.inference.search import funnels
 
 SEEN = np.array([2.1, -1.4, 0.3, 2.6, -0.2, 0.5, 0.1, -0.6])
 WEIGHT = 6.0  # the precision with which each effect is seen
@@ -32,6 +32,16 @@ def two_scales(copies=1):
 def fitted_scales(target):
     u = torch.tensor(np.random.default_rng(0).normal(size=(1, 200, 10))) / 2
     return u, fit_scales(target, u, torch.eye(10).double()[None] / 4)
+
+
+def assert_tails(fits, axis, seen):
+    """The pooled draws of a log scale, against quadrature with its effects integrated out."""
+    grid, levels = np.linspace(-7, 5, 4001), np.array([0.03, 0.5, 0.97])
+    errors = np.sqrt(levels * (1 - levels) / fits.diagnostics["ess"].sum())
+    evidence = stats.norm.logpdf(seen[:, None], 0, np.hypot(WEIGHT**-0.5, np.exp(grid))).sum(0)
+    ends = np.interp(levels, special.softmax(evidence - grid**2 / 2).cumsum(), grid)
+    below = (fits.draws[..., axis].numpy().reshape(-1, 1) < ends).mean(0)
+    assert (np.abs(below - levels) < 4.5 * errors).all()
 
 
 def test_the_scales_are_read_off_the_loss():
@@ -74,13 +84,8 @@ def test_pooled_short_chains_give_both_tails_of_each_scale(monkeypatch):
     fits = METHODS["mcmc"].choose({}, 800).fit(target, problem.closed_forms, 0)
     assert fits.converged.all()
     assert fits.diagnostics["hamiltonian"].all()
-    grid, levels = np.linspace(-7, 5, 4001), np.array([0.03, 0.5, 0.97])
-    errors = np.sqrt(levels * (1 - levels) / fits.diagnostics["ess"].sum())
-    for axis, seen in enumerate(SEEN.reshape(2, 4, 1)):
-        evidence = stats.norm.logpdf(seen, 0, np.hypot(WEIGHT**-0.5, np.exp(grid))).sum(0)
-        ends = np.interp(levels, special.softmax(evidence - grid**2 / 2).cumsum(), grid)
-        below = (fits.draws[..., axis].numpy().reshape(-1, 1) < ends).mean(0)
-        assert (np.abs(below - levels) < 4.5 * errors).all()
+    for axis, seen in enumerate(SEEN.reshape(2, 4)):
+        assert_tails(fits, axis, seen)
 
 
 @pytest.mark.parametrize("fault", [None, "each is stuck", "all drift alike", "one is elsewhere"])
@@ -111,7 +116,7 @@ def test_a_funnel_is_cut_along_its_scale_and_not_an_effect_that_follows_it():
     )
     chol = torch.linalg.cholesky(hessian.inverse())
     for axis in (0, 4):
-        assert _cause(target, mean[None], chol[None], torch.tensor([axis])) == 0
+        assert funnels._cause(target, mean[None], chol[None], torch.tensor([axis])) == 0
 
 
 def test_a_mixture_of_many_components_some_unused_has_its_density_and_mean():
@@ -139,3 +144,49 @@ def test_a_few_proposals_may_hold_no_draw_of_a_mixture_prior():
     one = torch.ones(1, 1, 1, 1).double()
     mixture = Mixture.around(prior, 50 * one[0], one, one[0, 0])
     assert (mixture.sample(np.random.default_rng(0), 2) > 40).all()
+
+
+def one_scale(copies=1, well=0.0):
+    """A hierarchy too mild to count as a funnel, and a well of some depth around theta = 3."""
+
+    def loss(theta, x):
+        misfit = (x - theta[0].exp() * theta[1:]).square().sum(1) / 2
+        return misfit * (1 - well * (-(theta - 3).square().sum() * 50).exp())
+
+    problem = gibbsvi.Problem(loss, dist.Normal(torch.zeros(9), 1.0))
+    return problem, problem.target(np.tile(SEEN, (copies, 1, 1)), WEIGHT, continuous=True)
+
+
+@pytest.fixture
+def no_funnel_is_seen(monkeypatch):
+    monkeypatch.setattr(funnels, "STIFFENING", np.inf)
+
+
+def test_slices_give_both_tails_of_a_lone_scale_without_hmc(no_funnel_is_seen):
+    problem, target = one_scale(copies=8)
+    fits = METHODS["mcmc"].choose({}, 800).fit(target, problem.closed_forms, 0)
+    assert fits.converged.all()
+    assert not fits.diagnostics["hamiltonian"].any()
+    assert_tails(fits, 0, SEEN)
+
+
+@pytest.mark.parametrize("stuck", [False, True])
+def test_slices_do_not_overrule_a_chain_that_found_a_missed_well(no_funnel_is_seen, stuck):
+    target, rows = one_scale(well=1.02)[1], np.arange(1)
+    attempts = mcmc._Attempts(target, np.random.default_rng(0), 800, 400)
+    undone, mixture, modes = attempts.independent(rows, 1)
+    assert len(undone)
+    if stuck:
+        attempts.u[0, 2, 150:] = 3.0
+    attempts.sliced(rows, mixture, modes)
+    assert attempts.done[0] != stuck
+
+
+def test_only_a_lone_scale_is_named():
+    def named(target):
+        p = target.prior.dimension
+        mean, chol = torch.zeros(1, p).double(), torch.eye(p).double()[None] / 4
+        return lone_scale(target, mean, chol, np.random.default_rng(0))
+
+    assert named(one_scale()[1]) == 0
+    assert named(two_scales()[1]) == -1
