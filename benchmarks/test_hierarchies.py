@@ -1,8 +1,8 @@
 """A non-centred hierarchy against PyMC and nutpie, on one core: one fit, and a sweep of 256.
 
 One fit is a whole call on each side, with its defaults. The sweep is timed as in `test_sweeps`:
-all of our `rate_study` against the peers' sampling alone, on the first few of the same data sets.
-Every side's draws are held to the exact posterior.
+all of our `rate_study` against the peers' sampling alone. They fit only the first few of the same
+data sets, so times are compared for one fit. Every side's draws are held to the exact posterior.
 """
 
 import arviz
@@ -14,9 +14,7 @@ import gibbsvi
 from benchmarks import hierarchy_workload as work
 from benchmarks.printing import show, spread
 from benchmarks.sweep_peers import clocks
-from benchmarks.test_sweeps import lowest_ess, one_core  # noqa: F401
-
-REPLICATES, ROUNDS, SWEEP_ROUNDS = 256, 3, 2
+from benchmarks.test_sweeps import REPLICATES, ROUNDS, lowest_ess, one_core, timings  # noqa: F401
 
 
 def worst_ess(chains):
@@ -39,12 +37,12 @@ def test_one_fit(benchmark, capsys):
         with work.model_of(work.data_set(number)):
             options = {"progressbar": False, "compute_convergence_checks": False}
             trace = pm.sample(draws, tune=draws, chains=4, cores=1, random_seed=number, **options)
-        theirs.append(((clocks() - started)[0], trace.posterior["theta"].values))
+        theirs.append((clocks() - started, trace.posterior["theta"].values))
 
     def run_ours():
         number, started = len(ours), clocks()
         fit = gibbsvi.fit(work.hierarchy(), work.data_set(number), work.LAM, "mcmc", number)
-        ours.append(((clocks() - started)[0], fit.draws.reshape(4, -1, work.P)))
+        ours.append((clocks() - started, fit.draws.reshape(4, -1, work.P)))
         assert fit.converged
 
     run_peer(draws=10)
@@ -53,21 +51,23 @@ def test_one_fit(benchmark, capsys):
     figures, seconds, rates = {}, [], []
     for whose, fits in (("our", ours), ("PyMC's", theirs)):
         seconds.append(np.array([took for took, _ in fits]))
-        rates.append([worst_ess(chains) for _, chains in fits] / seconds[-1])
+        rates.append([worst_ess(chains) for _, chains in fits] / seconds[-1][:, 0])
         found = [errors(c.reshape(-1, work.P), work.data_set(k)) for k, (_, c) in enumerate(fits)]
         mean, sd = np.max(found, 0)
         assert max(mean, sd) < (0.1 if fits is ours else 0.25)
-        figures[f"{whose} time"] = spread(seconds[-1], " s")
+        figures[f"{whose} time"] = spread(seconds[-1][:, 0], " s")
         figures[f"{whose} effective draws a second"] = spread(rates[-1], "")
         figures[f"{whose} worst errors, in sds"] = f"{mean:.3f} of a mean, {sd:.3f} of an sd"
-    figures["speed-up (target 1x)"] = spread(seconds[1] / seconds[0], "x")
+    by_wall, by_cpu = (seconds[1] / seconds[0]).T
+    figures["speed-up (target 1x)"] = spread(by_wall, "x")
+    figures["the same in CPU time"] = spread(by_cpu, "x")
     figures["in effective draws (target 3x)"] = spread(rates[0] / rates[1], "x")
     show(benchmark, capsys, "one hierarchy, mcmc against PyMC NUTS", ROUNDS, figures)
 
 
 def test_sweep(benchmark, capsys):
     problem, first = work.hierarchy(), work.data_set(0)
-    races = [(work.Nuts(first), 20, 3, []), (work.Nutpie(first), 1, 12, [])]
+    races = [(work.Nuts(first), 20, 4, []), (work.Nutpie(first), 1, 16, [])]
     ours = []
 
     def run_peers():
@@ -83,27 +83,23 @@ def test_sweep(benchmark, capsys):
 
     for peer, *_ in races:
         peer(first, 0)
-    result = benchmark.pedantic(run_ours, setup=run_peers, rounds=SWEEP_ROUNDS)
+    result = benchmark.pedantic(run_ours, setup=run_peers, rounds=ROUNDS)
     assert result.failed == 0
     assert result.diagnostics["unconverged"].sum() == 0
-    mine = np.array(ours)
     exact = np.array([work.exact_excess(work.data_set(k)) for k in range(REPLICATES)])
-    found = result.summary.set_index("metric").loc["excess_risk", "mean"]
-    assert found == pytest.approx(exact.mean(), rel=0.02)
+    found = result.replicates.query("metric == 'excess_risk'").sort_values("replicate")["value"]
+    mine = found.to_numpy() / exact
+    assert mine.mean() == pytest.approx(1, abs=0.015)
+    assert mine == pytest.approx(1, abs=0.35)  # 5 standard errors of a square's mean, at our ESS
 
     for peer, target, _, fits in races:
-        theirs = np.reshape([fit.seconds for fit in fits], (SWEEP_ROUNDS, -1, 2)).mean(1)
-        tuning = np.reshape([fit.warm_up[0] for fit in fits], (SWEEP_ROUNDS, -1)).mean(1)
-        ratio = np.mean([work.excess_risk(f.draws.T).mean() for f in fits] / exact[: len(fits)])
-        assert ratio == pytest.approx(1, abs=0.15)
-        figures = {
-            "our time for a fit": spread(1000 * mine[:, 0], " ms"),
-            "the peer's": spread(1000 * theirs[:, 0], " ms"),
-            f"speed-up (target {target}x)": spread(theirs[:, 0] / mine[:, 0], "x"),
-            "the same in CPU time": spread(theirs[:, 1] / mine[:, 1], "x"),
-            "with the peer's tuning counted": spread((theirs[:, 0] + tuning) / mine[:, 0], "x"),
-            "excess risk over the exact one": f"ours {found / exact.mean():.3f}, "
-            f"the peer's {ratio:.3f} on {len(fits)} data sets",
-        }
-        title = f"a sweep of hierarchies, mcmc against {peer.name}"
-        show(benchmark, capsys, title, SWEEP_ROUNDS, figures | lowest_ess(result))
+        theirs = np.mean([work.excess_risk(f.draws.T).mean() for f in fits] / exact[: len(fits)])
+        assert theirs == pytest.approx(1, abs=0.1)
+        figures = timings(np.array(ours), fits, target) | lowest_ess(result)
+        figures["excess risk over the exact one"] = (
+            f"ours {mine.mean():.3f} on {REPLICATES} data sets, "
+            f"the peer's {theirs:.3f} on {len(fits)}"
+        )
+        show(
+            benchmark, capsys, f"a sweep of hierarchies, mcmc against {peer.name}", ROUNDS, figures
+        )
