@@ -257,5 +257,5 @@ MCMC = Method(
     options={"starts": STARTS, "ess": ESS},
     needs=(_needs_gradients,),
     minimises=lambda options: Bound(),
-    revision=2,
+    revision=3,
 )

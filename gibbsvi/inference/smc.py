@@ -256,7 +256,7 @@ SMC = Method(
     options={"ess": ESS},
     needs=(needs_particles,),
     minimises=lambda options: Bound(),
-    revision=2,
+    revision=3,
     has_free_energy=True,
     cost=3.0,
 )

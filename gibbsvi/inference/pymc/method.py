@@ -131,7 +131,7 @@ PYMC = Method(
     pymc,
     needs=(lambda method, problem, nuts: None if nuts else needs_particles(method, problem, nuts),),
     minimises=lambda options: Bound(),
-    revision=2,
+    revision=3,
     cost=200.0,
     batch=5,
 )
