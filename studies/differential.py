@@ -4,6 +4,9 @@
     python studies/differential.py --cases 0 100 --methods smc mcmc
     python studies/differential.py --show 17           # one case in detail
 
+Two numbers in five also draw a prior by name or a risk of the whole sample, for one more fit.
+These are counted, and chosen by --methods, as "by-name" and "whole-sample".
+
 differential_rules.py says what counts as right. A run resumes until the code changes.
 """
 
@@ -14,9 +17,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from differential_cases import draw_case
+from differential_cases import Case, draw_case
 from differential_reference import reference
-from differential_trial import METHODS, OUTCOMES, trial
+from differential_trial import METHODS, OUTCOMES, other_forms, trial
 
 import gibbsvi
 from gibbsvi.report import print_table, write_table
@@ -26,9 +29,9 @@ CASES = [0, 1000]
 HERE = Path(__file__).parent
 
 
-def show(number: int, methods: Sequence[str]) -> None:
-    case = draw_case(number)
-    print(f"loss = {case.source}\nprior = {case.prior.source}")
+def _describe(case: Case) -> None:
+    number = case.number
+    print(f"{'risk' if case.is_risk else 'loss'} = {case.given}\nprior = {case.prior.source}")
     print(f"lam = {case.lam}, seed = {number}, n = {len(case.data)}, made by theta = {case.truth}")
     print(f"columns run from {case.data.min(0)} to {case.data.max(0)}")
     if (true := reference(case)) is None:
@@ -37,6 +40,13 @@ def show(number: int, methods: Sequence[str]) -> None:
         print(f"log Z = {true.log_z:.4f}, mean = {true.mean}, sd = {true.sd}")
         levels = [0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99]
         print(pd.DataFrame(np.quantile(true.draws, levels, axis=0).T, columns=levels).to_string())
+
+
+def show(number: int, methods: Sequence[str]) -> None:
+    _describe(draw_case(number))
+    for form, (case, method) in other_forms(number).items():
+        print(f"\n{form}, fitted by {method}:")
+        _describe(case)
     for row in trial(number, methods):
         print(f"{row['method']}: {row['outcome']} ({row['seconds']:.1f} s): {row['why']}")
 

@@ -1,14 +1,16 @@
 """A random problem from its number alone: a loss, a prior, data and lam, as a user might write."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from differential_priors import Prior, draw_prior, narrow_prior, pick
+from differential_priors import Prior, by_name, draw_prior, narrow_prior, pick
 from scipy.special import expit
+
+import gibbsvi
 
 NAMES = {"torch": torch, "F": torch.nn.functional, "D": torch.distributions, "T": torch.tensor}
 
@@ -78,6 +80,17 @@ WHOLE = (
     "torch.minimum((Y - t[0]) ** 2, (Y - t[1]) ** 2) / 2",
     "1 - torch.exp(-((x[:, 1:] - t[:2]) ** 2).sum(1) / 2)",
 )
+# Risks of the whole sample: U-statistics, order statistics, a time series, functions of a mean.
+OF_A_SAMPLE = (
+    "torch.exp(-(R[:, None] - R) ** 2 / 2).mean() - 2 ** 0.5 * torch.exp(-R ** 2 / 4).mean()",
+    "(R[:, None] - R).abs().mean() + R.mean() ** 2",
+    "((M[:, None] - M) * (Y[:, None] - Y) < 0).double().mean()",
+    "R.abs().median()",
+    "R.square().sort().values[: len(x) // 2 + 1].mean()",
+    "((R[1:] - 0.5 * R[:-1]) ** 2).mean() / 2",
+    "(R.square().mean() + 0.01).sqrt()",
+    "(R.var() + 0.01).log() / 2 + R.mean().abs()",
+)
 # Every operation of the compiler, guarded so that the loss is defined at any finite theta.
 UNARY = (
     *("(-{0})", "{0}.abs()", "{0}.tanh()", "{0}.erf()", "{0}.sigmoid()", "{0}.relu()"),
@@ -104,10 +117,21 @@ class Case:
     data: np.ndarray
     lam: float
     truth: np.ndarray  # the theta that made the data, which the prior need not allow
+    is_risk: bool = False  # then `source` gives one number for the whole sample
 
     @cached_property
     def loss(self) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-        return _function(self.source)
+        """Of a flat theta. The posterior is exp(-lam * its sum) * prior."""
+        function = _function(self.source)
+        return (lambda t, x: len(x) * function(t, x)) if self.is_risk else function
+
+    @property
+    def given(self) -> str:
+        """The source that gibbsvi gets. Under a prior by name, it reads theta by those names."""
+        if not self.prior.source.startswith("{"):
+            return self.source
+        source = self.source.replace("t[0]", "t['w'][0]").replace("t[1]", "t['b'][0]")
+        return source.replace("t[:2]", "torch.cat([t['w'], t['b'][:1]])")
 
     @property
     def continuous(self) -> bool:
@@ -115,6 +139,10 @@ class Case:
 
     def torch_prior(self) -> Any:
         return eval(self.prior.source, NAMES)
+
+    def problem(self) -> gibbsvi.Problem:
+        function = {"risk" if self.is_risk else "loss": _function(self.given)}
+        return gibbsvi.Problem(prior=self.torch_prior(), **function)
 
 
 def _function(source: str) -> Any:
@@ -177,11 +205,34 @@ def draw_case(number: int) -> Case:
     if number % 7 == 6:
         return _conflict(number, rng, p)
     n = pick(rng, (1, 3, 10, 30, 30, 100, 100, *((300, 300, 1000) if p == 1 else ())))
-    prior, model, x = draw_prior(rng, p), _model(rng, p), _features(rng, n)
+    return _with_data(number, rng, draw_prior(rng, p), n)
+
+
+def named_case(number: int) -> Case:
+    """A prior by name, whose parts have unrelated supports."""
+    rng = np.random.default_rng([2024, number, 1])
+    return _with_data(number, rng, by_name(rng), pick(rng, (1, 3, 10, 30, 100)))
+
+
+def risk_case(number: int) -> Case:
+    """A risk of the whole sample, under a flat prior or one by name."""
+    rng = np.random.default_rng([2024, number, 2])
+    prior = by_name(rng) if rng.random() < 0.2 else draw_prior(rng, pick(rng, (1, 1, 1, 2)))
+    return replace(
+        _with_data(number, rng, prior, pick(rng, (3, 10, 20)), OF_A_SAMPLE), is_risk=True
+    )
+
+
+def _with_data(
+    number: int, rng: np.random.Generator, prior: Prior, n: int, formulas: tuple[str, ...] = ()
+) -> Case:
+    p = prior.centres.shape[1]
+    model, x = _model(rng, p), _features(rng, n)
     truth = _truth(rng, prior, p)
     mean = _function(_written_out("M", model))(torch.tensor(truth), torch.tensor(x)).numpy()
     mean, noise = mean.clip(-1000, 1000), rng.normal(size=n) * pick(rng, (0.3, 1, 1))
-    formulas = pick(rng, (*[OF_A_NUMBER] * 7, *[OF_A_LABEL] * 3, OF_A_COUNT, *[WHOLE] * (p - 1)))
+    kinds = (*[OF_A_NUMBER] * 7, *[OF_A_LABEL] * 3, OF_A_COUNT, *[WHOLE] * (p - 1))
+    formulas = formulas or pick(rng, kinds)
     if formulas is OF_A_LABEL:
         x[:, 2] = rng.random(n) < expit(mean)
     elif formulas is OF_A_COUNT:
@@ -191,7 +242,7 @@ def draw_case(number: int) -> Case:
         x[:, 2] += 6 * (rng.random(n) < pick(rng, (0, 0, 0, 0.45)))  # a second cluster
         x[:, 2] = x[:, 2].round(pick(rng, (0, 9, 9)))
     if rng.random() < 0.3:
-        column = pick(rng, (0, 2)) if formulas in (OF_A_NUMBER, WHOLE) else 0
+        column = pick(rng, (0, 2)) if formulas in (OF_A_NUMBER, WHOLE, OF_A_SAMPLE) else 0
         x[rng.integers(n), column] = pick(rng, (30, -50, 999))
     source = _written_out(pick(rng, formulas), model)
     return Case(number, source, prior, x, float(pick(rng, (0.05, 0.3, 1, 1, 1, 3))), truth)

@@ -250,3 +250,17 @@ def narrow_prior(rng: np.random.Generator, p: int) -> Prior:
 
 def draw_prior(rng: np.random.Generator, p: int) -> Prior:
     return pick(rng, (*PLAIN, *JOINT, *[moved, bent] * 4, independent, independent))(rng, p)
+
+
+def by_name(rng: np.random.Generator) -> Prior:
+    """Two unrelated priors, named out of alphabetical order. Only the second may be a simplex."""
+    first, second = draw_prior(rng, 1), draw_prior(rng, 1)
+    while first.theta(np.zeros((1, 1))).size > 1:
+        first = draw_prior(rng, 1)
+    return Prior(
+        f"{{'w': {first.source}, 'b': {second.source}}}",
+        lambda w: first.log_density(w[:, :1]) + second.log_density(w[:, 1:]),
+        lambda w: np.hstack([first.theta(w[:, :1]), second.theta(w[:, 1:])]),
+        np.hstack(np.broadcast_arrays(first.centres, second.centres)),
+        np.hstack(np.broadcast_arrays(first.scales, second.scales)),
+    )

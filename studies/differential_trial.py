@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from differential_cases import Case, draw_case
+from differential_cases import Case, draw_case, named_case, risk_case
 from differential_reference import Reference, reference
 from differential_rules import Gaussians, outside_support, sampler_faults
 
@@ -20,7 +20,9 @@ SAMPLERS = ("exact", "smc", "mcmc", "pymc")
 ORDINARY = ("vi-full", "vi-diagonal", "vi-isotropic")
 GENERALISED = ("gvi-renyi", "gvi-chi2", "gvi-wasserstein")
 STEPPING = ("vi-stochastic", "langevin")
-METHODS = ("loss", *SAMPLERS, *ORDINARY, *GENERALISED, "dvi-kl", "dvi-renyi", *STEPPING)
+# Some numbers also draw a case of another form, for one fit that is counted under the form's name.
+FORMS = {"by-name": named_case, "whole-sample": risk_case}
+METHODS = ("loss", *SAMPLERS, *ORDINARY, *GENERALISED, "dvi-kl", "dvi-renyi", *STEPPING, *FORMS)
 DRAWS, PYMC_DRAWS = 2000, 600
 Verdict = tuple[str, str]  # an outcome, and why
 
@@ -37,6 +39,18 @@ def methods_for(case: Case) -> list[str]:
     if case.continuous and number % 4 == 1:
         methods.append(STEPPING[number // 4 % 2])
     return methods + ["pymc"] * (number % 100 == 99)
+
+
+def other_forms(number: int) -> dict[str, tuple[Case, str]]:
+    """The further case that this number draws, if any, and the method whose turn it is."""
+    if number % 5 not in (2, 3):
+        return {}
+    form = list(FORMS)[number % 5 - 2]
+    case = FORMS[form](number)
+    offered = ["exact", "smc", "dvi-kl"]
+    if case.continuous:
+        offered += ["mcmc", "mcmc", *ORDINARY, *STEPPING]
+    return {form: (case, offered[number // 5 % len(offered)])}
 
 
 def loss_verdict(case: Case) -> Verdict:
@@ -63,9 +77,9 @@ def loss_verdict(case: Case) -> Verdict:
 
 
 def fit_case(case: Case, method: str) -> gibbsvi.Fit:
-    problem = gibbsvi.Problem(case.loss, case.torch_prior())
-    draws = PYMC_DRAWS if method == "pymc" else DRAWS
-    options = {"batch_size": max(16, len(case.data) // 4)} if method in STEPPING else {}
+    problem, draws = case.problem(), PYMC_DRAWS if method == "pymc" else DRAWS
+    in_batches = method in STEPPING and not case.is_risk
+    options = {"batch_size": max(16, len(case.data) // 4)} if in_batches else {}
     return gibbsvi.fit(problem, case.data, case.lam, method, case.number, draws=draws, **options)
 
 
@@ -73,7 +87,7 @@ def fit_verdict(case: Case, method: str, true: Reference | None) -> Verdict | No
     """None where the method's target, the moments in free coordinates, has no fair reference."""
     gaussians = None
     if method not in (*SAMPLERS, "langevin") and true is not None:
-        gaussians = Gaussians(case, gibbsvi.Problem(case.loss, case.torch_prior()).free_prior, true)
+        gaussians = Gaussians(case, case.problem().free_prior, true)
         if method.startswith("dvi") and not gaussians.can_match_moments():
             return None
     fit = fit_case(case, method)
@@ -102,10 +116,15 @@ def trial(number: int, methods: Sequence[str] = METHODS) -> list[dict[str, Any]]
     case = draw_case(number)
     chosen, rows = [name for name in methods_for(case) if name in methods], []
     true = reference(case) if set(chosen) - {"loss"} else None
-    for method in chosen:
-        judge = loss_verdict if method == "loss" else partial(fit_verdict, method=method, true=true)
+    judges = {name: partial(fit_verdict, case, name, true) for name in chosen}
+    if "loss" in judges:
+        judges["loss"] = partial(loss_verdict, case)
+    for form, (other, method) in other_forms(number).items():
+        if form in methods:
+            judges[form] = partial(fit_verdict, other, method, reference(other))
+    for name, judge in judges.items():
         start = time.process_time()
-        if verdict := _guarded(partial(judge, case)):
-            row = {"case": number, "method": method, "outcome": verdict[0], "why": verdict[1]}
+        if verdict := _guarded(judge):
+            row = {"case": number, "method": name, "outcome": verdict[0], "why": verdict[1]}
             rows.append(row | {"seconds": time.process_time() - start})
     return rows

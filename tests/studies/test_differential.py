@@ -38,6 +38,7 @@ def test_no_fit_of_the_first_cases_is_wrong_and_converged():
     )
     bad = rows[rows["outcome"].isin(["wrong and converged", "crashed", "no reference"])]
     assert bad.empty, bad.to_string()
+    assert set(trials.FORMS) <= set(rows["method"])
     total = differential.counts(rows).set_index("method").loc["all fits"]
     assert total["cases"] == (rows["method"] != "loss").sum()
     assert total["right"] >= 0.9 * total["cases"], rows[rows["outcome"] != "right"].to_string()
@@ -82,7 +83,9 @@ def test_the_rules_for_draws_notice_each_kind_of_error(two_wells):
     assert not sampler_faults(fit, true)
     assert "P(t[0]" in sampler_faults(replace(fit, draws=fit.draws[fit.draws[:, 0] > 3]), true)[0]
     assert "mean" in sampler_faults(replace(fit, mean=fit.mean + 0.5), true)[0]
-    assert "sd" in sampler_faults(replace(fit, covariance=2 * fit.covariance), true)[0]
+    wide = replace(fit)
+    vars(wide)["covariance"] = 2 * fit.covariance
+    assert "sd" in sampler_faults(wide, true)[0]
     assert "log Z" in sampler_faults(replace(fit, log_normalizer=true.log_z + 0.1), true)[0]
     positive = replace(case, prior=priors.family(RNG, 1, "HalfNormal"))
     assert outside_support(positive, fit.draws)
