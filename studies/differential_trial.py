@@ -79,7 +79,7 @@ def loss_verdict(case: Case) -> Verdict:
 def fit_case(case: Case, method: str) -> gibbsvi.Fit:
     problem, draws = case.problem(), PYMC_DRAWS if method == "pymc" else DRAWS
     in_batches = method in STEPPING and not case.is_risk
-    options = {"batch_size": max(16, len(case.data) // 4)} if in_batches else {}
+    options: dict[str, Any] = {"batch_size": max(16, len(case.data) // 4)} if in_batches else {}
     return gibbsvi.fit(problem, case.data, case.lam, method, case.number, draws=draws, **options)
 
 
@@ -116,6 +116,7 @@ def trial(number: int, methods: Sequence[str] = METHODS) -> list[dict[str, Any]]
     case = draw_case(number)
     chosen, rows = [name for name in methods_for(case) if name in methods], []
     true = reference(case) if set(chosen) - {"loss"} else None
+    judges: dict[str, Callable[[], Verdict | None]]
     judges = {name: partial(fit_verdict, case, name, true) for name in chosen}
     if "loss" in judges:
         judges["loss"] = partial(loss_verdict, case)

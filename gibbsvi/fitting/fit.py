@@ -205,8 +205,9 @@ def fit_many(
     if is_table or not isinstance(datasets, Iterable):
         raise InputError(f"datasets must be a list of data sets, not {type(datasets).__name__}")
     if getattr(datasets, "ndim", 3) != 3:
+        shape = tuple(getattr(datasets, "shape", ()))
         raise InputError(
-            f"an array of data sets must have shape (r, n, k), not {tuple(np.shape(datasets))}. "
+            f"an array of data sets must have shape (r, n, k), not {shape}. "
             "Use fit for one data set, or list(array) if each row is a data set of one column."
         )
     sets = [as_data(data, f"data set {number}") for number, data in enumerate(datasets)]

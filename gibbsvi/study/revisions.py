@@ -55,7 +55,7 @@ def outside_digests(methods: Iterable[Method], metrics: Iterable[Metric]) -> dic
 def builtin_of(source: Mapping[str, Any]) -> Any:
     """The built-in problem that a stored source names."""
     options = {key: math.inf if value == "inf" else value for key, value in source.items()}
-    return builtin(options.pop("name"), **options)
+    return builtin(str(options.pop("name")), **options)
 
 
 def _closed_forms(source: Mapping[str, Any]) -> ClosedForms | None:

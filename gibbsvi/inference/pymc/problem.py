@@ -134,12 +134,13 @@ class _Sampler(OwnMethod):
     def choose(self, given: Options, draws: int) -> OwnMethod:
         method = "smc" if self.name == "smc" else "nuts"
         usual = {"draws": draws} | ({"tune": TUNE} if method == "nuts" else {})
-        chosen = usual | check_keys(f"the options of method {self.name}", given, usual)
+        what = f"the options of method {self.name}"
+        chosen: dict[str, Any] = usual | check_keys(what, given, usual)
         chosen["draws"] = check_draws(chosen["draws"])
         if "tune" in chosen:
             tune = chosen["tune"]
             chosen["tune"] = check_number("tune", tune, low=0, high=MAX_DRAWS, integer=True)
-        kernel = partial(_sample, method=method, **chosen)
+        kernel: Any = partial(_sample, method=method, **chosen)
         return OwnMethod(self.name, self.description, kernel, cost=200.0, batch=5, chosen=chosen)
 
 
