@@ -36,6 +36,7 @@ MAX_WEIGHT = 8.0  # an importance weight this far above the mean marks a tail th
 MORE_STARTS = 4  # times as many, in the second search
 FEW_DIMENSIONS = 10  # in which draws lie near enough to a mode for its curvature to serve
 SLICED_DIMENSIONS = range(3, 41)  # below, tiles serve; above, slices cost more than HMC
+CUTS = (10, 10, 30)  # slices of two surveys and of the proposal: fewer than a steep funnel's
 WITNESSES = 16  # draws of each chain, at which a later proposal is tried
 TILINGS = 3  # each costs far less than HMC
 HMC_THINNING = (1, 2, 4, 8, 16)
@@ -165,7 +166,7 @@ class _Attempts:
         if not len(some):
             return
         rows, target, modes = rows[some], target.take(some), modes.take(some)
-        modes = cut_along(target.for_search(), modes, axis[some], modes.mean[:, 0], self.rng)
+        modes = cut_along(target.for_search(), modes, axis[some], modes.mean[:, 0], self.rng, CUTS)
         assert modes.unsliced is not None
         mixture = Mixture.around(target.prior, modes.mean, modes.chol, modes.log_mass)
         spaced = np.linspace(0, self.length - 1, WITNESSES).astype(int)

@@ -188,15 +188,21 @@ def with_slices(
 
 
 def cut_along(
-    search: Target, modes: Modes, axis: Tensor, start: Tensor, rng: np.random.Generator
+    search: Target,
+    modes: Modes,
+    axis: Tensor,
+    start: Tensor,
+    rng: np.random.Generator,
+    cuts: tuple[int, ...] = (SURVEY, SURVEY, MAX_SLICES),
 ) -> Modes:
     """The modes, with slices in the place of those that lie deep in a funnel's neck.
 
     Each posterior is cut along its `axis` (r,), from `start` (r, p), or not at all where it is -1.
+    `cuts` counts the slices of each round. A round spans the last one's heavy slices.
     """
     prior, count, second = search.prior, len(search), torch.zeros_like(search.beta)
     rows = np.flatnonzero(axis >= 0)
-    size = MAX_SLICES if len(rows) else 0
+    size = cuts[-1] if len(rows) else 0
     mean, chol = modes.mean[:, :1].repeat(1, size, 1), modes.chol[:, :1].repeat(1, size, 1, 1)
     log_mass = torch.full((count, size), -torch.inf, dtype=torch.float64)
     if len(rows):
@@ -204,7 +210,7 @@ def cut_along(
         low, high = (prior.centre[own] + side * REACH * prior.scale[own] for side in (-1, 1))
         low, high = low.minimum(start[each, own]), high.maximum(start[each, own])
         found: tuple[Tensor, ...] = ()
-        for number in (SURVEY, SURVEY, size):
+        for number in cuts:
             values = low[:, None] + (high - low)[:, None] * torch.linspace(0, 1, number).double()
             found = _cut(search.take(rows), start, own, values, found)
             means, chols, masses = found
