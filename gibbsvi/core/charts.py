@@ -196,6 +196,17 @@ def _wishart(prior: dist.Wishart) -> Chart:
     )
 
 
+def _lkj(prior: dist.LKJCholesky) -> Chart:
+    """Logits of the partial correlations, which are independent Betas stretched over (-1, 1).
+
+    Torch's own draws do not follow its density, in three or more dimensions.
+    """
+    columns, onto = torch.tril_indices(prior.dim, prior.dim, -1)[1], dist.CorrCholeskyTransform()
+    shapes = prior.concentration[..., None] + (prior.dim - 2 - columns) / 2
+    each = _logit_beta(shapes, shapes, 0, lambda u: onto(u / 2), lambda theta: 2 * onto.inv(theta))
+    return replace(each, log_density=lambda u: each.log_density(u).sum(-1))
+
+
 def _independent(prior: dist.Independent) -> Chart:
     inner = chart_of(prior.base_dist)
     axes = tuple(range(-prior.reinterpreted_batch_ndims, 0))
@@ -323,6 +334,7 @@ _FAMILIES: dict[type, Callable[[Any], Chart]] = {
     ),
     dist.Dirichlet: _dirichlet,
     dist.Wishart: _wishart,
+    dist.LKJCholesky: _lkj,
     dist.VonMises: lambda d: _declared(d, dist.constraints.interval(-math.pi, math.pi)),
     dist.Pareto: _unless_at_the_boundary,
     dist.Kumaraswamy: _unless_at_the_boundary,

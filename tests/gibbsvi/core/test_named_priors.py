@@ -136,3 +136,28 @@ def test_a_wishart_has_its_conjugate_posterior_and_evidence():
     log_z = stats.wishart(4, scale).logpdf(at) - (x**2).sum() / 2 - after.logpdf(at)
     assert fit.named["P"].mean(0) == pytest.approx(after.mean(), abs=0.05)
     assert fit.log_normalizer == pytest.approx(log_z, abs=0.05)
+
+
+def test_every_correlation_of_an_lkj_prior_has_its_beta_law():
+    law = dist.LKJCholesky(4, torch.tensor([1.0, 3.0], dtype=torch.float64))
+    prior, rng = Prior({"L": law}), np.random.default_rng(0)
+    u = prior.sample(rng, 4000)
+    factor = prior.names.split(prior.to_theta(u))["L"]
+    for which, shape in enumerate([2, 4]):
+        for row, column in torch.tril_indices(4, 4, -1).T:
+            values = (factor @ factor.mT)[:, which, row, column]
+            assert stats.kstest(values, stats.beta(shape, shape, -1, 2).cdf).pvalue > 1e-3
+    free = torch.ones(2, 4, 4).tril(-1).flatten() > 0
+    stretch = torch.autograd.functional.jacobian(prior.to_theta, u[0])[free].logdet()
+    assert prior.log_prior(u[0]) == pytest.approx(law.log_prob(factor[0]).sum() + stretch)
+    assert torch.allclose(prior.to_free(prior.to_theta(u[:9])), u[:9])
+
+
+def test_a_correlation_matrix_has_the_evidence_of_quadrature():
+    def loss(theta, x):
+        return x[:, 0] * (theta["L"][2] @ theta["L"][1]) ** 2
+
+    problem = gibbsvi.Problem(loss, {"L": dist.LKJCholesky(3, 2.0)})
+    evidence = stats.beta(2.5, 2.5, -1, 2).expect(lambda r: np.exp(-4 * r**2))
+    fit = gibbsvi.fit(problem, np.ones(4))
+    assert fit.log_normalizer == pytest.approx(np.log(evidence), abs=0.03)
