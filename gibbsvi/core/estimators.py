@@ -87,7 +87,8 @@ def _batch(
 def whole_sample_target(
     risk: Loss, prior: Prior, data: np.ndarray, lam: float, continuous: bool, device: str
 ) -> Target:
-    blocks = whole_sample_blocks(risk, prior, _by_columns(data).to(device))
+    rows = torch.tensor(np.ascontiguousarray(data), device=device)  # a risk may call `view`
+    blocks = whole_sample_blocks(risk, prior, rows)
     why = "the risk is a function of the whole sample"
     return _batch(prior, data, lam, continuous, blocks, why_not_compiled=why)
 

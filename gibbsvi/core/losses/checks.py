@@ -180,7 +180,7 @@ def check_loss(
 
 def check_risk(risk: Loss, prior: Prior, data: np.ndarray, continuous: bool | None) -> bool:
     """The same for a risk of the whole sample, which may need all of its rows, in their order."""
-    what, x = "risk(theta, data)", torch.tensor(data)
+    what, x = "risk(theta, data)", torch.tensor(data).contiguous()
     u = prior.sample(np.random.default_rng(0), POINTS)
     theta = prior.to_theta(u)
     first = _first_call(what, risk, theta[0], x)

@@ -79,3 +79,15 @@ def test_the_wrong_kind_of_function_is_told_the_right_one(given, message):
 def test_a_risk_over_pairs_is_evaluated_at_few_points_at_once():
     pairs = gibbsvi.Problem(risk=lambda t, y: (y - y.T - t).abs().mean(), prior=PRIOR)
     assert pairs.target(np.ones((1, 1000, 1)), 1.0, True).risk_blocks.capacity <= 4
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_risk_may_view_its_rows_as_one_series(order):
+    def in_pairs(theta, pairs):
+        return autoregression(theta, pairs.view(-1, 1))
+
+    pairs = np.array(SERIES.reshape(20, 2), order=order)
+    fit = gibbsvi.fit(gibbsvi.Problem(risk=in_pairs, prior=PRIOR), pairs, 1, "exact")
+    weight, before = 20 / 39, SERIES[:-1]
+    mean = weight * before @ SERIES[1:] / (1 + weight * before @ before)
+    assert fit.mean[0] == pytest.approx(mean, abs=1e-3)
