@@ -69,9 +69,11 @@ class Posteriors:
         return Posteriors(theta, converged, diagnostics, None, dense, energy, free=u, diagonal=q)
 
     def one(self, row: int) -> "Posteriors":
-        """One posterior of the batch, as a batch of one that shares this one's memory."""
+        """One posterior of the batch, as a batch of one. A view would pickle the whole batch."""
+        if len(self.draws) == 1:
+            return self
         parts = {part.name: getattr(self, part.name) for part in fields(self)}
-        return Posteriors(**tree_map_only((Tensor, np.ndarray), lambda x: x[row : row + 1], parts))
+        return Posteriors(**tree_map_only((Tensor, np.ndarray), lambda x: x[[row]], parts))
 
     def free_draws(self, prior: Prior) -> Tensor:
         """(r, m, p), in free coordinates."""

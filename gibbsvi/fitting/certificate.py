@@ -56,12 +56,24 @@ class Certificate:
     terms: dict[str, float]
 
 
+class Uncovered(InputError):
+    """No bound here is about the draws of such a method."""
+
+
+class Origin(NamedTuple):
+    """What a certificate needs of a method. A Method holds code that would not pickle."""
+
+    name: str
+    is_gibbs: bool = False  # whether it declares that it draws from the Gibbs posterior
+    is_closed: bool = False  # whether that had a closed form
+
+
 class Fitted(NamedTuple):
     """What a certificate needs of a fit. `risks` were taken at `witnesses` when it was made."""
 
     problem: Problem
     data: np.ndarray
-    method: Method
+    method: Origin
     posteriors: Posteriors
     seed: int
     witnesses: torch.Tensor
@@ -72,17 +84,20 @@ class Fitted(NamedTuple):
         problem: Problem, data: np.ndarray, target: Target, how: Method, fit: Posteriors, seed: int
     ) -> "Fitted":
         u = torch.empty(1, 0, target.prior.dimension, dtype=torch.float64)
-        risks = u[..., 0]
-        if problem.loss_range is not None and problem.loss is not None and _is_covered(how, fit):
+        risks, made = (
+            u[..., 0],
+            Origin(how.name, how.bound == Bound(), how.is_closed(problem.closed_forms)),
+        )
+        if problem.loss_range is not None and problem.loss is not None and _is_covered(made, fit):
             free = fit.free_draws(target.prior)
             drawn = target.prior.sample(np.random.default_rng(0), 1, WITNESSES)
             u = torch.cat([free[:, :: max(1, free.shape[1] // WITNESSES)], drawn], 1)
             risks = _witnessed(problem, data, target, u)
-        return Fitted(problem, data, how, fit, seed, u, risks)
+        return Fitted(problem, data, made, fit, seed, u, risks)
 
 
-def _is_covered(method: Method, fit: Posteriors) -> bool:
-    return fit.gaussian is not None or fit.diagonal is not None or method.bound == Bound()
+def _is_covered(method: Origin, fit: Posteriors) -> bool:
+    return fit.gaussian is not None or fit.diagonal is not None or method.is_gibbs
 
 
 def _witnessed(problem: Problem, data: np.ndarray, target: Target, u: torch.Tensor) -> torch.Tensor:
@@ -196,7 +211,7 @@ def certify(source: Fitted, lam: float, delta: float) -> Certificate:
             "or use a bounded loss such as Welsch's; a likelihood has a Renyi bound in rate_study."
         )
     if not _is_covered(method, fit):
-        raise InputError(
+        raise Uncovered(
             f"{method.name} gives no Gaussian and does not declare that it draws from the Gibbs "
             "posterior, so no bound here covers its draws"
         )
@@ -209,7 +224,7 @@ def certify(source: Fitted, lam: float, delta: float) -> Certificate:
     if fit.gaussian is not None or fit.diagonal is not None:
         found = _gaussian(source, target, scale, delta, rng)
     else:
-        if method.is_closed(problem.closed_forms) and fit.log_normalizer is not None:
+        if method.is_closed and fit.log_normalizer is not None:
             share, log_z = 0.0, float(fit.log_normalizer[0])
         else:
             share, log_z = delta / 2, _log_z_floor(source, target, delta / 2, rng)

@@ -13,7 +13,7 @@ from gibbsvi.core.clock import Clock
 from gibbsvi.core.problem import Problem, as_data, simulate
 from gibbsvi.core.schedules import parse_schedule
 from gibbsvi.core.target import resolve_device
-from gibbsvi.fitting.certificate import Fitted
+from gibbsvi.fitting.certificate import Fitted, Origin
 from gibbsvi.fitting.result import Fit
 from gibbsvi.fitting.start import check_start, free_start
 from gibbsvi.inference.catalogue import method_named
@@ -85,7 +85,7 @@ def _own_fits(
     for number, rows in enumerate(sets):
         clock.at("fitting", number / len(sets) if len(sets) > 1 else None)
         found = method.fit_one(problem, rows, lams[len(rows)], _stream(seed, number), names)
-        source = Fitted(problem, rows.copy(), method, found, seed, none, none)
+        source = Fitted(problem, rows.copy(), Origin(method.name), found, seed, none, none)
         fits.append(Fit.of(source, lams[len(rows)], "your own method evaluates the loss"))
     return fits
 

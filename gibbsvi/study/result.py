@@ -51,8 +51,8 @@ class Study:
     failed: int
     seconds: float
     folder: Path | None
-    headings: dict[str, Heading]
-    environments: list[dict[str, Any]]
+    headings: dict[str, Heading] = field(default_factory=dict)
+    environments: list[dict[str, Any]] = field(default_factory=list)
     notes: tuple[str, ...] = ()
     swept: tuple[str, ...] = ()
     points: tuple[Point, ...] = field(default=())

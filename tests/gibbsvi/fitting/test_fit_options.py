@@ -1,6 +1,8 @@
 """Starts, time limits, progress, many data sets, large problems, and how a fit is shown."""
 
+import dataclasses
 import itertools
+import pickle
 import time
 import types
 
@@ -202,3 +204,28 @@ def test_an_own_method_gives_a_fit_of_its_own_draws_and_no_certificate():
     assert "Fit by shrunk" in repr(fit)
     with pytest.raises(gibbsvi.InputError, match="no bound here covers"):
         fit.certificate()
+
+
+def bounded(theta, x):
+    return torch.tanh((x[:, 0] - theta["m"]) ** 2)
+
+
+@pytest.mark.parametrize("method", ["smc", "vi-full", lambda problem, data, lam, rng: data])
+def test_a_fit_is_pickled_with_its_certificate_and_without_its_batch(method):
+    problem = gibbsvi.Problem(bounded, {"m": dist.Normal(0.0, 1.0)}, loss_range=1)
+    alone = gibbsvi.fit(problem, ROWS, 1, method)
+    fit = gibbsvi.fit_many(problem, [ROWS + shift for shift in range(4)], 1, method)[1]
+    stored = pickle.dumps(fit)
+    assert np.array_equal(pickle.loads(stored).named["m"], fit.named["m"])
+    assert len(stored) < 1.6 * len(pickle.dumps(alone))
+    if not callable(method):
+        assert pickle.loads(stored).certificate() == fit.certificate()
+
+
+def test_the_covariance_is_a_field_as_it_was_released():
+    fit = gibbsvi.fit(LOCATION, ROWS, 1, "vi-full")
+    names = [field.name for field in dataclasses.fields(fit)]
+    assert names[:5] == ["method", "lam", "draws", "mean", "covariance"]
+    assert dataclasses.replace(fit, covariance=np.eye(1)).covariance == 1
+    assert dataclasses.replace(fit, lam=2.0).covariance == pytest.approx(1 / 51, rel=0.01)
+    assert dataclasses.asdict(fit)["covariance"] == fit.covariance
