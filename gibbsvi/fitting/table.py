@@ -14,7 +14,7 @@ import torch
 from gibbsvi.bounds import format_up
 from gibbsvi.core.arguments import takes
 from gibbsvi.fitting.baseline import Baseline, best_constant
-from gibbsvi.fitting.certificate import Certificate
+from gibbsvi.fitting.certificate import Certificate, Uncovered
 from gibbsvi.fitting.fit import check_seed, fit
 from gibbsvi.fitting.result import Fit
 from gibbsvi.fitting.table_settings import TableSettings
@@ -42,24 +42,27 @@ class TableFit:
 
     `coefficients` holds the draws in the table's own units, the intercept first. `rows` gives the
     row numbers used for "scaling", "fitting" and "testing", and those left out as "copies".
-    `baseline` is the best predictor that ignores the features.
+    `baseline` is the best predictor that ignores the features. Where no bound covers the method,
+    `certificate` is None, and the last of the `notices` says why.
     """
 
     fit: Fit
-    certificate: Certificate
+    certificate: Certificate | None
     test_risk: float | None
     coefficients: pd.DataFrame = field(repr=False)
     rows: dict[str, np.ndarray] = field(repr=False)
     notices: tuple[str, ...]
     settings: dict[str, Any]
     baseline: Baseline
+    training_risk: float
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write fit.json and draws.csv."""
         record = {
             "format": FORMAT,
             "settings": self.settings,
-            "certificate": asdict(self.certificate),
+            "certificate": self.certificate and asdict(self.certificate),
+            "training_risk": self.training_risk,
             "test_risk": self.test_risk,
             "baseline": asdict(self.baseline),
             "log_normalizer": self.fit.log_normalizer,
@@ -130,18 +133,34 @@ def fit_table(table: Any, given: TableSettings) -> TableFit:
     scaling = Scaling.learn(read, rows["scaling"])
     data = scaling.rows(read)
     fitted = fit(problem, data[rows["fitting"]], given.lam, given.method, seed)
-    test_risk = None
-    if len(rows["testing"]):
-        test = problem.target(data[rows["testing"]][None], 1.0, continuous=False)
-        test_risk = float(test.risk(torch.from_numpy(fitted.draws)[None]).mean())
+
+    def risk_on(use: str) -> float:
+        target = problem.target(data[rows[use]][None], 1.0, continuous=False)
+        return float(target.risk(torch.from_numpy(fitted.draws)[None]).mean())
+
+    test_risk = risk_on("testing") if len(rows["testing"]) else None
     names = ["(intercept)", *read.feature_names]
     coefficients = pd.DataFrame(scaling.in_table_units(fitted.draws), columns=names)
     settings = {**(problem.closed_forms.source or {}), "target": read.target_name, "seed": seed}
     settings |= {"lam": fitted.lam, "method": fitted.method, "test_fraction": test_fraction}
-    certificate = fitted.certificate(given.delta)
     notices = (*read.notices, *notices)
+    try:
+        certificate = fitted.certificate(given.delta)
+    except Uncovered as reason:
+        certificate, notices = None, (*notices, f"The certificate is withheld: {reason}.")
+    training_risk = certificate.empirical_risk if certificate else risk_on("fitting")
     baseline = best_constant(problem, read, scaling, data[rows["fitting"]], data[rows["testing"]])
-    return TableFit(fitted, certificate, test_risk, coefficients, rows, notices, settings, baseline)
+    return TableFit(
+        fitted,
+        certificate,
+        test_risk,
+        coefficients,
+        rows,
+        notices,
+        settings,
+        baseline,
+        training_risk,
+    )
 
 
 def print_fit(result: TableFit) -> None:
@@ -158,12 +177,15 @@ def print_fit(result: TableFit) -> None:
         for use, rows in result.rows.items()
         if len(rows)
     }
-    lines["training loss"] = f"{certificate.empirical_risk:.4f}"
+    lines["training loss"] = f"{result.training_risk:.4f}"
     if result.test_risk is not None:
         lines["test loss"] = f"{result.test_risk:.4f}"
-    lines |= {name.replace("_", " "): f"{value:.4g}" for name, value in certificate.terms.items()}
-    lines["delta"] = f"{certificate.delta:g}"
-    lines[f"certificate ({certificate.bound} bound)"] = format_up(certificate.risk, 4)
+    if certificate is None:
+        lines["certificate"] = "withheld"
+    else:
+        lines |= {name.replace("_", " "): f"{v:.4g}" for name, v in certificate.terms.items()}
+        lines["delta"] = f"{certificate.delta:g}"
+        lines[f"certificate ({certificate.bound} bound)"] = format_up(certificate.risk, 4)
     baseline = result.baseline
     lines[f"{baseline.kind}: training loss"] = f"{baseline.empirical_risk:.4f}"
     if baseline.test_risk is not None:
@@ -171,7 +193,7 @@ def print_fit(result: TableFit) -> None:
     print_table(
         pd.DataFrame(lines.items(), columns=["term", "value"]), "Mean loss of a posterior draw"
     )
-    if certificate.risk >= baseline.empirical_risk:
+    if certificate and certificate.risk >= baseline.empirical_risk:
         print(f"\nThe certificate does not show that the model beats the {baseline.kind}.")
     state = "Converged" if fitted.converged else "NOT CONVERGED"
     print(f"\n{state}: " + ", ".join(f"{k} = {v:.4g}" for k, v in fitted.diagnostics.items()))

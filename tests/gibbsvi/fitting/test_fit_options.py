@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import pickle
 import time
 import types
@@ -13,13 +14,14 @@ import torch
 from torch import distributions as dist
 
 import gibbsvi
+from gibbsvi.cli import app
 from gibbsvi.core import clock
 from gibbsvi.core.posteriors import Posteriors
 from gibbsvi.core.prior import MAX_DIMENSION
 from gibbsvi.fitting.table import print_fit
 from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.inference.method import Method
-from gibbsvi.runs import progress
+from gibbsvi.runs import progress, run_cli
 
 ROWS = np.random.default_rng(0).normal(1.0, 1.0, size=(50, 1))
 LOCATION = gibbsvi.Problem(lambda t, x: (x[:, 0] - t[0]) ** 2 / 2, dist.Normal(0.0, 1.0))
@@ -229,3 +231,19 @@ def test_the_covariance_is_a_field_as_it_was_released():
     assert dataclasses.replace(fit, covariance=np.eye(1)).covariance == 1
     assert dataclasses.replace(fit, lam=2.0).covariance == pytest.approx(1 / 51, rel=0.01)
     assert dataclasses.asdict(fit)["covariance"] == fit.covariance
+
+
+def test_a_table_fit_that_no_bound_covers_is_kept(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("gibbsvi.inference.langevin.STEPS", 100)
+    x, noise = np.random.default_rng(0).normal(size=(2, 100))
+    y = 2 * x + noise / 2
+    pd.DataFrame({"x": x, "y": y}).to_csv(table := tmp_path / "table.csv", index=False)
+    flags = ["--loss", "welsch", "--method", "langevin", "--out", str(tmp_path / "out")]
+    run_cli(app, ["fit", str(table), *flags])
+    assert "withheld: langevin" in "".join(capsys.readouterr())
+    record = json.loads((tmp_path / "out" / "fit.json").read_text())
+    exact = gibbsvi.fit_table(table, "welsch", method="exact")
+    assert record["certificate"] is None
+    assert record["training_risk"] == pytest.approx(exact.certificate.empirical_risk, abs=0.01)
+    slope = pd.read_csv(tmp_path / "out" / "draws.csv")["x"].mean()
+    assert slope == pytest.approx(exact.coefficients["x"].mean(), abs=exact.coefficients["x"].std())
