@@ -11,15 +11,20 @@ from gibbsvi.evaluation.metric import Measurement, Metric, Subject
 from gibbsvi.evaluation.oracle import log_normalizer
 
 
+def _noise(of: Subject) -> np.ndarray | float:
+    """The standard error of an energy that a stochastic descent has estimated."""
+    return 0.0 if of.fits.diagonal is None else of.fits.diagnostics.get("elbo_error", 0.0)
+
+
 def _kl_to_posterior(of: Subject) -> Measurement:
     energy, posterior = of.fits.variational_energy, of.population.problem.closed_forms.posterior
     if energy is None:
         return None
     if posterior is None:
         log_z, error = log_normalizer(of.target, of.generator(), 2000)
-        return energy + log_z, error
+        return energy + log_z, np.hypot(error, _noise(of))
     fits = posterior(of.target, of.generator(), CHAINS)
-    return energy + fits.log_normalizer, np.zeros_like(energy)
+    return energy + fits.log_normalizer, np.zeros_like(energy) + _noise(of)
 
 
 def _objective(of: Subject) -> Measurement:
@@ -29,7 +34,7 @@ def _objective(of: Subject) -> Measurement:
     at_star = of.target.risk(of.target.prior.to_free(of.star).expand(len(beta), 1, -1))
     sampled = report if of.fits.gaussian is None else {}
     error = sampled.get("log_normalizer_se", report.get("quadrature_error", 0.0))
-    return energy / beta - at_star[:, 0].numpy(), error / beta
+    return energy / beta - at_star[:, 0].numpy(), np.hypot(error, _noise(of)) / beta
 
 
 KL_TO_POSTERIOR = Metric(

@@ -12,6 +12,7 @@ import gibbsvi
 from gibbsvi.cli import app
 from gibbsvi.core.clock import Clock
 from gibbsvi.inference.catalogue import METHODS
+from gibbsvi.inference.numerics.energy import ELBO_ERROR
 from gibbsvi.runs import run_cli
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has not converged")
@@ -310,3 +311,25 @@ def test_a_noisy_elbo_is_estimated_at_length_before_it_fails_a_fit():
     fit = gibbsvi.fit(problem, data, 1, "vi-stochastic", steps=300, batch_size=4)
     assert fit.diagnostics["elbo_error"] <= 0.1
     assert fit.converged
+
+
+def test_a_study_counts_the_noise_of_a_stochastic_elbo():
+    """Data sets differ only in order, so the replicates differ by the method's own noise alone."""
+    rows = np.random.default_rng(0).normal(size=(200, 1))
+    problem = gibbsvi.Problem(
+        lambda t, x: (x[:, 0] - t[0]).abs(),
+        torch.distributions.Normal(0.0, 1.0),
+        simulate=lambda rng, n: np.resize(rng.permutation(rows), (n, 1)),
+        excess_risk=lambda t: t[0] ** 2,
+        theta_star=0,
+    )
+    options = {"vi-stochastic": {"steps": 200, "batch_size": 20}}
+    study = gibbsvi.rate_study(
+        *(problem, 200, 1, "vi-stochastic", 25),
+        metrics="objective",
+        method_options=options,
+        execution=gibbsvi.Execution(jobs=1),
+    )
+    row = study.summary.iloc[0]
+    assert row["failed"] == 0  # so each ELBO's error is within its limit
+    assert row["se"] <= row["numerical_se"] <= ELBO_ERROR / 200 / 25**0.5
