@@ -114,12 +114,20 @@ def _cases_at(maker: _Maker, point: Mapping[str, Level], settings: Settings) -> 
     cases = []
     for sizes in [[n] for n in settings.n] if grows else [list(settings.n)]:
         size = {"n": sizes[0]} if grows else {}
+        values: dict[str, Any] = {}
         try:
             values = {key: level.at(sizes[0], key in maker.whole) for key, level in point.items()}
             problem = maker.make(**values, **(size if maker.takes_n else {}))
             cases.append(case_of(problem, settings.at(sizes, labels, values, grows)))
         except InputError as error:
-            raise InputError(f"at {described(labels | size)}: {error}") from error
+            hints = [
+                f". {key} was {value:g}: to have it rounded, declare it as `{key}: int`"
+                for key, value in values.items()
+                if point[key].formula
+                and isinstance(value, float)
+                and isinstance(error.__cause__, TypeError)
+            ]
+            raise InputError(f"at {described(labels | size)}: {error}{''.join(hints)}") from error
     return cases
 
 

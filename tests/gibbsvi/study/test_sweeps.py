@@ -238,3 +238,8 @@ def test_a_sweep_that_cannot_hold_its_reference_samples_gives_the_same_risks(mon
     monkeypatch.setattr("gibbsvi.evaluation.population.HELD_BYTES", 1)
     pd.testing.assert_series_equal(risks(), held)
     np.testing.assert_allclose(held[2:], 4 * held[:2])
+
+
+def test_a_formula_that_had_to_be_whole_says_how_to_round_it():
+    with pytest.raises(gibbsvi.InputError, match=r"p was 7\.07107: .* `p: int`"):
+        study(lambda p: torch.zeros(p), 50, sweep={"p": "sqrt(n)"})
