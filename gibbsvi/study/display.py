@@ -43,7 +43,9 @@ def lead_tables(
     rates = readable_rates(rates.merge(lead[keys].drop_duplicates(), on=keys))
     if "part" in lead:
         return [("Exponents and verdicts", rates)]
-    titles = (headings[name].description for name in lead["metric"].unique())
+    titles = (
+        headings[name].description if name in headings else name for name in lead["metric"].unique()
+    )
     return [
         ("Mean " + ", ".join(titles), lead.loc[:, :"failed"].drop(columns="metric")),  # type: ignore[misc]
         ("Exponents and verdicts", rates.drop(columns="metric")),

@@ -1,5 +1,7 @@
 """Sweeps and problems that grow with n, against closed forms; and the views of a study."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -243,3 +245,10 @@ def test_a_sweep_that_cannot_hold_its_reference_samples_gives_the_same_risks(mon
 def test_a_formula_that_had_to_be_whole_says_how_to_round_it():
     with pytest.raises(gibbsvi.InputError, match=r"p was 7\.07107: .* `p: int`"):
         study(lambda p: torch.zeros(p), 50, sweep={"p": "sqrt(n)"})
+
+
+def test_a_study_is_pickled_and_built_from_its_released_fields():
+    whole = pickle.loads(pickle.dumps(study("gaussian-location", [20, 40])))
+    assert len(whole.replicates) == 10 * len(whole.headings)
+    bare = gibbsvi.Study(whole.summary, whole.rates, whole.diagnostics, (), 0, 0.0, None)
+    assert f"{whole.summary['mean'][0]:.4g}" in repr(bare)
