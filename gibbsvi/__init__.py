@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gibbsvi import bounds, theory
     from gibbsvi.core.problem import Problem
-    from gibbsvi.fitting.fit import Fit, fit
+    from gibbsvi.fitting.fit import fit, fit_many
+    from gibbsvi.fitting.result import Fit
     from gibbsvi.fitting.table import fit_table
     from gibbsvi.inference.pymc.models import sample_tempered
+    from gibbsvi.inference.pymc.problem import PyMCProblem
     from gibbsvi.problems.catalogue import builtin
     from gibbsvi.problems.table import table_problem
     from gibbsvi.runs import Execution, InputError
     from gibbsvi.study.report import load_study
+    from gibbsvi.study.result import Study
     from gibbsvi.study.run import rate_study, run_study
-    from gibbsvi.study.summary import Study
 
 __version__ = "0.1.0"
 
@@ -26,10 +28,12 @@ __all__ = [
     "Fit",
     "InputError",
     "Problem",
+    "PyMCProblem",
     "Study",
     "bounds",
     "builtin",
     "fit",
+    "fit_many",
     "fit_table",
     "load_study",
     "rate_study",
@@ -41,12 +45,14 @@ __all__ = [
 
 _HOMES = {
     "Execution": "runs",
-    "Fit": "fitting.fit",
+    "Fit": "fitting.result",
     "InputError": "runs",
     "Problem": "core.problem",
-    "Study": "study.summary",
+    "PyMCProblem": "inference.pymc.problem",
+    "Study": "study.result",
     "builtin": "problems.catalogue",
     "fit": "fitting.fit",
+    "fit_many": "fitting.fit",
     "fit_table": "fitting.table",
     "load_study": "study.report",
     "rate_study": "study.run",

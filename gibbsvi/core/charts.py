@@ -38,10 +38,15 @@ class Chart:
     gaussian: tuple[Tensor, Tensor] | None = None  # of u: the mean, and sds or a Cholesky factor
     continuous: bool = True  # whether the density of u is
     foreign: bool = False  # whether it rests on a density and a support that the user wrote
+    slope: Map | None = None  # of the log density, where it has a closed form
 
     @property
     def is_identity(self) -> bool:
         return self.to_theta is _same
+
+    @property
+    def is_exp(self) -> bool:
+        return self.to_theta is _exp
 
 
 def _float64(value: Any) -> Tensor:
@@ -111,7 +116,11 @@ def _log_gamma(shape: Tensor, shift: Tensor, slope: Tensor | float = 1.0) -> Cha
         return shape * g - g.exp() - constant
 
     return Chart(
-        log_density, lambda size: shift + slope * _log_gamma_draws(shape, size), _exp, torch.log
+        log_density,
+        lambda size: shift + slope * _log_gamma_draws(shape, size),
+        _exp,
+        torch.log,
+        slope=lambda u: (shape - ((u - shift) / slope).exp()) / slope,
     )
 
 
@@ -123,6 +132,7 @@ def _logit_beta(a: Tensor, b: Tensor, shift: Tensor | float, to_theta: Map, to_f
         lambda size: shift + _log_gamma_draws(a, size) - _log_gamma_draws(b, size),
         to_theta,
         to_free,
+        slope=lambda u: a - (a + b) * (u - shift).sigmoid(),
     )
 
 
@@ -156,6 +166,45 @@ def _generalised_pareto(prior: Any) -> Chart:
         ),
         to_free=lambda theta: ((shape * (theta - prior.loc) / prior.scale).log1p() / shape).log(),
     )
+
+
+def _wishart(prior: dist.Wishart) -> Chart:
+    """Bartlett's factor: theta = (S A)(S A)^T, with chi's on A's diagonal and normals below it."""
+    k, root = prior.event_shape[0], prior.scale_tril
+    below = tuple(torch.tril_indices(k, k, -1))
+    halves = (prior.df[..., None] - torch.arange(k)) / 2
+    chi = _log_gamma(halves, torch.full_like(halves, math.log(2) / 2), 0.5)
+    normal = dist.Normal(halves.new_zeros(*prior.batch_shape, len(below[0])), 1.0, False)
+
+    def to_theta(u: Tensor) -> Tensor:
+        factor = _exp(u[..., :k]).diag_embed()
+        factor[(..., *below)] = u[..., k:]
+        factor = root @ factor
+        return factor @ factor.mT
+
+    def to_free(theta: Tensor) -> Tensor:
+        chol, failed = torch.linalg.cholesky_ex(theta)
+        factor = torch.linalg.solve_triangular(root, chol, upper=False)
+        u = torch.cat([factor.diagonal(0, -2, -1).log(), factor[(..., *below)]], -1)
+        return u.masked_fill(failed[..., None] > 0, torch.nan)
+
+    return Chart(
+        lambda u: chi.log_density(u[..., :k]).sum(-1) + normal.log_prob(u[..., k:]).sum(-1),
+        lambda size: torch.cat([chi.sample(size), normal.sample(size)], -1),
+        to_theta,
+        to_free,
+    )
+
+
+def _lkj(prior: dist.LKJCholesky) -> Chart:
+    """Logits of the partial correlations, which are independent Betas stretched over (-1, 1).
+
+    Torch's own draws do not follow its density, in three or more dimensions.
+    """
+    columns, onto = torch.tril_indices(prior.dim, prior.dim, -1)[1], dist.CorrCholeskyTransform()
+    shapes = prior.concentration[..., None] + (prior.dim - 2 - columns) / 2
+    each = _logit_beta(shapes, shapes, 0, lambda u: onto(u / 2), lambda theta: 2 * onto.inv(theta))
+    return replace(each, log_density=lambda u: each.log_density(u).sum(-1))
 
 
 def _independent(prior: dist.Independent) -> Chart:
@@ -284,6 +333,8 @@ _FAMILIES: dict[type, Callable[[Any], Chart]] = {
         d.df1 / 2, d.df2 / 2, (d.df2 / d.df1).log(), _exp, torch.log
     ),
     dist.Dirichlet: _dirichlet,
+    dist.Wishart: _wishart,
+    dist.LKJCholesky: _lkj,
     dist.VonMises: lambda d: _declared(d, dist.constraints.interval(-math.pi, math.pi)),
     dist.Pareto: _unless_at_the_boundary,
     dist.Kumaraswamy: _unless_at_the_boundary,
@@ -296,6 +347,43 @@ _FAMILIES: dict[type, Callable[[Any], Chart]] = {
 }
 if hasattr(dist, "GeneralizedPareto"):
     _FAMILIES[dist.GeneralizedPareto] = _generalised_pareto
+
+
+def _half_cauchy(prior: dist.HalfCauchy) -> Chart:
+    shift = prior.scale.log()
+    return Chart(
+        lambda u: -torch.logaddexp(u - shift, shift - u) - math.log(math.pi / 2),
+        lambda size: prior.sample(size).log(),
+        _exp,
+        torch.log,
+        slope=lambda u: (shift - u).tanh(),
+    )
+
+
+def _student(prior: Any, df: Tensor | float) -> Chart:
+    def slope(u: Tensor) -> Tensor:
+        return (df + 1) * (prior.loc - u) / (df * prior.scale**2 + (u - prior.loc) ** 2)
+
+    return Chart(prior.log_prob, prior.sample, slope=slope)
+
+
+# Cheaper charts of the same u. Plain priors keep their declared ones, and so their stored draws.
+_AS_PARTS: dict[type, Callable[[Any], Chart]] = {
+    dist.Exponential: lambda d: _log_gamma(torch.ones_like(d.rate), -d.rate.log()),
+    dist.HalfNormal: lambda d: _log_gamma(
+        torch.full_like(d.scale, 0.5), d.scale.log() + math.log(2) / 2, 0.5
+    ),
+    dist.HalfCauchy: _half_cauchy,
+    dist.Cauchy: lambda d: _student(d, 1.0),
+    dist.StudentT: lambda d: _student(d, d.df),
+}
+
+
+def chart_of_part(prior: dist.Distribution) -> Chart:
+    """For a part of a prior by name. Its density may keep more axes than the batch shape."""
+    while type(prior) is dist.Independent:
+        prior = prior.base_dist
+    return _AS_PARTS.get(type(prior), chart_of)(prior)
 
 
 def chart_of(prior: dist.Distribution) -> Chart:

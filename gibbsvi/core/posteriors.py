@@ -4,13 +4,14 @@ Draws come in independent chains, stratified or quasi-random within each where t
 A mean is then more precise than of plain draws, and the chains' spread still gives its error.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from gibbsvi.core.prior import Prior
+from gibbsvi.core.prior import MAX_DENSE, Prior, standard_normal
 from gibbsvi.runs import check_number
 
 CHAINS = 4
@@ -29,6 +30,7 @@ class Posteriors:
     variational_energy: np.ndarray | None = None  # beta * E_q risk + KL(q || prior), of a VI fit
     exact: dict[str, np.ndarray] = field(default_factory=dict)  # metrics known without the draws
     free: Tensor | None = None  # the draws in free coordinates, which theta may not determine
+    diagonal: tuple[Tensor, Tensor] | None = None  # mean and sds (r, p) of a mean-field Gaussian
 
     @staticmethod
     def of(
@@ -39,6 +41,39 @@ class Posteriors:
         log_normalizer: np.ndarray | None = None,
     ) -> "Posteriors":
         return Posteriors(prior.to_theta(u), converged, diagnostics, log_normalizer, free=u)
+
+    @staticmethod
+    def of_diagonal(
+        prior: Prior,
+        q: tuple[Tensor, Tensor],
+        rng: np.random.Generator,
+        draws: int,
+        converged: np.ndarray,
+        diagnostics: dict[str, np.ndarray],
+        energy: np.ndarray | None = None,
+    ) -> "Posteriors":
+        """Gaussians with means and sds (r, p). Above MAX_DENSE they have no `gaussian`."""
+        mean, sd = q
+        shape, dense = (len(mean), CHAINS, draws // CHAINS, prior.dimension), None
+        if prior.dimension <= MAX_DENSE:
+            z = sobol_normal(rng, *shape)[:, :, rng.permutation(draws // CHAINS)]
+            dense = mean, torch.diag_embed(sd)
+        else:
+            z = standard_normal(rng, *shape)
+        u = z.mul_(sd[:, None, None]).add_(mean[:, None, None])
+        theta = u
+        if not prior.is_identity:  # a chart makes several tensors as large as the one it is given
+            theta = u.new_empty(*shape[:3], sum(prior.names.sizes))
+            for source, place in zip(u.split(64, 2), theta.split(64, 2), strict=True):
+                place.copy_(prior.to_theta(source))
+        return Posteriors(theta, converged, diagnostics, None, dense, energy, free=u, diagonal=q)
+
+    def one(self, row: int) -> "Posteriors":
+        """One posterior of the batch, as a batch of one. A view would pickle the whole batch."""
+        if len(self.draws) == 1:
+            return self
+        parts = {part.name: getattr(self, part.name) for part in fields(self)}
+        return Posteriors(**tree_map_only((Tensor, np.ndarray), lambda x: x[[row]], parts))
 
     def free_draws(self, prior: Prior) -> Tensor:
         """(r, m, p), in free coordinates."""

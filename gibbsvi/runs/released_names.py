@@ -8,6 +8,7 @@ _MODULES = {
     "gibbsvi.core.problem": "gibbsvi.problem",
     "gibbsvi.core.schedules": "gibbsvi.schedules",
     "gibbsvi.fitting.fit": "gibbsvi.fitting",
+    "gibbsvi.fitting.result": "gibbsvi.fitting",
     "gibbsvi.fitting.table": "gibbsvi.table_fit",
     "gibbsvi.inference.pymc.models": "gibbsvi.inference.pymc_models",
     "vae_certificates.api": "vae_certificates.experiment",
@@ -18,7 +19,7 @@ _NAMES = {
     ("gibbsvi.core.estimators", "ClosedForms"): ("gibbsvi.problem", "Known"),
     ("gibbsvi.core.prior", "Prior"): ("gibbsvi.space", "Space"),
     ("gibbsvi.problems.common", "SolvedProblem"): ("gibbsvi.problem", "Family"),
-    ("gibbsvi.study.summary", "Study"): ("gibbsvi.study.report", "Study"),
+    ("gibbsvi.study.result", "Study"): ("gibbsvi.study.report", "Study"),
     ("vae_certificates.api", "verify"): ("vae_certificates.verification", "verify"),
 }
 ATTRIBUTES = {"gibbsvi.core.problem": {"closed_forms": "_known", "free_prior": "_space"}}

@@ -12,15 +12,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gibbsvi.core.losses.batching import Loss, mean_loss, on_any_device, vectorise
+from gibbsvi.core.losses.batching import Forgiving, Loss, mean_loss, on_any_device, vectorise
+from gibbsvi.core.losses.sizes import row_width
+from gibbsvi.core.losses.whole_sample import whole_sample_blocks
+from gibbsvi.core.names import ByName
 from gibbsvi.core.prior import Prior
 from gibbsvi.runs import InputError, out_of_memory
 
 ROWS, POINTS = 203, 32
+RISK_ROWS = 61  # on which a risk of the whole sample is searched for jumps, if it can be
+MAX_VALUES = 2**22  # in a tensor of a loss that is called on many rows at once
 SEGMENTS, CELLS = 6, 32
 ROUNDING = 1e-12  # by which a loss may leave its range, as a share of it
 OWN_COLUMN = (
-    "give a row's position, or what it needs of other rows, a column of its own in the data"
+    "give a row's position, or what it needs of other rows, a column of its own in the data; or, "
+    "for a risk of the whole sample, use Problem(risk=f), where f(theta, data) is one number"
 )
 
 
@@ -31,20 +37,42 @@ def _call(what: str, function: Callable[..., Any], *arguments: Any) -> Tensor:
         if out_of_memory(error):
             raise
         shapes = " and ".join(str(tuple(a.shape)) for a in arguments if isinstance(a, Tensor))
+        named = (
+            f". theta is a dict, of shapes {function.names.shapes}"
+            if isinstance(function, ByName)
+            else ""
+        )
         raise InputError(
             f"{what} failed on float64 tensors of shape {shapes}: {type(error).__name__}: {error}"
+            + named
         ) from error
 
 
-def _check_losses(loss: Loss, theta: Tensor, x: Tensor, loss_range: float | None) -> None:
-    given = theta[0].clone(), x.clone()
-    first = _call("loss(theta, x)", loss, *given)
-    if not (torch.equal(given[0], theta[0]) and torch.equal(given[1], x)):
-        raise InputError("loss(theta, x) changes theta or x in place: write a = a - b, not a -= b")
+def _first_call(what: str, function: Loss, theta: Tensor, x: Tensor) -> Tensor:
+    given = theta.clone(), x.clone()
+    first = _call(what, function, *given)
+    if not (torch.equal(given[0], theta) and torch.equal(given[1], x)):
+        raise InputError(f"{what} changes theta or x in place: write a = a - b, not a -= b")
+    return first
+
+
+def _check_defined(what: str, prior: Prior, theta: Tensor, values: Tensor) -> None:
+    undefined = (values.isnan() | values.isneginf()).any(1)
+    if undefined.any():
+        where = prior.names.show(theta[undefined][0])
+        raise InputError(
+            f"the {what} is NaN or -inf at the prior draw theta = {where}. "
+            "Narrow the prior, or return +inf where theta is impossible."
+        )
+
+
+def _check_losses(loss: Loss, prior: Prior, theta: Tensor, x: Tensor) -> Tensor:
+    first = _first_call("loss(theta, x)", loss, theta[0], x)
     if first.shape != (len(x),):
         raise InputError(
             f"loss(theta, x) must return one loss for each row, shape {(len(x),)}, "
-            f"but it returned shape {tuple(first.shape)}"
+            f"but it returned shape {tuple(first.shape)}. For one number from the whole sample, "
+            "use Problem(risk=f)."
         )
     if len(x) > 1:
         half = _call("loss(theta, x)", loss, theta[0], x[: len(x) // 2])
@@ -54,21 +82,16 @@ def _check_losses(loss: Loss, theta: Tensor, x: Tensor, loss_range: float | None
             )
     with warnings.catch_warnings(action="ignore"):
         losses = vectorise(loss, (0, None))(theta, x).double()
-    undefined = losses.isnan() | losses.isneginf()
-    if undefined.any():
-        where = theta[undefined.any(1)][0].tolist()
-        raise InputError(
-            f"the loss is NaN or -inf at the prior draw theta = {where}. "
-            "Narrow the prior, or return +inf where theta is impossible."
-        )
-    if loss_range is not None:
-        check_range(losses, loss_range)
+    _check_defined("loss", prior, theta, losses)
+    return losses
 
 
 def ignores_order(loss: Loss, theta: Tensor, x: Tensor) -> bool:
     """Whether each row keeps its loss, at each theta (m, p), when the rows are shuffled and cut."""
     if len(x) < 2:
         return True
+    if (width := row_width(loss, theta[0], x)) > 1:
+        x = x[: max(ROWS, MAX_VALUES // width)]
     order = torch.from_numpy(np.random.default_rng(0).permutation(len(x))).to(x.device)
     if order[0] == 0:
         order = order.flip(0)
@@ -107,7 +130,7 @@ def check_pointwise(what: str, function: Callable[..., Any], prior: Prior, *extr
         value = _call(what, function, theta, *extra)
         if value.numel() != 1 or not value.item() >= -1e-9:
             raise InputError(
-                f"{what} must be one number >= 0, but at theta = {theta.tolist()} "
+                f"{what} must be one number >= 0, but at theta = {prior.names.show(theta)} "
                 f"it is {value.tolist()}"
             )
 
@@ -135,25 +158,66 @@ def _jumps(risk: Callable[[Tensor], Tensor], start: Tensor, end: Tensor) -> bool
     return bool((stays & (gaps[-1] > 1e-6 * values.abs().amax(1) + 1e-9)).any())
 
 
+def _spaced(data: np.ndarray, most: int) -> Tensor:
+    return torch.from_numpy(data[np.linspace(0, len(data) - 1, min(len(data), most)).astype(int)])
+
+
 def check_loss(
     loss: Loss, prior: Prior, data: np.ndarray, loss_range: float | None, continuous: bool | None
 ) -> bool:
     """Whether the loss is continuous: as declared, or as far as a search for a jump shows."""
-    rows = np.linspace(0, len(data) - 1, min(len(data), ROWS)).astype(int)
-    x = torch.from_numpy(data[rows])
+    x = _spaced(data, ROWS)
     u = prior.sample(np.random.default_rng(0), POINTS)
-    _check_losses(loss, prior.to_theta(u), x, loss_range)
+    losses = _check_losses(loss, prior, prior.to_theta(u), x)
+    if loss_range is not None:
+        check_range(losses, loss_range)
     if continuous is not None:
         return continuous
+    risk, width = mean_loss(loss), row_width(loss, prior.to_theta(u[0]), x)
+    x = _spaced(data, min(ROWS, max(8, 16 * ROWS // width)))
+    return _is_continuous(lambda u: risk(prior.to_theta(u)[None], x[None])[0], prior, u)
 
+
+def check_risk(risk: Loss, prior: Prior, data: np.ndarray, continuous: bool | None) -> bool:
+    """The same for a risk of the whole sample, which may need all of its rows, in their order."""
+    what, x = "risk(theta, data)", torch.tensor(data).contiguous()
+    u = prior.sample(np.random.default_rng(0), POINTS)
+    theta = prior.to_theta(u)
+    first = _first_call(what, risk, theta[0], x)
+    if first.numel() != 1:
+        raise InputError(
+            f"{what} must return one number, but it returned shape {tuple(first.shape)}. "
+            "For one loss for each row, use Problem(loss=f)."
+        )
+    if not torch.allclose(first, _call(what, risk, theta[0], x), 1e-9, 0, equal_nan=True):
+        raise InputError(
+            f"{what} gave two values for one theta and one data set. Draw its noise once, outside "
+            "the function, or put the noise in columns of the data."
+        )
+    blocks, only = whole_sample_blocks(risk, prior, x[None]), np.zeros(1, int)
+    with warnings.catch_warnings(action="ignore"):
+        _check_defined("risk", prior, theta, blocks(u[None], only).T)
+        if continuous is not None:
+            return continuous
+        few = whole_sample_blocks(risk, prior, _spaced(data, RISK_ROWS)[None])
+        values = Forgiving(few)(u[None], only)
+        if values.isfinite().all() and values.std() > 0:
+            blocks = few
+    try:  # blocks would give a risk that leaves torch a slope of zero
+        with torch.enable_grad():
+            if not risk(theta[0].clone().requires_grad_(), x).requires_grad:
+                return False
+    except (RuntimeError, AttributeError):
+        return False
+    return _is_continuous(lambda u: blocks(u[None], only)[0], prior, u)
+
+
+def _is_continuous(risk: Callable[[Tensor], Tensor], prior: Prior, u: Tensor) -> bool:
     # A wide prior would hide a jump among huge losses, so half of the segments are short.
     near = prior.centre + (u - prior.centre) / prior.scale.clamp(min=1)
     ends = torch.cat([u[: 2 * SEGMENTS], near[: 2 * SEGMENTS]]).view(-1, 2, prior.dimension)
-    risk = mean_loss(loss)
     try:
         with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
-            return not _jumps(
-                lambda u: risk(prior.to_theta(u)[None], x[None])[0], ends[:, 0], ends[:, 1]
-            )
+            return not _jumps(risk, ends[:, 0], ends[:, 1])
     except RuntimeError:  # the loss has no gradient: it compares, or it leaves torch
         return False

@@ -21,6 +21,14 @@ MARGIN = 5.0  # nats below nearly all draws, where a broken gradient hides nothi
 
 # Diagnostics that are shown only where they are not 0, and then fail the fit.
 FLAGS = {
+    "out_of_time": "The fit reached its limit of `seconds`, and returned what it had. That may be "
+    "far from the posterior.",
+    "unsettled": "The run had not settled when its steps ran out. With vi-stochastic or langevin, "
+    "raise `steps`, or `batch_size` if it is the minibatches' noise that keeps it moving.",
+    "inflated": "The step size or the minibatches' noise widens the draws, whose variance is too "
+    "large by about the share `inflation`: lower or omit `step_size`, or raise `batch_size`.",
+    "undefined_steps": "Steps met a loss or a gradient that is infinite or NaN. Lower `step_size`, "
+    "or give the prior a support on which the loss is defined.",
     "nan_losses": "The loss is NaN where the posterior was weighed; return +inf there instead.",
     "nan_gradients": "The gradient is not finite where the posterior has mass. A `torch.where` "
     "does that if its other branch is undefined: mend the loss, or use smc.",
@@ -73,12 +81,13 @@ def _cancelled_prior(target: Target, fits: Posteriors) -> np.ndarray:
 
 def judged(target: Target, fits: Posteriors) -> Posteriors:
     """The fits, with those that carry a flag or have draws that are not finite unconverged."""
-    finite = fits.draws.isfinite().flatten(1).all(1).numpy()
+    finite = np.isfinite(fits.draws.numpy()).all((1, 2, 3))
     if target.row_wise_loss is not None and finite[0]:
         rows = target.risk_blocks.stats[target.index[0]]
         if not ignores_order(target.row_wise_loss, fits.draws[0, :2, 0], rows):
             raise InputError(f"the loss of a row depends on where the row stands: {OWN_COLUMN}")
     report = {
+        "out_of_time": np.full(len(target), float(target.clock.ran_out)),
         **fits.diagnostics,
         "compiled": np.full(len(target), float(target.why_not_compiled is None)),
         "nan_losses": target.nan_losses[target.index],

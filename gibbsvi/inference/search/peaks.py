@@ -6,6 +6,7 @@ second derivatives. That is the scale which matters, and it also serves losses w
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -81,18 +82,21 @@ def lower_factor(root: Tensor) -> Tensor:
     return lower * lower.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)
 
 
-def _climb(
+def climb(
     target: Target, owner: np.ndarray, origin: Tensor, frame: Tensor, flat: Tensor, passes: int
 ) -> Peaks:
     """Ascend from origin (b, p) in coordinates x, where u = origin + frame x.
 
     The frames are matrices, or their diagonals (b, p). A `flat` climb ignores the prior.
     """
+    calls = itertools.count()
 
     def times(vectors: Tensor, frames: Tensor) -> Tensor:
         return vectors * frames if frames.ndim == 2 else (frames @ vectors[..., None])[..., 0]
 
     def objective(x: np.ndarray, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if next(calls) and target.clock.is_up():  # every step then fails, and the climb ends
+            return np.full(len(x), np.inf), np.zeros_like(x)
         frames = frame[which]
         points = origin[which] + times(torch.from_numpy(x), frames)
         values, slopes = target.score_of(points, owner[which], flat[which])
@@ -111,16 +115,20 @@ def ascend(target: Target, owner: np.ndarray, origin: Tensor, flat: Tensor) -> P
     prior = target.prior
     scale = torch.maximum(prior.scale, (origin - prior.centre).abs() / 8)
     scale[flat] = scale[flat].amax(1, keepdim=True).clamp(max=1).maximum(scale[flat])
-    return _climb(target, owner, origin, scale, flat, 100)
+    return climb(target, owner, origin, scale, flat, 100)
 
 
-def polish(target: Target, peaks: Peaks) -> tuple[Tensor, Tensor, Tensor, Peaks]:
+def polish(
+    target: Target, peaks: Peaks, guess: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor, Peaks]:
     """Alternate curvature and ascent until a frame whitens the posterior at each peak.
 
     Returns the modes, Cholesky factors and Laplace's estimates of the log mass. Gradients one sd
     away do not see a spike between them, so the last part lists those that the heights betray.
+    `guess` (b, p, p) is a first frame, where one is known.
     """
-    target, mean, frame = target.take(peaks.owner), peaks.point.clone(), peaks.scale.diag_embed()
+    target, mean = target.take(peaks.owner), peaks.point.clone()
+    frame = peaks.scale.diag_embed() if guess is None else guess.clone()
     count, p = mean.shape
     height, spike = torch.empty(2, count, dtype=torch.float64)
     summit, highest = mean.clone(), peaks.height.clone()
@@ -147,12 +155,12 @@ def polish(target: Target, peaks: Peaks) -> tuple[Tensor, Tensor, Tensor, Peaks]
         far = rows[~near.numpy() & (idle[rows] < 2)]
         if len(far):
             with_prior = torch.zeros(len(far), dtype=torch.bool)
-            top = _climb(target, far, mean[far], frame[far], with_prior, 30)
+            top = climb(target, far, mean[far], frame[far], with_prior, 30)
             mean[far] = top.point
             idle[far] += (~(top.height > height[far] + 0.2)).numpy()
         arrived = near.numpy() | (idle[rows] >= 2)  # at a kink or a cusp the slope never vanishes
         rows = rows[~(arrived & (curvatures.log().abs().amax(1) < 1.0).numpy())]
-        if not len(rows):
+        if not len(rows) or target.clock.is_up():
             break
     chol, height = lower_factor(frame), height - spike
     spikes = Peaks(peaks.owner, summit, highest, NARROWER * chol.norm(dim=-1))
