@@ -37,6 +37,7 @@ class Likelihood(ABC):
 
     name: ClassVar[str]  # the value of the setting `likelihood`
     outputs_per_pixel: ClassVar[int] = 1
+    levels: ClassVar[int | None] = None  # of a pixel, evenly spaced, over which p(x|z) sums to 1
 
     def __init__(self, p_min: float = P_MIN) -> None:
         self.p_min = p_min
@@ -56,6 +57,13 @@ class Likelihood(ABC):
     @abstractmethod
     def constant_loss(self, images: np.ndarray) -> float:
         """The mean loss on `images` of the best decoder that ignores its input."""
+
+    def log_prob(self, outputs: Tensor, x: Tensor) -> Tensor:
+        """log p(x|z) with no clamp, summed over the last axis. The other axes broadcast.
+
+        With `levels`, it lets the losses "reconstruction" and "nll" be certified.
+        """
+        raise NotImplementedError(f"The likelihood {self.name!r} has no log_prob.")
 
     def training_loss(self, outputs: Tensor, x: Tensor, clamp: str) -> Tensor:
         """What training differentiates. Unless `clamp` is "none", it has the value of `loss`."""
@@ -78,6 +86,7 @@ class Bernoulli(Likelihood):
     """
 
     name = "bernoulli"
+    levels = 2
 
     @property
     def limit(self) -> float:
@@ -86,6 +95,14 @@ class Bernoulli(Likelihood):
 
     def loss(self, outputs: Tensor, x: Tensor) -> Tensor:
         return _cross_entropy(outputs.clamp(-self.limit, self.limit), x)
+
+    def log_prob(self, outputs: Tensor, x: Tensor) -> Tensor:
+        from torch.nn.functional import logsigmoid
+
+        if not (x * (1 - x)).any():
+            return logsigmoid(outputs * (2 * x - 1)).sum(-1)
+        finite = outputs.clamp(-1e30, 1e30)
+        return (x * logsigmoid(finite) + (1 - x) * logsigmoid(-finite)).sum(-1)
 
     def loss_range(self, pixels: int) -> float:
         return -pixels * math.log(self.p_min)

@@ -51,10 +51,18 @@ class VAE(nn.Module):
 
     def forward(self, x: Tensor, noise: Tensor) -> Pass:
         """Reconstruct `x` through z = mean + sd * noise, for standard normal `noise` (B, L)."""
-        mean, second = self.encoder(x.clone())  # an encoder may work in place
-        log_sd = self._log_sd(second)
+        mean, log_sd = self.encode(x)
         z = mean + log_sd.exp() * noise
-        return Pass(self.decoder(z.clone()), mean, log_sd, z)
+        return Pass(self.decode(z), mean, log_sd, z)
+
+    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the log standard deviation of q(z|x)."""
+        mean, second = self.encoder(x.clone())  # an encoder may work in place
+        return mean, self._log_sd(second)
+
+    def decode(self, z: Tensor) -> Tensor:
+        """The parameters of p(x|z)."""
+        return self.decoder(z.clone())
 
     def _log_sd(self, second: Tensor) -> Tensor:
         return second
