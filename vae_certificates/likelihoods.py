@@ -26,10 +26,11 @@ from gibbsvi.runs import InputError, code_digest
 if TYPE_CHECKING:
     from torch import Tensor
 
-__all__ = ["Bernoulli", "Likelihood", "register_likelihood"]
+__all__ = ["Bernoulli", "DiscretisedLogistic", "Likelihood", "register_likelihood"]
 
 P_MIN = 0.005
 SATURATED = 30.0  # beyond this logit the sigmoid is flat to 1e-13, and would later be denormal
+LOG_SCALES = -8.0, 8.0  # at the least, a logistic puts 99.4% of its mass on one of 256 levels
 
 
 class Likelihood(ABC):
@@ -168,7 +169,76 @@ def _cross_entropy(logits: Tensor, x: Tensor) -> Tensor:
     return binary_cross_entropy_with_logits(logits, x.to(logits.dtype), reduction="none").sum(-1)
 
 
-LIKELIHOODS: dict[str, type[Likelihood]] = {Bernoulli.name: Bernoulli}
+class DiscretisedLogistic(Likelihood):
+    """For pixels of 256 levels, k/255: D locations, on the scale [0, 1], then D log scales.
+
+    A level has the logistic's mass within half a level of it, and the two end levels take the
+    tails (Salimans et al., "PixelCNN++"). Colour channels are independent given z.
+
+    Its clamped loss mixes each pixel's law with a share 2 p_min of the uniform one, which keeps it
+    normalised, and which on two levels would give the paper's range. So C = D log(128/p_min).
+    """
+
+    name = "discretised-logistic"
+    outputs_per_pixel = 2
+    levels: ClassVar[int] = 256
+
+    @property
+    def floor(self) -> float:
+        """The least probability of a level under the clamped loss."""
+        return 2 * self.p_min / self.levels
+
+    def _log_masses(self, outputs: Tensor, x: Tensor) -> Tensor:
+        """Of each pixel's nearest level. With a and b its bin's standardised edges, the mass
+        sigmoid(b) - sigmoid(a) is sigmoid(b) sigmoid(-a) (1 - exp(a - b)), where nothing cancels.
+        An end level keeps one factor."""
+        from torch.nn.functional import logsigmoid
+
+        top = self.levels - 1
+        level = (x.to(outputs.dtype) * top).round()
+        location, log_scale = outputs.chunk(2, dim=-1)
+        half = (-log_scale.clamp(*LOG_SCALES)).exp() / (2 * top)
+        centre = (2 * level).sub(location, alpha=2 * top) * half
+        below_b = logsigmoid(centre + half).masked_fill(level == top, 0)
+        above_a = logsigmoid(half - centre).masked_fill(level == 0, 0)
+        width = (-(-2 * half).expm1()).log().masked_fill((level == 0) | (level == top), 0)
+        return below_b + above_a + width
+
+    def log_prob(self, outputs: Tensor, x: Tensor) -> Tensor:
+        return self._log_masses(outputs, x).sum(-1)
+
+    def loss(self, outputs: Tensor, x: Tensor) -> Tensor:
+        mixed = self._log_masses(outputs, x).exp() * (1 - 2 * self.p_min) + self.floor
+        return -mixed.log().sum(-1)
+
+    def loss_range(self, pixels: int) -> float:
+        return -pixels * math.log(self.floor)
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return outputs.chunk(2, dim=-1)[0].clamp(0, 1)
+
+    def constant_loss(self, images: np.ndarray) -> float:
+        """That of each pixel's own histogram, which is freer than any logistic."""
+        total = 0.0
+        for column in images.T:
+            shares = np.bincount(np.rint(column * (self.levels - 1)).astype(int)) / len(column)
+            total -= shares @ np.log(shares * (1 - 2 * self.p_min) + self.floor)
+        return float(total)
+
+    def training_loss(self, outputs: Tensor, x: Tensor, clamp: str) -> Tensor:
+        """-log p(x|z) for "none", and the clamped loss for "hard". "leaky" has that value and the
+        gradient of "none", so that a pixel far out in a tail is still corrected."""
+        if clamp == "hard":
+            return self.loss(outputs, x)
+        plain = -self.log_prob(outputs, x)
+        if clamp == "none":
+            return plain
+        return self.loss(outputs.detach(), x) + (plain - plain.detach())
+
+
+LIKELIHOODS: dict[str, type[Likelihood]] = {
+    kind.name: kind for kind in (Bernoulli, DiscretisedLogistic)
+}
 _BUILT_IN = dict(LIKELIHOODS)
 
 

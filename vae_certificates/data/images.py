@@ -21,7 +21,7 @@ BINARISATIONS = {
     "static": "Static binarisation: each pixel is drawn once, for training and certificate alike.",
     "dynamic": "Dynamic binarisation: pixels are drawn afresh at every training step, and once "
     "more for the certificate.",
-    "none": "No binarisation: the loss is the cross-entropy against the grey values.",
+    "none": "No binarisation: the loss is taken against the grey values.",
 }
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from gibbsvi.runs import InputError, check_choice
 from vae_certificates.certification.claims import BOUNDS
 from vae_certificates.certification.identity import SPREADS
+from vae_certificates.likelihoods import DiscretisedLogistic
 from vae_certificates.training.fields import check_fields, choice, later_defaults, number, setting
 from vae_certificates.training.recipe import PRIOR_OBJECTIVES, Recipe
 
@@ -105,6 +106,10 @@ class Settings:
             # less than they do, and at that step size Adam's jitter alone would cost several nats.
             step_size = 1e-4 if self.objective == "product" else 1e-3
             object.__setattr__(self, "posterior_learning_rate", step_size)
+        if self.likelihood == DiscretisedLogistic.name:  # it is for the grey levels themselves
+            if self.binarisation == "static":
+                raise InputError(f"The likelihood {self.likelihood!r} takes no `binarisation`.")
+            object.__setattr__(self, "binarisation", "none")
         self._check_sigmas()
         if self.model is not None and self.seen is None:
             raise InputError(
