@@ -17,6 +17,7 @@ from gibbsvi.runs import (
     check_keys,
     check_number,
     enough_memory,
+    file_checksum,
     say,
     time_limit,
 )
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
     from vae_certificates.certification.verification import Verification
     from vae_certificates.data.loading import Location
+    from vae_certificates.model import VAE
     from vae_certificates.reporting.results import Results
 
 _SMALLER = "Use fewer or smaller images, a smaller network, or a machine with more memory."
@@ -147,6 +149,25 @@ def verify(
         f"{name}/{b}": nats for name, each in named.items() for b, nats in each.claims.items()
     }
     return Verification(problems, {} if problems else claims)
+
+
+def load(folder: Location, *, model: Any = None) -> VAE:
+    """The certified network in a model's folder, on the CPU and in evaluation mode.
+
+    It has the certificate's draw of the weights. `encode` takes rows of pixels in [0, 1] and gives
+    the mean and log standard deviation of q(z|x), and `decode` gives the likelihood's parameters.
+    A run's folder will do if it holds one network. Your own modules need `model`, as in `verify`.
+    """
+    from vae_certificates.certification.verification import certified_network
+
+    folder = Path(folder).expanduser()
+    within = sorted(path.parent for path in folder.glob("models/*/certified.safetensors"))
+    if len({file_checksum(each / "certified.safetensors") for each in within}) > 1:
+        raise InputError(
+            f"{folder} holds several networks. Give the folder of one, such as {within[0]}: "
+            "the column `folder` of bounds.csv names each."
+        )
+    return certified_network(within[0] if within else folder, model)
 
 
 def verify_each(

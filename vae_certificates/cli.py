@@ -87,8 +87,9 @@ def verify(
     failed, folder = False, folder.expanduser()
     outcomes = verify_each(folder, data_dir, images, test_images, model, device)
     for each, outcome in outcomes:
-        claims = ", ".join(f"{name} ≤ {format_up(nats)}" for name, nats in outcome.claims.items())
-        verdict = f"Verified {each}: {claims} nats per image."
+        decimals = 2 if outcome.unit.startswith("nats") else 6
+        claims = ", ".join(f"{b} ≤ {format_up(top, decimals)}" for b, top in outcome.claims.items())
+        verdict = f"Verified {each}: {claims} {outcome.unit}."
         if not claims:
             verdict = f"Checked {each}: every row follows from the certificates."
         lines = [verdict if outcome else f"FAILED {each}:"]

@@ -24,6 +24,7 @@ import torch
 from gibbsvi.runs import InputError, atomic_write, file_checksum
 from vae_certificates.certification.claims import BOUNDS, Losses, claim
 from vae_certificates.certification.identity import format_of, seeds_for, sigmas_of, spread_of
+from vae_certificates.certification.losses import loss_for, name_of_loss, reported
 from vae_certificates.certification.own.probes import check_independence
 from vae_certificates.certification.scoring import Scores, score
 from vae_certificates.certification.weights import (
@@ -37,7 +38,6 @@ from vae_certificates.certification.weights import (
 from vae_certificates.data.dataset import Pixels
 from vae_certificates.data.images import Images
 from vae_certificates.data.split import Indices, Split, split_indices
-from vae_certificates.likelihoods import likelihood_for
 from vae_certificates.model import VAE
 
 CERTIFICATE = "certificate.json"
@@ -90,25 +90,27 @@ def measure(subject: Subject, device: torch.device) -> Measurement:
     """Score the networks. Certifying and verifying both come through here."""
     images, split, vae = subject.images, subject.split, subject.vae
     settings, seeds = subject.identity["settings"], seeds_for(subject.identity)
-    likelihood, sigmas = likelihood_for(settings), sigmas_of(settings)
+    loss, sigmas = loss_for(settings), sigmas_of(settings)
     each, learnt = subject.noise_of_each, subject.learnt_noise
     levels = learnt if each is None else each
     charges = divergences(vae, subject.prior, subject.posterior, subject.certified, sigmas, levels)
     train, test = (images.for_scoring(part, seeds["pixels"]) for part in ("train", "test"))
     assert train is not None
-    parts = {"bound": train[split.bound], "other": np.delete(train, split.bound, 0), "test": test}
+    others = np.delete(np.arange(len(train)), split.bound)
+    if loss.draws > 1:  # the prior's images enter no bound, and would take most of the time
+        others = np.setdiff1d(others, split.prior)
+    parts = {"bound": train[split.bound], "other": train[others], "test": test}
     sets = {name: part for name, part in parts.items() if part is not None and len(part)}
 
     trained_on = baseline_indices(settings, len(train))
-    as_scored = np.concatenate([split.bound, np.delete(np.arange(len(train)), split.bound)])
-    summary = partial(
-        _summary, slice(None) if trained_on is None else np.isin(as_scored, trained_on)
-    )
+    trained_on = np.arange(len(train)) if trained_on is None else trained_on
+    counted = np.isin(np.concatenate([split.bound, others]), trained_on)
+    summary = partial(_summary, counted if counted.sum() == len(trained_on) else None)
 
     def scored(weights: Weights, chosen: Mapping[str, Pixels]) -> dict[str, Scores]:
         vae.load_state_dict(weights)
         check_independence(vae, sets["bound"], device)
-        return {name: score(vae, x, likelihood, seeds[name], device) for name, x in chosen.items()}
+        return {name: score(vae, x, loss, seeds[name], device) for name, x in chosen.items()}
 
     drawn = scored(subject.certified, sets)
     centre = scored(subject.posterior, sets) if any(sigmas) else drawn
@@ -117,18 +119,18 @@ def measure(subject: Subject, device: torch.device) -> Measurement:
     by_key = {"losses": drawn}
     facts: dict[str, Any] = {
         **summary(drawn),
-        "loss_range": float(likelihood.loss_range(train.shape[1])),
+        "loss_range": float(loss.range(train.shape[1])),
         **charges,
         "n": len(split.bound),
         "sigma": sigmas[0] if sigmas[0] == sigmas[1] else None,
         "learnt_noise": [root_mean_square(each, part) for part in PARTS] if each else list(learnt),
-        "constant_decoder_nats": float(likelihood.constant_loss(train)),
+        "constant_decoder_nats": float(loss.constant(train)),
         "unperturbed": summary(centre),
     }
     vae.load_state_dict(subject.posterior)
     if any(BOUNDS[bound].stochastic for bound in settings["bound"]):
         stochastic = {
-            name: score(vae, x, likelihood, seeds[name], device, levels) for name, x in sets.items()
+            name: score(vae, x, loss, seeds[name], device, levels) for name, x in sets.items()
         }
         losses["averaged_losses"] = stochastic["bound"].losses
         facts["stochastic"] = summary(stochastic)
@@ -139,11 +141,11 @@ def measure(subject: Subject, device: torch.device) -> Measurement:
     else:
         facts["sampled_test_nats"] = None
         with suppress(InputError):  # a NaN here is no reason to withhold the certificate
-            sampled = score(vae, test, likelihood, seeds["test"], device, levels, independent=False)
+            sampled = score(vae, test, loss, seeds["test"], device, levels, independent=False)
             facts["sampled_test_nats"] = float(sampled.losses.mean())
     measured = Measurement(facts, losses)
     if split.copies:
-        copied = ~np.isin(np.delete(np.arange(len(train)), split.bound), split.prior)
+        copied = ~np.isin(others, split.prior)
         left_out = {key: scores["other"].losses[copied] for key, scores in by_key.items()}
         _check_copies(settings, measured, left_out)
     return measured
@@ -165,21 +167,24 @@ def _check_copies(
             for losses in (measured.losses, every_draw)
         )
         if with_copies > without * (1 + COPIES_TOLERANCE):
+            fall = f"{with_copies:.2f} to {without:.2f} nats"
+            if name_of_loss(settings) == "squared-error":
+                fall = f"{with_copies:.5f} to {without:.5f}"
             raise InputError(
                 f"Leaving out {len(left_out['losses']):,} repeated images lowers the "
-                f"{bound} bound from {with_copies:.2f} to {without:.2f} nats, which is too low if "
-                'they repeat by chance. If they do, set copies = "keep". If they were copied, '
-                "remove them from the data."
+                f"{bound} bound from {fall}, which is too low if they repeat by chance. If they "
+                'do, set copies = "keep". If they were copied, remove them from the data.'
             )
 
 
 def _summary(trained_on: Any, scores: Mapping[str, Scores]) -> dict[str, float | None]:
-    """Mean losses on the images `trained_on` and on the test images, and the bound set's rate."""
+    """Mean losses on the images `trained_on`, if all of those were scored, and on the test images.
+    The rate is the bound set's."""
     train = np.concatenate([scores[name].losses for name in ("bound", "other") if name in scores])
     test = scores["test"].losses if "test" in scores else np.empty(0)
     rate = scores["bound"].rate
     return {
-        "train_nats": float(train[trained_on].mean()),
+        "train_nats": None if trained_on is None else float(train[trained_on].mean()),
         "test_nats": float(test.mean()) if len(test) else None,
         "test_se_nats": float(test.std(ddof=1)) / math.sqrt(len(test)) if len(test) > 1 else None,
         "rate_nats": rate if math.isfinite(rate) else None,
@@ -192,11 +197,12 @@ def statement(
     """The computed part of certificate.json. The first bound asked for stands at the top level."""
     settings = identity["settings"]
     claims = [claim(bound, evidence, facts, settings["delta"]) for bound in settings["bound"]]
+    named = partial(reported, name_of_loss(settings), pixels=math.prod(identity["data"]["shape"]))
     return {
-        **claims[0],
+        **named(claims[0]),
         "valid_for": "this model and bound alone",
-        **facts,
-        "other_bounds": claims[1:],
+        **named(facts),
+        "other_bounds": [named(each) for each in claims[1:]],
         "seeds": {use: str(seed) for use, seed in seeds_for(identity).items()},
     }
 
@@ -224,6 +230,7 @@ def write_certificate(
         "format": format_of(settings),
         "dataset": images.name,
         "spread": spread_of(identity),
+        "loss": name_of_loss(settings),
         **claims,
         **identity,
         "data_address": images.address(),

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gibbsvi.runs import derive_seed, digest
+from vae_certificates.certification.losses import LOSS_SETTINGS
 
 IDENTITY = ("settings", "data", "split", "own_model")
 SPREADS = ("log-sd", "log-variance", "sd", "variance")
@@ -17,6 +18,7 @@ _SETTINGS_OF_FORMAT = {
     2: ["spread"],
     3: ["activation", "posterior_noise", "baseline_fraction"],
     4: ["likelihood"],
+    5: [*LOSS_SETTINGS],
 }
 
 
@@ -47,8 +49,9 @@ def layers_of(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def draw_key(identity: Mapping[str, Any]) -> str:
-    """Names a model's draw. Asking for other bounds on the same model does not draw again."""
-    settings = {name: value for name, value in identity["settings"].items() if name != "bound"}
+    """Names a model's draw. Asking for other bounds or losses does not draw again."""
+    apart = ("bound", *LOSS_SETTINGS)
+    settings = {name: value for name, value in identity["settings"].items() if name not in apart}
     return digest(identity_of(identity) | {"settings": settings})
 
 

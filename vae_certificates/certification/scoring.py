@@ -1,48 +1,67 @@
 """Each image's loss, at full precision and from replayable randomness.
 
-The network runs in float32 and in evaluation mode; losses are formed and summed in float64. Each
-image gets one latent z of its own, which keeps the losses independent and costs no delta.
+The network runs in float32 and in evaluation mode. Each image gets latents of its own, which keeps
+the losses independent and costs no delta. They depend on the seed and the image's place alone, so
+images may come in batches of any size, and an image's K latents are decoded a block at a time.
+
+With one latent, the loss is formed in float64. With more, log p(x|z) is left in float32 on the
+device, or it would cost as much as the decoder; the importance weights are still float64.
+
+Shapes: B images, K draws, D pixels.
 """
 
 import copy
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from itertools import pairwise
+from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
-from gibbsvi.runs import InputError, check_number, derive_seed
+from gibbsvi.runs import InputError, check_number
+from vae_certificates.certification.losses import Loss
+from vae_certificates.certification.noisy import add_noise_to_outputs, redrawing
 from vae_certificates.certification.precision import full_precision
-from vae_certificates.certification.weights import Levels, level_of, perturb, weights_of
+from vae_certificates.certification.weights import Levels
 from vae_certificates.data.dataset import Pixels
 from vae_certificates.data.split import frozen_stream
+from vae_certificates.devices import CPU
 from vae_certificates.likelihoods import Likelihood
-from vae_certificates.model import VAE, Pass, rate
+from vae_certificates.model import VAE, rate
 from vae_certificates.training.engines.perceptron import perceptron_sizes
 
 _BATCH = 500
 _BATCH_PIXELS = 2**22
+_GPU_BLOCK_PIXELS = 2**24
 _ROUNDING = 1e-6  # of the loss's range
 
-Forward = Callable[[Tensor, Tensor], Pass]
+
+class Coder(Protocol):
+    """What is scored. It may also have `log_prior(z)`, (N,), if its p(z) is not N(0, I)."""
+
+    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and log standard deviation of q(z|x), each (B, ...), for images in [0, 1]."""
+
+    def decode(self, z: Tensor) -> Tensor:
+        """For each latent, the likelihood's parameters or else plain values, in any shape."""
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Each image's loss, and the mean of KL(q(z|x) || p(z)), in nats."""
+    """Each image's loss, and the mean of KL(q(z|x) || p(z)) in nats."""
 
     losses: NDArray[np.float64]
     rate: float
 
 
-@torch.no_grad()
 def score(
     vae: VAE,
     images: Pixels,
-    likelihood: Likelihood,
+    loss: Loss | Likelihood,
     seed: int,
     device: torch.device,
     levels: Levels | None = None,
@@ -51,38 +70,173 @@ def score(
     """The losses of `vae`. With `levels`, each image meets weights drawn from N(vae's, levels^2).
 
     Unless they must be `independent`, as in a bound, a batch may share a draw, which is quicker.
+    A likelihood stands for its own clamped loss.
     """
-    network, latents = _placed(vae, images, device)
-    forward = network if levels is None else _with_noise(network, levels, seed, independent)
-    stream = frozen_stream(seed)
-    size = max(4, min(_BATCH, _BATCH_PIXELS // images.shape[1]))
-    losses, rates = [], []
-    with full_precision(device):
-        for batch in np.array_split(images, -(-len(images) // size)):
-            x = torch.tensor(batch)
-            noise = torch.from_numpy(stream.standard_normal((len(x), latents))).float()
-            out = forward(x.to(device), noise.to(device))
-            losses.append(likelihood.loss(out.logits.cpu().double(), x.double()))
-            rates.append(rate(out.mean.cpu().double(), out.log_sd.cpu().double()))
-    values = torch.hstack(losses).double().numpy()
-    return Scores(_in_range(values, likelihood, *images.shape), torch.cat(rates).mean().item())
+    loss = loss if isinstance(loss, Loss) else Loss("clamped", loss)
+    network = copy.deepcopy(vae).to(device).eval()
+    count = -(-len(images) // batch_size(images.shape[1]))
+    batches = _in_batches(images, count)
+    if levels is None:
+        return score_batches(network, batches, loss, seed, device)
+    if loss.draws == 1 and perceptron_sizes(network) is not None:
+        add_noise_to_outputs(network, levels, seed)
+        return _Scorer(network, loss, seed, device, squeezes=False).score(batches)
+    redraw = redrawing(network, levels, seed)
+
+    def each_under_new_weights() -> Iterator[Pixels]:
+        for batch in _in_batches(images, len(images)) if independent else batches:
+            redraw()
+            yield batch
+
+    return score_batches(network, each_under_new_weights(), loss, seed, device)
 
 
-def _in_range(losses: np.ndarray, likelihood: Likelihood, count: int, pixels: int) -> np.ndarray:
-    """Only rounding is clipped. To clip more would certify a lower loss than the stated one."""
-    ceiling = check_number("loss_range", likelihood.loss_range(pixels), low=0, low_open=True)
+def _in_batches(images: Pixels, count: int) -> Iterator[Pixels]:
+    """As `np.array_split`, but by slices alone, since the images may be on a disk."""
+    size, larger = divmod(len(images), count)
+    edges = (place * size + min(place, larger) for place in range(count + 1))
+    return (images[first:last] for first, last in pairwise(edges))
+
+
+def batch_size(pixels: int) -> int:
+    """How many images of this size to pass through a network at once."""
+    return max(4, min(_BATCH, _BATCH_PIXELS // pixels))
+
+
+def score_batches(
+    coder: Coder,
+    batches: Iterable[np.ndarray | Tensor],
+    loss: Loss,
+    seed: int,
+    device: torch.device,
+) -> Scores:
+    """The losses of a coder that is on `device`, for batches (B, ...) of images in [0, 1]."""
+    return _Scorer(coder, loss, seed, device).score(batches)
+
+
+class _Scorer:
+    """One pass over some images. If a coder `squeezes` a single row, it is given two."""
+
+    def __init__(
+        self, coder: Coder, loss: Loss, seed: int, device: torch.device, squeezes: bool = True
+    ) -> None:
+        self.coder, self.loss, self.device, self.squeezes = coder, loss, device, squeezes
+        self.stream = frozen_stream(seed)
+        self.exact = device if device.type == "cuda" else CPU  # where float64 is to be had
+        self.log_prior: Callable[[Tensor], Tensor] | None = getattr(coder, "log_prior", None)
+
+    @torch.no_grad()
+    def score(self, batches: Iterable[np.ndarray | Tensor]) -> Scores:
+        losses, rates, pixels = [], [], 0
+        with full_precision(self.device):
+            for batch in filter(len, batches):
+                x = (batch.cpu() if isinstance(batch, Tensor) else torch.tensor(batch)).float()
+                self.loss.check(x.numpy())
+                pixels, rows = x[0].numel(), self._padded(x).to(self.device, copy=True)
+                mean, log_sd = (each[: len(x)] for each in self.coder.encode(rows))
+                method = self._sampled if self.loss.name == "nll" else self._at_one_latent
+                values, divergences = method(x.reshape(len(x), -1), mean, log_sd)
+                if self.log_prior is None:
+                    divergences = rate(_wide(mean), _wide(log_sd))
+                losses.append(values)
+                rates.append(divergences.sum().item())
+        if not losses:
+            raise InputError("There are no images to score.")
+        values = np.concatenate(losses)
+        return Scores(_in_range(values, self.loss, pixels), sum(rates) / len(values))
+
+    def _padded(self, rows: Tensor) -> Tensor:
+        return torch.cat([rows, rows]) if self.squeezes and len(rows) == 1 else rows
+
+    def _decode(self, z: Tensor, pixels: int) -> Tensor:
+        rows = self._padded(z)
+        outputs = self.coder.decode(rows)
+        planes = self.loss.likelihood.outputs_per_pixel if self.loss.likelihood else 1
+        if len(outputs) != len(rows) or outputs[0].numel() != planes * pixels:
+            raise InputError(
+                f"For {len(rows)} latents the decoder must return {planes * pixels:,} numbers "
+                f"each, but it returned shape {tuple(outputs.shape)}."
+            )
+        return outputs[: len(z)].reshape(len(z), -1)
+
+    def _log_ratio(self, z: Tensor, noise: Tensor, log_sd: Tensor) -> Tensor:
+        """log p(z) - log q(z|x), (B, K), for z (B, K, ...) = mean + sd * noise."""
+        wide = {"device": self.exact, "dtype": torch.float64}
+        noise, log_sd = (each.reshape(*each.shape[:2], -1).to(**wide) for each in (noise, log_sd))
+        ratio = noise.square().sum(-1) / 2 + log_sd.sum(-1)
+        if self.log_prior is None:
+            return ratio - z.reshape(noise.shape).to(**wide).square().sum(-1) / 2
+        log_p = self.log_prior(self._padded(z.flatten(0, 1)))[: ratio.numel()].to(**wide)
+        return ratio + log_p.view_as(ratio) + noise.shape[-1] * math.log(2 * math.pi) / 2
+
+    def _at_one_latent(self, x: Tensor, mean: Tensor, log_sd: Tensor) -> tuple[np.ndarray, Tensor]:
+        """The losses, and a Monte-Carlo estimate of each rate."""
+        noise = torch.from_numpy(self.stream.standard_normal(mean.shape)).float().to(self.device)
+        z = mean + log_sd.exp() * noise
+        rates = -self._log_ratio(z[:, None], noise[:, None], log_sd[:, None])
+        outputs, x, kind = _wide(self._decode(z, x.shape[1])), x.double(), self.loss.likelihood
+        if self.loss.name == "squared-error" or kind is None:
+            picture = outputs if kind is None else kind.mean(outputs)
+            return (picture.clamp(0, 1) - x).square().mean(-1).numpy(), rates
+        if self.loss.is_mixed:
+            return self.loss.mixed(kind.log_prob(outputs, x).numpy(), x.shape[1]), rates
+        return _one_for_each(kind, kind.loss(outputs, x), len(x)), rates
+
+    def _sampled(self, x: Tensor, mean: Tensor, log_sd: Tensor) -> tuple[np.ndarray, Tensor]:
+        """The same by importance sampling. A block is some images' draws, or some of one's."""
+        kind, draws, pixels = self.loss.likelihood, self.loss.draws, x.shape[1]
+        assert kind is not None
+        on_gpu = self.device.type == "cuda"
+        block = max(4, _GPU_BLOCK_PIXELS // pixels) if on_gpu else batch_size(pixels)
+        x = x.double() if draws == 1 else x.to(self.device)
+        log_sums = torch.full((len(x),), -math.inf, dtype=torch.float64, device=self.exact)
+        rates, step = torch.zeros_like(log_sums), max(1, block // draws)
+        for first in range(0, len(x), step):
+            some = slice(first, first + step)
+            centre, log_scale = mean[some, None], log_sd[some, None]
+            for done in range(0, draws, block):
+                shape = len(centre), min(block, draws - done)
+                noise = self._normal((*shape, *mean.shape[1:]))
+                z = centre + log_scale.exp() * noise
+                ratio = self._log_ratio(z, noise, log_scale)
+                outputs = self._decode(z.flatten(0, 1), pixels).to(x).unflatten(0, shape)
+                log_weights = kind.log_prob(outputs, x[some, None]).to(ratio) + ratio
+                log_sums[some] = torch.logaddexp(log_sums[some], log_weights.logsumexp(1))
+                rates[some] -= ratio.sum(1) / draws
+        return self.loss.mixed(log_sums.cpu().numpy() - math.log(draws), pixels), rates
+
+    def _normal(self, shape: tuple[int, ...]) -> Tensor:
+        """By the inverse distribution function, which a GPU can take: the stream's own normal
+        numbers would cost far more there than the decoder does."""
+        uniform = torch.from_numpy(self.stream.random_sample(shape)).to(self.exact)
+        centred = uniform.mul_(2).sub_(1 - 2.0**-53)  # exact, and never -1 or 1
+        return centred.erfinv_().mul_(math.sqrt(2)).float().to(self.device)
+
+
+def _wide(values: Tensor) -> Tensor:
+    return values.cpu().double().reshape(len(values), -1)
+
+
+def _one_for_each(likelihood: Likelihood, losses: Tensor, count: int) -> np.ndarray:
     if losses.shape != (count,):
         raise InputError(f"The likelihood {likelihood.name!r} must give one loss for each image.")
+    return losses.double().numpy()
+
+
+def _in_range(losses: np.ndarray, loss: Loss, pixels: int) -> np.ndarray:
+    """Only rounding is clipped. To clip more would certify a lower loss than the stated one."""
+    ceiling = check_number("loss_range", loss.range(pixels), low=0, low_open=True)
     if np.isnan(losses).any():
         raise InputError(
-            f"The network's output is NaN for {np.isnan(losses).sum():,} of {count:,} images, so "
-            "there is no certificate."
+            f"The network's output is NaN for {np.isnan(losses).sum():,} of {len(losses):,} "
+            "images, so there is no certificate."
         )
     clipped = losses.clip(0, ceiling)
     if np.abs(losses - clipped).max() > _ROUNDING * ceiling:
+        source = f"likelihood {loss.likelihood.name!r}" if loss.likelihood else "decoder"
         raise InputError(
-            f"The likelihood {likelihood.name!r} gives losses from {losses.min():g} to "
-            f"{losses.max():g}, outside its range of 0 to {ceiling:g}, so there is no certificate."
+            f"The {source} gives losses from {losses.min():g} to {losses.max():g}, outside its "
+            f"range of 0 to {ceiling:g}, so there is no certificate."
         )
     return clipped
 
@@ -93,66 +247,8 @@ def check_range(likelihood: Likelihood, images: Pixels) -> None:
     shape = len(x), likelihood.outputs_per_pixel * x.shape[1]
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     for outputs in (1e4 * noise, 30 * noise, torch.full(shape, 1e4), torch.full(shape, -1e4)):
-        losses = likelihood.loss(outputs, x).double().numpy()
-        _in_range(np.where(np.isnan(losses), 0, losses), likelihood, *x.shape)
-
-
-def _with_noise(network: VAE, levels: Levels, seed: int, independent: bool) -> Forward:
-    """`network`, which this changes, under fresh weights for each image or else each batch."""
-    stream = frozen_stream(derive_seed(seed, "weights of each image"))
-    centre = weights_of(network)
-
-    def together(x: Tensor, noise: Tensor) -> Pass:
-        perturb(network, centre, levels, stream)
-        return network(x, noise)
-
-    def apart(x: Tensor, noise: Tensor) -> Pass:
-        twice = ([row, row] for row in range(len(x)))  # some modules squeeze a single row
-        fields = zip(*(together(x[rows], noise[rows]) for rows in twice), strict=True)
-        return Pass(*(torch.stack([both[0] for both in field]) for field in fields))
-
-    if perceptron_sizes(network) is None:
-        return apart if independent else together
-    for name, layer in network.named_modules():
-        if not isinstance(layer, nn.Linear):
-            continue
-        if isinstance(levels, dict):
-            each = (levels[f"{name}.{key}"].square() for key in ("weight", "bias"))
-            spread = partial(_spread_of_each, *(variance.to(layer.weight) for variance in each))
-        else:
-            spread = partial(_shared_spread, level_of(name, levels))
-        layer.register_forward_hook(partial(_add_output_noise, spread, stream))
-    return network
-
-
-def _shared_spread(level: float, x: Tensor) -> Tensor:
-    return level * (x.square().sum(-1, keepdim=True) + 1).sqrt()
-
-
-def _spread_of_each(of_matrix: Tensor, of_bias: Tensor, x: Tensor) -> Tensor:
-    return nn.functional.linear(x.square(), of_matrix, of_bias).sqrt()
-
-
-def _add_output_noise(
-    spread: Callable[[Tensor], Tensor],
-    stream: np.random.RandomState,
-    _: nn.Module,
-    inputs: tuple[Tensor],
-    output: Tensor,
-) -> Tensor:
-    """Noise N(0, s^2) on a linear layer's weights and bias adds N(0, sum of s^2 x^2, with x = 1 for
-    the bias) to each output, independently. This is exact where a layer meets each image once."""
-    draws = torch.from_numpy(stream.standard_normal(output.shape)).to(output)
-    return output + spread(inputs[0]) * draws
-
-
-@torch.no_grad()
-def _placed(vae: VAE, images: Pixels, device: torch.device) -> tuple[VAE, int]:
-    """A copy on the device, in evaluation mode, and its number of latents."""
-    network = copy.deepcopy(vae).to(device).eval()
-    with full_precision(device):
-        mean, _ = network.encoder(torch.tensor(images[[0, 0]]).to(device))
-    return network, mean.shape[1]
+        losses = _one_for_each(likelihood, likelihood.loss(outputs, x), len(x))
+        _in_range(np.where(np.isnan(losses), 0, losses), Loss("clamped", likelihood), x.shape[1])
 
 
 @torch.no_grad()
@@ -160,8 +256,10 @@ def pictures(
     vae: VAE, images: Pixels, likelihood: Likelihood, seed: int, device: torch.device
 ) -> dict[str, NDArray[np.uint8]]:
     """`images`, their reconstructions and as many samples, as pixels from 0 to 255."""
-    network, latents = _placed(vae, images, device)
+    network = copy.deepcopy(vae).to(device).eval()
     x = torch.tensor(images).to(device)
+    with full_precision(device):
+        latents = network.encode(x[[0, 0]])[0].shape[1]
     draws = frozen_stream(seed).standard_normal((2, len(x), latents))
     noise, codes = torch.from_numpy(draws).float().to(device)
     with full_precision(device):

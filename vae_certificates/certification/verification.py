@@ -25,6 +25,7 @@ from safetensors import SafetensorError
 from gibbsvi.runs import InputError, digest, file_checksum
 from vae_certificates.certification import certificate, identity
 from vae_certificates.certification.certificate import CERTIFICATE, EVIDENCE, NOISE, Subject
+from vae_certificates.certification.losses import NATS, field_of, name_of_loss, unit_of
 from vae_certificates.certification.own.copying import private_copy
 from vae_certificates.certification.own.modules import as_vae, find_model
 from vae_certificates.certification.weights import Weights, draw_weights, load_weights
@@ -38,7 +39,7 @@ IMAGE_TOLERANCE = 1e-3  # relative, on one image's loss
 MEAN_TOLERANCE = 1e-4  # relative, on means that no bound uses, such as the test loss
 EXACT = 1e-9  # relative, on what is computed in float64 from the stored files
 NOISE_DEVIATIONS = 6  # an honest draw's log-ratio lies further below its mean once in 10^9 times
-_MEANS = ("train_nats", "test_nats", "test_se_nats", "rate_nats", "sampled_test_nats")
+_MEANS = ("train_", "test_", "rate_", "sampled_test_")  # how the names of those means begin
 MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError)
 
 
@@ -47,7 +48,8 @@ class Verification:
     """The outcome of `verify`. It is true if there are no `problems`."""
 
     problems: tuple[str, ...]
-    claims: dict[str, float]  # each bound's certificate in nats, if all was confirmed
+    claims: dict[str, float]  # each bound's certificate, if all was confirmed
+    unit: str = NATS  # of the claims of one model
 
     def __bool__(self) -> bool:
         return not self.problems
@@ -73,7 +75,7 @@ def verify_model(
         data = _find_images(content, data_dir, images, test_images)
         evidence = _read_evidence(folder)
         split = _check_split(content, evidence, data)
-        vae = _network(content, data, model, likelihood)
+        vae = _network(content, data.shape, model, likelihood)
         networks = _read_networks(folder, content, vae)
         subject = Subject(identity.identity_of(content), data, split, vae, **networks)
         problems = tuple(_compare(content, evidence, subject, device))
@@ -83,8 +85,28 @@ def verify_model(
         raise
     except MALFORMED as error:
         problems = (f"The files are not laid out as a certificate's are: {error!r}.",)
-    claims = [] if problems else [content, *content["other_bounds"]]
-    return Verification(problems, {each["bound"]: each["certificate_nats"] for each in claims})
+    if problems:
+        return Verification(problems, {})
+    loss, claims = name_of_loss(content["settings"]), [content, *content["other_bounds"]]
+    field = field_of(loss, "certificate_nats")
+    return Verification((), {each["bound"]: each[field] for each in claims}, unit_of(loss))
+
+
+def certified_network(folder: Path, model: Any) -> VAE:
+    """The network that the certificate in one model's folder is about. No image is needed."""
+    try:
+        content = _read_certificate(folder)
+        _check_files(folder, content)
+        likelihood = likelihood_for(content["settings"])
+        vae = _network(content, tuple(content["data"]["shape"]), model, likelihood)
+        vae.load_state_dict(_read_weights(folder / "certified.safetensors", vae.state_dict()))
+    except InputError:
+        raise
+    except _Mismatch as mismatch:
+        raise InputError(f"The network in {folder} cannot be loaded. {mismatch}") from mismatch
+    except MALFORMED as error:
+        raise InputError(f"{folder} is not laid out as a certificate is: {error!r}.") from error
+    return vae.eval()
 
 
 def _read_certificate(folder: Path) -> dict[str, Any]:
@@ -110,6 +132,8 @@ def _read_certificate(folder: Path) -> dict[str, Any]:
         raise _Mismatch(f"Format {version} cannot hold these settings.")
     if content.get("spread", "log-sd") != identity.spread_of(content):
         raise _Mismatch("The spread is not the one that the settings give.")
+    if content.get("loss", "clamped") != name_of_loss(content["settings"]):
+        raise _Mismatch("The loss is not the one that the settings give.")
     return content
 
 
@@ -167,11 +191,13 @@ def _check_split(
     return split
 
 
-def _network(content: Mapping[str, Any], images: Images, model: Any, likelihood: Likelihood) -> VAE:
+def _network(
+    content: Mapping[str, Any], shape: tuple[int, ...], model: Any, likelihood: Likelihood
+) -> VAE:
     if content["own_model"] is None:
         if model is not None:
             raise InputError("This certificate is for a built-in network: leave out the model.")
-        return build_vae(images.shape, **identity.layers_of(content["settings"])).eval()
+        return build_vae(shape, **identity.layers_of(content["settings"])).eval()
     if model is None:
         raise InputError(
             "This certificate is for its author's own modules, and verify never runs code that a "
@@ -180,7 +206,7 @@ def _network(content: Mapping[str, Any], images: Images, model: Any, likelihood:
     if (spread := identity.spread_of(content)) not in identity.SPREADS:
         raise _Mismatch(f"The spread {spread!r} is none of {', '.join(identity.SPREADS)}.")
     vae = private_copy(as_vae(find_model(model, Path.cwd(), 0), spread))
-    latent_size(vae, math.prod(images.shape), likelihood)
+    latent_size(vae, math.prod(shape), likelihood)
     return vae
 
 
@@ -220,19 +246,21 @@ def _compare(
         measured = certificate.measure(subject, device)
     except InputError as error:
         raise _Mismatch(str(error)) from error
-    if "sampled_test_nats" not in content:  # the first certificates have none
+    loss = name_of_loss(content["settings"])
+    if loss == "clamped" and "sampled_test_nats" not in content:  # the first certificates have none
         del measured.facts["sampled_test_nats"]
     _check_noise(measured.facts["log_ratio"], measured.facts["distance"])
+    floor = IMAGE_TOLERANCE if loss == "nll" else 1e-9  # its terms may cancel to nearly 0
     for name, losses in measured.losses.items():
         kept = evidence[name]
-        if kept.shape != losses.shape or not np.allclose(kept, losses, IMAGE_TOLERANCE, 1e-9):
+        if kept.shape != losses.shape or not np.allclose(kept, losses, IMAGE_TOLERANCE, floor):
             raise _Mismatch(f"The {name} in {EVIDENCE} are not those of these weights.")
     yield from _differences(content, certificate.statement(content, measured.facts, evidence), "")
     fresh = certificate.statement(content, measured.facts, measured.losses)
     for claimed, ours in zip(
         [content, *content["other_bounds"]], [fresh, *fresh["other_bounds"]], strict=True
     ):
-        for field in ("certificate_nats", "prior_holdout_nats"):
+        for field in (field_of(loss, f"{name}_nats") for name in ("certificate", "prior_holdout")):
             if not claimed[field] >= ours[field]:
                 yield (
                     f"The {ours['bound']} bound's {field} is {claimed[field]!r}, below the "
@@ -259,9 +287,9 @@ def _differences(found: Any, expected: Any, name: str) -> Iterator[str]:
         for place, value in enumerate(expected):
             yield from _differences(found[place], value, f"{name}[{place}]")
     elif found != expected:
-        loose = name.rpartition(".")[2] in _MEANS
+        loose = name.rpartition(".")[2].startswith(_MEANS)
         tolerance = MEAN_TOLERANCE if loose else EXACT
         numbers = isinstance(expected, float) and isinstance(found, int | float)
-        floor = 0 if name.endswith("delta") else tolerance
+        floor = 0 if name.endswith("delta") else EXACT if name.endswith("_mse") else tolerance
         if not (numbers and math.isclose(found, expected, rel_tol=tolerance, abs_tol=floor)):
             yield f"{name} is {found!r} in {CERTIFICATE}, but comes out as {expected!r}."

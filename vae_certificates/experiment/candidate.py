@@ -18,6 +18,7 @@ import torch
 from gibbsvi.runs import InputError, derive_seed, digest
 from vae_certificates.certification.certificate import baseline_indices
 from vae_certificates.certification.identity import layers_of
+from vae_certificates.certification.losses import loss_for
 from vae_certificates.certification.scoring import check_range, score
 from vae_certificates.data.images import Images, Location, resolve
 from vae_certificates.data.split import NO_INDICES, Indices, Split, fingerprints, make_split
@@ -164,6 +165,7 @@ class _Builder:
         likelihood = self.once(lambda: likelihood_for(vars(s)), "likelihood", s.likelihood, s.p_min)
         candidate = Candidate(s, images, split, likelihood, own)
         _check_network(candidate)
+        self.once(lambda: _check_loss(candidate), "loss", s.loss, s.likelihood, images)
         if likelihood.code:
             _check_own_likelihood(candidate)
         candidate.training_indices("posterior")  # which refuses a fraction that leaves no images
@@ -183,6 +185,15 @@ def _rehearse(candidate: Candidate, recipe: Recipe, device: torch.device) -> Non
     """Take no steps, so that the trainer refuses now what it would refuse in mid-run."""
     images, nothing = candidate.images.dataset.train[:2], replace(recipe, steps=0)
     train(candidate.network(), images, nothing, shape=candidate.images.shape, device=device)
+
+
+def _check_loss(candidate: Candidate) -> None:
+    """Refuse a loss that the likelihood does not give on these images."""
+    loss, images = loss_for(candidate.identity["settings"]), candidate.images
+    if images.binarisation == "none":  # or else they are binary, which suits every likelihood
+        loss.check(images.dataset.train)
+        if images.dataset.test is not None:
+            loss.check(images.dataset.test)
 
 
 def _check_own_likelihood(candidate: Candidate) -> None:

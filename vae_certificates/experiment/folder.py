@@ -6,7 +6,7 @@ from typing import Any
 from gibbsvi.runs import InputError, Status, Store
 
 KIND = "vae-certificates"
-PLAN_FORMAT = 2  # the latest that can be read
+PLAN_FORMAT = 3  # the latest that can be read
 STAGES = ("prior", "posterior", "certificate")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from gibbsvi.runs import Record
+from vae_certificates.certification.losses import LOSS_SETTINGS
 from vae_certificates.experiment.settings import LATER_SETTINGS, later_settings_for
 
 BASELINES = {"beta-vae": "β-VAE", "marginal-kl": "marginal-KL β-VAE"}
@@ -19,6 +20,9 @@ _WORDING = {
     "zero_start": "started at {}",
     "binarisation": "{} binarisation",
     "likelihood": "{} likelihood",
+    "loss": "{}",
+    "mixture": "α={}",
+    "importance_samples": "K={}",
     "prior": "{} prior",
     "beta": "β={}",
     "sigma": "σ={}",
@@ -57,6 +61,8 @@ def _family(name: str, traits: dict[str, str]) -> tuple[object, ...]:
     and so do the steps of models that learn no prior."""
     if name in ("dataset", "own_model", "binarisation", "architecture", "activation", "likelihood"):
         return (name,)
+    if name in LOSS_SETTINGS:
+        return (name,)
     by_prior = name.endswith("_steps") and traits["prior_steps"] == "0"
     return name, traits["objective"] in BASELINES, by_prior
 
@@ -74,6 +80,7 @@ def _traits(model: dict[str, Any]) -> dict[str, str]:
         "sigma": "/".join(f"{sigma:g}" for sigma in sigmas),
     }
     traits.setdefault("copies", "drop")
+    traits.setdefault("loss", "clamped")
     for name in ("likelihood", *later_settings_for(settings)):
         traits.setdefault(name, LATER_SETTINGS[name])
     if model["own_model"]:

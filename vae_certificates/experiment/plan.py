@@ -8,6 +8,7 @@ from typing import Any
 
 from gibbsvi.runs import digest
 from vae_certificates.certification.identity import format_of
+from vae_certificates.certification.losses import loss_for
 from vae_certificates.experiment.candidate import Candidate
 from vae_certificates.experiment.tried import pair_names
 
@@ -43,8 +44,9 @@ def model_folder(candidate: Candidate) -> str:
     """Where the certificate goes. The name does not depend on the grid around the candidate."""
     settings = candidate.identity["settings"]
     beta = f"-beta{settings['beta']:g}" if "beta" in settings else ""
-    name = f"{settings.get('objective', 'prior')}{beta}-{digest(certificate_spec(candidate))[:10]}"
-    return f"models/{name}"
+    loss = f"-{settings['loss']}" if "loss" in settings else ""
+    kind = f"{settings.get('objective', 'prior')}{beta}{loss}"
+    return f"models/{kind}-{digest(certificate_spec(candidate))[:10]}"
 
 
 def make_plan(title: str, candidates: list[Candidate]) -> dict[str, Any]:
@@ -63,8 +65,9 @@ def make_plan(title: str, candidates: list[Candidate]) -> dict[str, Any]:
     ]
     notices = dict.fromkeys(notice for candidate in candidates for notice in notices_of(candidate))
     told = [*notices, *doubts_about(candidates)]
-    # A reader of format 1 would set the losses of two likelihoods against each other.
-    version = 2 if any("likelihood" in each.identity["settings"] for each in candidates) else 1
+    # An earlier reader would set two likelihoods, or two losses, against each other.
+    given = {name for each in candidates for name in each.identity["settings"]}
+    version = 3 if "loss" in given else 2 if "likelihood" in given else 1
     return {"format": version, "title": title, "models": models, "notices": told}
 
 
@@ -78,6 +81,7 @@ def doubts_about(candidates: list[Candidate]) -> list[str]:
 def notices_of(candidate: Candidate) -> list[str]:
     """What a reader of this candidate's certificate must be told."""
     notices, name = list(candidate.images.notices), candidate.images.name
+    notices += loss_for(candidate.identity["settings"]).notices()
     if copies := candidate.split.copies:
         notices.append(
             f"{name}: {copies:,} images are copies of the prior's images or of each other, and are "

@@ -13,6 +13,7 @@ from typing import Any
 from gibbsvi.runs import InputError, check_choice
 from vae_certificates.certification.claims import BOUNDS
 from vae_certificates.certification.identity import SPREADS
+from vae_certificates.certification.losses import LOSSES, MIXTURE, SETTINGS_OF_LOSS
 from vae_certificates.likelihoods import DiscretisedLogistic
 from vae_certificates.training.fields import check_fields, choice, later_defaults, number, setting
 from vae_certificates.training.recipe import PRIOR_OBJECTIVES, Recipe
@@ -85,6 +86,9 @@ class Settings:
     zero_start: str = _as_in_recipe("zero_start")
     baseline_fraction: float = number(1, low=0, high=1, low_open=True, later=True)
     # Step 3: the certificate
+    loss: str = choice(*LOSSES)
+    mixture: float = number(MIXTURE, low=0, high=1, low_open=True, high_open=True)
+    importance_samples: int = number(1, low=1, high=10**7, integer=True)
     bound: tuple[str, ...] = setting(("kl",), _bounds)
     delta: float = _as_in_recipe("delta")
     sigma: float = _sigma(0.01)
@@ -172,6 +176,7 @@ class Settings:
     def in_effect(self) -> dict[str, Any]:
         """The settings that bear on this model, as JSON. Candidates that agree on them are one."""
         names = {"p_min", "bound", "delta", "seed", "prior_steps", "posterior_steps"}
+        names.update(SETTINGS_OF_LOSS[self.loss])
         if self.copies == "keep":
             names.add("copies")
         if self.model is None:

@@ -3,6 +3,9 @@
 The lowest of M certificates holds only if each was computed at delta / M, so M must not shrink.
 `tried/` lists each pair before any result is seen. The plan, the records and the models' folders
 name them too, so that the count does not fall when some of these are deleted.
+
+Certificates on different losses are never chosen between, so each loss has an M of its own. Another
+`mixture` or `importance_samples` is another try at the same loss.
 """
 
 import json
@@ -13,6 +16,7 @@ from typing import Any
 from gibbsvi.runs import Store, atomic_write, digest
 from gibbsvi.runs.records import Damaged, unseal
 from vae_certificates.certification.identity import draw_key
+from vae_certificates.certification.losses import LOSS_SETTINGS, LOSSES
 
 TRIED = "tried"
 _UNREADABLE = (Damaged, OSError, KeyError, TypeError, ValueError, AttributeError, RecursionError)
@@ -20,7 +24,16 @@ _UNREADABLE = (Damaged, OSError, KeyError, TypeError, ValueError, AttributeError
 
 def pair_names(identity: Mapping[str, Any]) -> list[str]:
     """A name for each of a model's bounds, from its identity, its spec or its certificate."""
-    return [f"{draw_key(identity)[:24]}-{bound}" for bound in identity["settings"]["bound"]]
+    settings = identity["settings"]
+    loss = [settings[name] for name in LOSS_SETTINGS if name in settings]
+    ending = f".{digest(loss)[:12]}.{settings['loss']}" if loss else ""
+    return [f"{draw_key(identity)[:24]}-{bound}{ending}" for bound in settings["bound"]]
+
+
+def _are_about(loss: str | None, names: set[str]) -> int:
+    """How many of these pairs are about this loss. Only the default's names have no ending."""
+    endings = (name.rpartition(".")[2] for name in names)
+    return sum(loss in (None, end if end in LOSSES else LOSSES[0]) for end in endings)
 
 
 def note_tried(store: Store) -> None:
@@ -35,8 +48,11 @@ def note_tried(store: Store) -> None:
                 atomic_write(path, entry.encode(), sync=False)
 
 
-def count_tried(store: Store) -> int:
-    """The pairs of model and bound ever asked for in this folder, whatever became of them."""
+def count_tried(store: Store, loss: str | None = None) -> int:
+    """The pairs of model and bound ever asked for in this folder, whatever became of them.
+
+    They are those about one `loss`, or else all.
+    """
     specs = [*_recorded_specs(store), *(model["certificate"] for model in store.plan["models"])]
     shown = {name for spec in specs if spec["stage"] == "certificate" for name in pair_names(spec)}
     certified = set()
@@ -44,7 +60,8 @@ def count_tried(store: Store) -> int:
         with suppress(*_UNREADABLE):
             certified.update(pair_names(json.loads(path.read_bytes())))
     listed = {path.stem for path in (store.folder / TRIED).glob("[!.]*.json")}
-    return max(len(listed | shown | certified), len(shown) + _count_uncertified(specs))
+    named = _are_about(loss, listed | shown | certified)
+    return max(named, _are_about(loss, shown) + _count_uncertified(specs))
 
 
 def _recorded_specs(store: Store) -> Iterator[dict[str, Any]]:

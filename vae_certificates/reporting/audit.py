@@ -12,6 +12,7 @@ from typing import Any
 from gibbsvi.report.cells import for_csv, rows_of
 from gibbsvi.runs import InputError, Record, Store, digest
 from vae_certificates.certification.identity import identity_of
+from vae_certificates.certification.losses import name_of_loss
 from vae_certificates.certification.verification import MALFORMED, Verification
 from vae_certificates.experiment.folder import open_run
 from vae_certificates.reporting.results import Model, make_results, read_models
@@ -51,7 +52,9 @@ def _table_problems(folder: Path) -> list[str]:
             found, columns = list(reader), reader.fieldnames or []
     except (OSError, ValueError, csv.Error) as error:
         return [f"{TABLE} cannot be read: {getattr(error, 'strerror', error)}."]
-    if wrong := [name for name in (*_NEEDED, *columns) if columns.count(name) != 1]:
+    losses = {name_of_loss(model["certificate"]["settings"]) for model in store.plan["models"]}
+    needed = [*_NEEDED, *(["loss"] if losses != {"clamped"} else [])]
+    if wrong := [name for name in (*needed, *columns) if columns.count(name) != 1]:
         return [f"{TABLE} must have exactly one column named {wrong[0]}."]
     models = [_as_certified(model, store) for model in read_models(store)]
     if strangers := [model for model in models if model.certificate and not _is_planned(model)]:

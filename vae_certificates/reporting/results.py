@@ -2,11 +2,15 @@
 
 A row spends all of its delta, and holds for that model and bound alone. Picking the lowest of M
 rows is a choice, so the "best" row computes every candidate again at delta / M, where M counts
-all that were ever asked for in the folder.
+all that were ever asked for in the folder on that loss.
+
+A squared error is not in nats, so its rows leave the *_nats columns empty and fill *_mse instead.
 """
 
 import math
+import re
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,6 +19,7 @@ import pandas as pd
 from gibbsvi.bounds import format_up
 from gibbsvi.runs import Record, Store, digest
 from vae_certificates.certification.claims import BOUNDS, claim
+from vae_certificates.certification.losses import field_of, name_of_loss, reported
 from vae_certificates.experiment.folder import STAGES
 from vae_certificates.experiment.labels import BASELINES, label_models
 from vae_certificates.experiment.settings import LATER_SETTINGS, later_settings_for
@@ -29,9 +34,13 @@ COLUMNS = (
     *("steps", "copies_left_out"),
     *(f"unperturbed_{name}" for name in _SUMMARY),
     *("status", "error", "folder", "baseline", "data_digest", "split_digest"),
-    *("sampled_train_nats", "sampled_test_nats", "vacuous", "beats_constant_decoder"),
+    *("sampled_train_nats", "sampled_test_nats", "vacuous", "beats_constant_decoder", "loss"),
 )
-_WHOLE = ("n", "hidden", "latents", "shift", "batch_size", "seed", "split_seed", "steps")
+_WHOLE = (
+    *("n", "hidden", "latents", "shift", "batch_size", "seed", "split_seed", "steps"),
+    "importance_samples",
+)
+_UNITS = ("_nats", "_mse", "_psnr", "_bits_per_dim")
 
 
 @dataclass(frozen=True)
@@ -56,7 +65,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Results:
-    """A run as its reports show it. `tried` is the M of the account of delta."""
+    """A run as its reports show it. `tried` adds up each loss's M in the account of delta."""
 
     store: Store
     models: list[Model]
@@ -68,7 +77,8 @@ class Results:
 
 def same_loss(table: pd.DataFrame) -> list[str]:
     """The columns in which rows must agree for their losses to be compared."""
-    return [name for name in ("data_digest", "binarisation", "likelihood") if name in table]
+    names = "data_digest", "binarisation", "likelihood", "loss", "mixture"
+    return [name for name in names if name in table]
 
 
 def likelihood_of(row: Any) -> str:
@@ -91,7 +101,7 @@ def read_models(store: Store) -> list[Model]:
 def make_results(store: Store, models: list[Model]) -> Results:
     tried = count_tried(store)
     rows = [row for model in models for row in _rows(model)]
-    best = _best_rows(store, models, tried) if tried > 1 else []
+    best = _best_rows(store, models) if tried > 1 else []
     table = _frame([*rows, *best])
     weakness = _weakness(table)
     notices = [*store.plan["notices"], *_notices(models, tried - len(rows)), weakness]
@@ -100,15 +110,22 @@ def make_results(store: Store, models: list[Model]) -> Results:
 
 def _weakness(table: pd.DataFrame) -> str | None:
     done = table[(table["row"] == "model") & (table["status"] == "done")]
-    weak = done[done["certificate_nats"] > done["constant_decoder_nats"]]
+    weak = done[done["beats_constant_decoder"].eq(False)]
     if weak.empty:
         return None
-    row = weak.sort_values("certificate_nats").iloc[0]
+    row = weak.sort_values(
+        [name for name in ("certificate_nats", "certificate_mse") if name in weak]
+    ).iloc[0]
+    bound, constant = (
+        row[field_of(row["loss"], f"{name}_nats")] for name in ("certificate", "constant_decoder")
+    )
+    figures = f"{format_up(bound)} nats against {constant:.2f}"
+    if row["loss"] == "squared-error":
+        figures = f"a squared error of {format_up(bound, 5)} against {constant:.5f}"
     count = f"{len(weak):,} of the {len(done):,} certificates {'is' if len(weak) == 1 else 'are'}"
     return (
         f"{count if len(done) > 1 else 'The certificate is'} above the loss of the constant "
-        f"decoder, which ignores the image: {'from ' if len(weak) > 1 else ''}"
-        f"{format_up(row['certificate_nats'])} nats against {row['constant_decoder_nats']:.2f}. "
+        f"decoder, which ignores the image: {'from ' if len(weak) > 1 else ''}{figures}. "
         "Such a bound is valid, but does not show that the model has learnt anything."
     )
 
@@ -133,6 +150,7 @@ def _description(model: Model) -> dict[str, Any]:
         | {
             "row": "model",
             "model": model.label,
+            "loss": name_of_loss(settings),
             "dataset": model.entry["dataset"],
             "binarisation": spec["data"]["binarisation"],
             "n": spec["split"]["bound_images"],
@@ -150,10 +168,11 @@ def _description(model: Model) -> dict[str, Any]:
 def _row(model: Model, claimed: dict[str, Any]) -> dict[str, Any]:
     content = model.certificate
     assert content is not None
+    loss = name_of_loss(content["settings"])
+    content, claimed = _as_if_nats(content), _as_if_nats(claimed)
     sampled = content.get("stochastic", {})
     network = sampled if BOUNDS[claimed["bound"]].stochastic else content
-    return {
-        **_description(model),
+    figures = {
         **{name: claimed[name] for name in COLUMNS if name in claimed and name != "dataset"},
         **{name: content[name] for name in (*_FACTS, "valid_for")},
         **{name: network[name] for name in _SUMMARY},
@@ -165,24 +184,44 @@ def _row(model: Model, claimed: dict[str, Any]) -> dict[str, Any]:
         "delta_in_all": claimed["delta"],
         "status": "done",
     }
+    return _description(model) | reported(loss, figures, math.prod(content["data"]["shape"]))
 
 
-def _best_rows(store: Store, models: list[Model], tried: int) -> list[dict[str, Any]]:
+def _as_if_nats(fields: dict[str, Any]) -> dict[str, Any]:
+    """A certificate's fields under one set of names, whatever its loss."""
+    return {
+        re.sub("_mse$", "_nats", name): _as_if_nats(value) if isinstance(value, dict) else value
+        for name, value in fields.items()
+    }
+
+
+def _best_rows(store: Store, models: list[Model]) -> list[dict[str, Any]]:
     """For each data set and loss, the lowest certificate once the choice is paid for."""
+    by_loss: dict[str, list[Model]] = {}
+    for model in models:
+        by_loss.setdefault(name_of_loss(model.entry["certificate"]["settings"]), []).append(model)
+    return [row for loss, alike in by_loss.items() for row in _best_on(loss, store, alike)]
+
+
+def _best_on(loss: str, store: Store, models: list[Model]) -> list[dict[str, Any]]:
+    """Any number of importance samples bounds the same likelihood, so those rows compete."""
     delta = min(model.entry["certificate"]["settings"]["delta"] for model in models)
-    share = math.nextafter(delta / tried, 0)
+    tried = count_tried(store, loss)
+    share = math.nextafter(delta / tried, 0) if tried > 1 else delta
+    defining = "p_min" if loss == "clamped" else "mixture", "likelihood"
     candidates: dict[str, list[dict[str, Any]]] = {}
     for model in models:
         if (content := model.certificate) is None:
             continue
         with np.load(store.folder / model.entry["folder"] / "evidence.npz") as archive:
             evidence = dict(archive)
-        risk = digest([content["data"], *map(content["settings"].get, ("p_min", "likelihood"))])
+        risk = digest([content["data"], *map(content["settings"].get, defining)])
         for bound in content["settings"]["bound"]:
             row = _row(model, claim(bound, evidence, content, share))
             candidates.setdefault(risk, []).append(row)
     scope = {"row": "best", "delta_in_all": delta, "valid_for": f"any of {tried:,} tried"}
-    return [min(rows, key=lambda r: r["certificate_nats"]) | scope for rows in candidates.values()]
+    lowest = itemgetter(field_of(loss, "certificate_nats"))
+    return [min(rows, key=lowest) | scope for rows in candidates.values()]
 
 
 def _frame(rows: list[dict[str, Any]]) -> pd.DataFrame:
@@ -190,7 +229,7 @@ def _frame(rows: list[dict[str, Any]]) -> pd.DataFrame:
     columns = {}
     for name in names:
         whole = name in _WHOLE or name.endswith("_steps")
-        real = name.endswith("_nats") or name in (*_FACTS, "beta", "sigma", "complexity")
+        real = name.endswith(_UNITS) or name in (*_FACTS, "beta", "sigma", "complexity")
         kind = "Int64" if whole else "float64" if real else None
         columns[name] = pd.Series([row.get(name) for row in rows], dtype=kind)
     return pd.DataFrame(columns)
