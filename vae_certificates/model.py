@@ -23,10 +23,12 @@ from vae_certificates.likelihoods import LIKELIHOODS, Bernoulli, Likelihood
 
 __all__ = ["VAE", "build_vae", "clamped_normal_weights", "rate", "zero_weights"]
 
-ARCHITECTURES = ("mlp", "conv")
-ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh}
+ARCHITECTURES = ("mlp", "conv", "residual")
+ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh, "silu": nn.SiLU}
 MAX_WIDTH = 16_384
 CHANNELS = (16, 32)
+RESIDUAL_CHANNELS, RESIDUAL_BLOCKS = (32, 64), 2
+LARGEST_LOG_SD = 6.0  # of the residual encoder, in size
 
 
 class Pass(NamedTuple):
@@ -50,8 +52,11 @@ class VAE(nn.Module):
         self.decoder = decoder
 
     def forward(self, x: Tensor, noise: Tensor) -> Pass:
-        """Reconstruct `x` through z = mean + sd * noise, for standard normal `noise` (B, L)."""
-        mean, log_sd = self.encode(x)
+        """Reconstruct `x` through z = mean + sd * noise, for standard normal `noise` (B, L).
+
+        With K rows of noise for each image, one after another, every result has those K rows.
+        """
+        mean, log_sd = (for_each_draw(part, len(noise)) for part in self.encode(x))
         z = mean + log_sd.exp() * noise
         return Pass(self.decode(z), mean, log_sd, z)
 
@@ -66,6 +71,13 @@ class VAE(nn.Module):
 
     def _log_sd(self, second: Tensor) -> Tensor:
         return second
+
+
+def for_each_draw(rows: Tensor, draws: int) -> Tensor:
+    """Each of an image's `rows`, repeated in place so that there are `draws` in all."""
+    if len(rows) == draws:
+        return rows
+    return rows.unsqueeze(1).expand(-1, draws // len(rows), *rows.shape[1:]).flatten(0, 1)
 
 
 def rate(mean: Tensor, log_sd: Tensor) -> Tensor:
@@ -119,9 +131,7 @@ class Downsampler(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        _, height, width = self.shape
-        pictures = x.reshape(-1, *self.shape)
-        return self.layers(F.pad(pictures, (0, -width % 4, 0, -height % 4)))
+        return self.layers(_padded(x, self.shape))
 
 
 class Upsampler(nn.Module):
@@ -147,7 +157,74 @@ class Upsampler(nn.Module):
         return self.layers(z)[:, :, :height, :width].flatten(1)
 
 
+class Residual(nn.Sequential):
+    """x + two 3 x 3 convolutions of x."""
+
+    def __init__(self, channels: int, activation: str) -> None:
+        super().__init__()
+        for _ in range(2):
+            self.append(ACTIVATIONS[activation]())
+            self.append(nn.Conv2d(channels, channels, 3, padding=1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+class ResidualEncoder(nn.Module):
+    """A wider `Downsampler` with residual blocks. Its log_sd is softly limited, as in Vahdat and
+    Kautz's "NVAE", so that one wild image cannot overflow the rate."""
+
+    def __init__(
+        self, shape: tuple[int, int, int], hidden: int, latents: int, activation: str
+    ) -> None:
+        super().__init__()
+        self.shape, (fine, wide) = shape, RESIDUAL_CHANNELS
+        self.layers = nn.Sequential(
+            nn.Conv2d(shape[0], fine, 4, stride=2, padding=1),
+            ACTIVATIONS[activation](),
+            nn.Conv2d(fine, wide, 4, stride=2, padding=1),
+            *(Residual(wide, activation) for _ in range(RESIDUAL_BLOCKS)),
+            ACTIVATIONS[activation](),
+            nn.Flatten(),
+            *_dense(math.prod(_coarse_shape(shape, wide)), hidden, activation),
+            nn.Linear(hidden, 2 * latents),
+        )
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, free = self.layers(_padded(x, self.shape)).chunk(2, dim=-1)
+        return mean, LARGEST_LOG_SD * (free / LARGEST_LOG_SD).tanh()
+
+
+class ResidualDecoder(nn.Module):
+    """Its mirror image. It enlarges by moving channels into space, so that every convolution has
+    many channels and few places, which is the quick kind."""
+
+    def __init__(
+        self, latents: int, hidden: int, shape: tuple[int, int, int], activation: str
+    ) -> None:
+        super().__init__()
+        self.shape, (fine, wide) = shape, RESIDUAL_CHANNELS
+        coarse = _coarse_shape(shape, wide)
+        self.layers = nn.Sequential(
+            *_dense(latents, hidden, activation),
+            nn.Linear(hidden, math.prod(coarse)),
+            nn.Unflatten(1, coarse),
+            *(Residual(wide, activation) for _ in range(RESIDUAL_BLOCKS)),
+            ACTIVATIONS[activation](),
+            nn.Conv2d(wide, 4 * fine, 3, padding=1),
+            nn.PixelShuffle(2),
+            ACTIVATIONS[activation](),
+            nn.Conv2d(fine, 4 * shape[0], 3, padding=1),
+            nn.PixelShuffle(2),
+        )
+
+    def forward(self, z: Tensor) -> Tensor:
+        _, height, width = self.shape
+        return self.layers(z)[:, :, :height, :width].flatten(1)
+
+
 BUILT_IN_LAYERS = (
+    *(Residual, ResidualEncoder, ResidualDecoder, nn.PixelShuffle),
     *(VAE, GaussianEncoder, Perceptron, Downsampler, Upsampler, *ACTIVATIONS.values()),
     *(
         nn.Sequential,
@@ -161,8 +238,14 @@ BUILT_IN_LAYERS = (
 )
 
 
-def _coarse_shape(shape: tuple[int, int, int]) -> tuple[int, int, int]:
-    return CHANNELS[1], math.ceil(shape[1] / 4), math.ceil(shape[2] / 4)
+def _padded(x: Tensor, shape: tuple[int, int, int]) -> Tensor:
+    """Rows of pixels as pictures whose sides are multiples of 4."""
+    _, height, width = shape
+    return F.pad(x.reshape(-1, *shape), (0, -width % 4, 0, -height % 4))
+
+
+def _coarse_shape(shape: tuple[int, int, int], channels: int = CHANNELS[1]) -> tuple[int, int, int]:
+    return channels, math.ceil(shape[1] / 4), math.ceil(shape[2] / 4)
 
 
 def picture_shape(shape: Sequence[int] | None, purpose: str) -> tuple[int, int, int]:
@@ -204,10 +287,14 @@ def build_vae(
             encoder = GaussianEncoder(Perceptron(pixels, hidden, 2 * latents, activation))
             return VAE(encoder, Perceptron(latents, hidden, planes * pixels, activation))
         picture = picture_shape(sides, "The convolutional architecture")
+        outputs = (planes * picture[0], *picture[1:])
+        if architecture == "residual":
+            return VAE(
+                ResidualEncoder(picture, hidden, latents, activation),
+                ResidualDecoder(latents, hidden, outputs, activation),
+            )
         encoder = GaussianEncoder(Downsampler(picture, hidden, 2 * latents, activation))
-        return VAE(
-            encoder, Upsampler(latents, hidden, (planes * picture[0], *picture[1:]), activation)
-        )
+        return VAE(encoder, Upsampler(latents, hidden, outputs, activation))
 
 
 def latent_size(vae: VAE, pixels: int, likelihood: Likelihood, device: torch.device = CPU) -> int:

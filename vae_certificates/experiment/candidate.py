@@ -25,7 +25,7 @@ from vae_certificates.data.split import NO_INDICES, Indices, Split, fingerprints
 from vae_certificates.devices import CPU
 from vae_certificates.experiment.grid import Grid
 from vae_certificates.experiment.own_model import OwnModel, check_use, prepare
-from vae_certificates.experiment.settings import ANY_TRAINING, BETA_VAE, Settings
+from vae_certificates.experiment.settings import ANY_TRAINING, BETA_VAE, FOR_LIKELIHOOD, Settings
 from vae_certificates.likelihoods import Likelihood, likelihood_for
 from vae_certificates.model import VAE, build_vae, clamped_normal_weights, zero_weights
 from vae_certificates.training import Recipe, train
@@ -93,10 +93,11 @@ class Candidate:
         in_effect, names = self.identity["settings"], [*ANY_TRAINING, "p_min", "likelihood"]
         values: dict[str, Any]
         if stage == "prior" or s.is_baseline:
-            names += [*BETA_VAE, "shift_probability"]
+            names += [*BETA_VAE, *FOR_LIKELIHOOD, "shift_probability"]
             values = {"objective": s.objective if s.is_baseline else "beta-vae"}
         else:
-            names += ["objective", "delta", "attenuation", *LATER_FIELDS]
+            names += ["objective", "delta", "attenuation"]
+            names += [name for name in LATER_FIELDS if name not in FOR_LIKELIHOOD]
             others = len(self.split.prior) + self.split.copies if s.objective_n == "all" else 0
             values = {
                 "learning_rate": s.posterior_learning_rate,
@@ -173,7 +174,7 @@ class _Builder:
             demands = recipe.dropout > 0, recipe.shift, recipe.engine, recipe.precision
             rehearse = partial(_rehearse, candidate, recipe, self.device if own else CPU)
             layers = s.architecture, s.activation, s.likelihood, recipe.per_weight
-            self.once(rehearse, own, images, *layers, *demands)
+            self.once(rehearse, own, images, *layers, *demands, recipe.training_samples)
         return candidate
 
     def images(self, s: Settings) -> Images:
@@ -210,13 +211,15 @@ def _check_own_likelihood(candidate: Candidate) -> None:
 
 def _check_network(candidate: Candidate) -> None:
     s, images = candidate.settings, candidate.images
-    convolves = candidate.own is None and s.architecture == "conv"
+    convolves = candidate.own is None and s.architecture != "mlp"
     if len(images.shape) == 1 and (convolves or candidate.identity["settings"].get("shift")):
         raise InputError(
             f"Shifts and convolutions need pictures, but the images of {images.name} are flat "
             "and not square. Save them with shape (images, height, width)."
         )
-    per_pixel = 4 if convolves else 1 + candidate.likelihood.outputs_per_pixel
+    per_pixel = 1 + candidate.likelihood.outputs_per_pixel
+    if convolves:
+        per_pixel = 4 if s.architecture == "conv" else 8
     weights = s.hidden * (per_pixel * math.prod(images.shape) + 2 * s.hidden + 3 * s.latents)
     if candidate.own is None and weights > MAX_WEIGHTS:
         raise InputError(

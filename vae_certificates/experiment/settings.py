@@ -20,6 +20,7 @@ from vae_certificates.training.recipe import PRIOR_OBJECTIVES, Recipe
 
 SMALLEST_SIGMA = 1e-6  # below it, float32 weights would round much of the noise away
 BETA_VAE = ("beta", "dropout", "learning_rate", "shift", "weight_noise", "clamp")
+FOR_LIKELIHOOD = ("warm_up", "training_samples", "early_stopping")  # also of a beta-VAE
 _POSTERIOR = ("posterior_learning_rate", "posterior_dropout", "attenuation")
 ANY_TRAINING = ("batch_size", "decay", "engine", "precision")
 
@@ -53,8 +54,8 @@ class Settings:
     binarisation: str = choice("dynamic", "static", "none")
     copies: str = choice("drop", "keep")
     # The network
-    architecture: str = choice("mlp", "conv")
-    activation: str = choice("relu", "tanh", later=True)
+    architecture: str = choice("mlp", "conv", "residual")
+    activation: str = choice("relu", "tanh", "silu", later=True)
     hidden: int = _width(400)
     latents: int = _width(50)
     start: str = choice("uniform", "clamped-normal")
@@ -74,6 +75,9 @@ class Settings:
     shift_probability: float = _as_in_recipe("shift_probability")
     weight_noise: float = _sigma(0.0)
     clamp: str = _as_in_recipe("clamp")
+    warm_up: float = _as_in_recipe("warm_up")
+    training_samples: int = _as_in_recipe("training_samples")
+    early_stopping: float = _as_in_recipe("early_stopping")
     # Step 2: the posterior
     objective: str = _as_in_recipe("objective", "two-roots")
     posterior_steps: int = _as_in_recipe("steps", 250_000)
@@ -196,6 +200,7 @@ class Settings:
         elif self.posterior_steps:
             names |= {"objective", *_POSTERIOR, *ANY_TRAINING}
         later = ["likelihood", *later_settings_for({name: getattr(self, name) for name in names})]
+        later += FOR_LIKELIHOOD if "beta" in names else ()
         names |= {name for name in later if getattr(self, name) != LATER_SETTINGS[name]}
         if "baseline_fraction" in names:
             names.add("split_seed")

@@ -12,6 +12,7 @@ from torch import Tensor
 from vae_certificates.devices import own_random_state
 from vae_certificates.model import VAE, latent_size
 from vae_certificates.training.checkpoints import Checkpoints
+from vae_certificates.training.early_stopping import Best, held_out_objective
 from vae_certificates.training.engines.engine import MEASURES
 from vae_certificates.training.feed import BLOCK
 from vae_certificates.training.results import Diverged, Job, Trained
@@ -37,6 +38,7 @@ class History:
         self.pending: list[list[float]] = []  # the MEASURES of each block since the last point
         self.notices: list[str] = []
         self.failure: Diverged | None = None
+        self.best = Best(job.recipe)
         self.checkpoints: Checkpoints | None = None
         self._stored: dict[str, Any] | None = None
         self._watched: tuple[VAE, int] | None = None  # a copy on the device, and its latents
@@ -52,9 +54,15 @@ class History:
         if self._stored is not None:
             for name in ("step", "seconds", "points", "pending", "notices"):
                 setattr(self, name, self._stored[name])
+            self.best = Best(self.job.recipe, self._stored.get("best"))
         for notice in damage:
             log.warning("%s: %s", self.job.checkpoint, notice)
         self.notices += damage
+
+    @property
+    def ended(self) -> bool:
+        """Whether it takes no more steps, although its recipe may have some left."""
+        return self.failure is not None or self.best.is_stale(self.step)
 
     def _tensors(self, stack: Stack) -> dict[str, Tensor]:
         return {**stack.state.rows(self.index), **stack.engine.buffers()}
@@ -78,10 +86,14 @@ class History:
             return
         names = ("step", "seconds", "points", "pending", "notices")
         content = {name: getattr(self, name) for name in names}
+        if self.job.recipe.early_stopping:
+            content["best"] = self.best.kept
         tensors = {name: t.to("cpu", copy=True) for name, t in self._tensors(stack).items()}
         self.checkpoints.save({**content, "tensors": tensors, "method": stack.describe()})
 
-    def record(self, stack: Stack, measures: list[float], monitor: Tensor | None) -> None:
+    def record(
+        self, stack: Stack, measures: list[float], monitor: Tensor | None, held_out: Tensor | None
+    ) -> None:
         """Note a finished block. Curves get a point for every few blocks, and one at the end."""
         steps = self.job.recipe.steps
         self.step = min(self.step + BLOCK, steps)
@@ -90,6 +102,10 @@ class History:
             watched = math.nan if monitor is None else self._monitor_loss(stack, monitor)
             self.points.append([self.step, *np.mean(self.pending, axis=0).tolist(), watched])
             self.pending = []
+            if held_out is not None:
+                vae, latents = self._current(stack, held_out)
+                objective = held_out_objective(vae, latents, held_out, self.job.recipe)
+                self.best.consider(self.step, objective, vae)
 
     def diverge(self, cause: str) -> None:
         """Give this training up, in the block that has just run."""
@@ -108,14 +124,17 @@ class History:
             tensor.detach().copy_(current[name])
         return vae
 
-    def _monitor_loss(self, stack: Stack, images: Tensor) -> float:
-        """The mean loss without weight noise, with the same draws at every point."""
+    def _current(self, stack: Stack, images: Tensor) -> tuple[VAE, int]:
+        """The network as it is now, in evaluation mode beside `images`, and its latents."""
         if self._watched is None:
             vae = self._network(stack)
             latents = latent_size(vae, images.shape[1], self.likelihood, images.device)
             self._watched = vae.to(images.device).eval(), latents
-        recipe, latents = self.job.recipe, self._watched[1]
-        vae = self._brought_up_to_date(self._watched[0], stack)
+        return self._brought_up_to_date(self._watched[0], stack), self._watched[1]
+
+    def _monitor_loss(self, stack: Stack, images: Tensor) -> float:
+        """The mean loss without weight noise, with the same draws at every point."""
+        recipe, (vae, latents) = self.job.recipe, self._current(stack, images)
         total = 0.0
         with torch.no_grad(), own_random_state(images.device, 0):
             for grey in images.split(MONITOR_BATCH):
@@ -142,13 +161,21 @@ class History:
         each = None
         if recipe.per_weight:
             each = stack.state.layout.unflatten(stack.state.noise_of_each(self.index).cpu())
+        curves = {n: c.copy() for n, c in zip(COLUMNS, table.T, strict=True) if n not in hidden}
+        best, notices = self.best.kept, list(self.notices)
+        if recipe.early_stopping:
+            curves["held_out_objective"] = np.array(best["curve"], dtype=np.float64)
+        if best["weights"] is not None and best["step"] < recipe.steps:
+            notices.append(
+                f"Early stopping kept the weights of step {best['step']:,}, of {self.step:,} taken."
+            )
         return Trained(
-            weights=dict(self._network(stack).state_dict()),
+            weights=best["weights"] or dict(self._network(stack).state_dict()),
             noise=(noise[0], noise[1]),
             steps=self.step,
-            curves={n: c.copy() for n, c in zip(COLUMNS, table.T, strict=True) if n not in hidden},
+            curves=curves,
             method=stack.describe(),
-            notices=tuple(self.notices),
+            notices=tuple(notices),
             seconds=self.seconds,
             noise_of_each=each,
             engine_reason=stack.reason,

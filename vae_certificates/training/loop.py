@@ -19,6 +19,7 @@ from torch import Tensor
 from gibbsvi.runs import InputError, check_number, digest
 from vae_certificates.devices import choose_device
 from vae_certificates.model import VAE, latent_size, picture_shape
+from vae_certificates.training.early_stopping import hold_out
 from vae_certificates.training.engines.autograd import DROPOUT_LAYERS
 from vae_certificates.training.engines.choice import choose_engine
 from vae_certificates.training.engines.engine import MEASURES
@@ -105,15 +106,16 @@ def train_stack(
 
     def report() -> None:
         if progress is not None:
-            done = sum(h.job.recipe.steps if h.failure else h.step for h in histories)
+            done = sum(h.job.recipe.steps if h.ended else h.step for h in histories)
             total = sum(job.recipe.steps for job in jobs)
             progress(done / total if total else 1.0)
 
     data = data.to(chosen)
     outcomes: dict[History, Trained | Diverged] = {}
     for group in _groups(histories, chosen):
-        stack = Stack([h.job.vae for h in group], [h.job.recipe for h in group], data, shape)
-        _run(stack, group, watched, checkpoint_seconds, report)
+        fitted, held_out = hold_out(data, group[0].job.recipe.early_stopping)
+        stack = Stack([h.job.vae for h in group], [h.job.recipe for h in group], fitted, shape)
+        _run(stack, group, watched, held_out, checkpoint_seconds, report)
         outcomes |= {history: history.outcome(stack, watched is not None) for history in group}
         del stack  # before the next one claims the device's memory
     report()
@@ -124,6 +126,7 @@ def _run(
     stack: Stack,
     group: list[History],
     monitor: Tensor | None,
+    held_out: Tensor | None,
     checkpoint_seconds: float,
     report: Callable[[], None],
 ) -> None:
@@ -135,7 +138,7 @@ def _run(
         count.fill_(first)
     saved_at = time.monotonic()
     for step in range(first, steps, BLOCK):
-        live = [history for history in group if history.failure is None]
+        live = [history for history in group if not history.ended]
         if not live:
             return
         started = time.monotonic()
@@ -148,8 +151,8 @@ def _run(
             if cause := causes[history.index]:
                 history.diverge(cause)
                 continue
-            history.record(stack, measures[history.index], monitor)
-            if due:
+            history.record(stack, measures[history.index], monitor, held_out)
+            if due or history.ended:
                 history.save(stack)
         if due:
             saved_at = time.monotonic()

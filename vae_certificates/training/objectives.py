@@ -31,6 +31,20 @@ def marginal_rate(z: Tensor, mean: Tensor, log_sd: Tensor, images: int) -> Tenso
     return (log_q + log_weights).logsumexp(-1) + z.square().sum(-1) / 2
 
 
+def log_density_ratio(z: Tensor, noise: Tensor, log_sd: Tensor) -> Tensor:
+    """log q(z|x) - log p(z) at z = mean + sd * noise. Its expectation is the rate."""
+    return ((z.square() - noise.square()) / 2 - log_sd).sum(-1)
+
+
+def importance_weighted(losses: Tensor, ratios: Tensor, beta: Tensor | float) -> Tensor:
+    """-log mean_k p(x|z_k) (p(z_k)/q(z_k|x))^beta, over a last axis of K draws for each image.
+
+    At beta = 1 its expectation falls from the negative ELBO towards -log p(x) as K grows (Burda,
+    Grosse and Salakhutdinov, "Importance weighted autoencoders").
+    """
+    return math.log(losses.shape[-1]) - (-losses - beta * ratios).logsumexp(-1)
+
+
 def noise_kl(stretch: Tensor) -> Tensor:
     """KL(N(0, s^2) || N(0, sigma^2)) for each `stretch` = log(s/sigma)."""
     log_ratio = 2 * stretch

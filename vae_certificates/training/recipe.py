@@ -57,16 +57,24 @@ class Recipe:
     zero_start: str = choice("random", "zero", later=True)
     # Read by all.
     likelihood: str = setting(Bernoulli.name, partial(check_choice, choices=LIKELIHOODS), True)
+    # Read by the prior objectives too.
+    warm_up: float = number(0.0, low=0, high=1, later=True)
+    training_samples: int = number(1, low=1, high=10_000, integer=True, later=True)
+    early_stopping: float = number(0.0, low=0, high=0.5, later=True)
 
     def __post_init__(self) -> None:
         check_fields(self)
         if self.objective == "marginal-kl" and self.batch_size < 2:
             raise InputError("The marginal KL compares a batch's images: set batch_size >= 2.")
+        if self.objective != "beta-vae" and (self.training_samples > 1 or self.early_stopping):
+            raise InputError("training_samples and early_stopping need the 'beta-vae' objective.")
         if not self.trains_bound:
             return
         name = f"The {self.objective!r} objective"
         if self.n_bound is None:
             raise InputError(f"{name} needs n_bound, the number of images the prior never saw.")
+        if self.warm_up:
+            raise InputError(f"{name} has no beta to warm up: drop warm_up.")
         if self.clamp == "none":
             raise InputError(f"{name} needs a bounded loss: set clamp to 'hard' or 'leaky'.")
         if self.weight_noise != (0.0, 0.0):
@@ -108,6 +116,10 @@ class Recipe:
         factor = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
         return self.learning_rate * factor[self.decay]
 
+    def warmth(self, step: int) -> float:
+        """The share of beta that is in force for that step."""
+        return min(1, (step + 1) / (self.warm_up * self.steps)) if self.warm_up else 1
+
 
 LATER_FIELDS = later_defaults(Recipe)
 
@@ -133,4 +145,7 @@ def stack_key(recipe: Recipe) -> tuple[object, ...]:
         recipe.engine,
         recipe.precision,
         recipe.likelihood,
+        recipe.warm_up,
+        recipe.training_samples,
+        recipe.early_stopping,
     )

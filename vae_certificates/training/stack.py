@@ -39,8 +39,9 @@ class Stack:
         self.feed = Feed(images, shape, recipes)
         self.state = State(vaes, recipes, layout, self.device)
         self.engine = kind(vaes[0], self.state, self.feed)
+        self.full_beta = self.state.beta.clone()
         self.graph = None
-        if self.device.type == "cuda" and kind.batched:
+        if self.device.type == "cuda" and self.engine.capturable:
             self.graph = capture(lambda: self.engine.step(True), self.state.changing(), self.device)
 
     def describe(self) -> str:
@@ -65,6 +66,8 @@ class Stack:
                 measure = step % MEASURE_EVERY == 0
                 self.feed.row.copy_(row)
                 self.state.step_size.fill_(self.recipe.step_size(step))
+                if self.recipe.warm_up:
+                    torch.mul(self.full_beta, self.recipe.warmth(step), out=self.state.beta)
                 if self.graph is None:
                     self.engine.step(measure)
                 else:

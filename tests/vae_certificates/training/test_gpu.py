@@ -92,6 +92,10 @@ def test_the_step_stays_on_the_device(vae, objective, models, precision):
         assert stack.run_block(0).shape == (models, 6)  # like a warm-up, this fills the pools
     with torch.no_grad(), Tape() as tape:
         stack.engine.step(measure=True)
+    assert_on_the_device(tape)
+
+
+def assert_on_the_device(tape):
     assert len(tape.calls) > 50
     for operator, *tensors in tape.calls:
         assert torch.Tag.nondeterministic_seeded not in operator.tags
@@ -105,6 +109,10 @@ def test_replaying_a_captured_step_equals_running_it(vae, bars, objective, monke
     recipes = [replace(recipe, seed=seed, steps=20) for seed in range(2)]
     images = torch.from_numpy(0.8 * bars + 0.1)
     eager, replayed = (Stack([vae] * 2, recipes, images, SHAPE) for _ in range(2))
+    assert_same_when_replayed(eager, replayed, monkeypatch)
+
+
+def assert_same_when_replayed(eager, replayed, monkeypatch):
     stand_ins = {
         "CUDAGraph": Tape,
         "graph": lambda tape, stream: tape,
@@ -117,9 +125,50 @@ def test_replaying_a_captured_step_equals_running_it(vae, bars, objective, monke
         for name, stand_in in stand_ins.items():
             patch.setattr(torch.cuda, name, stand_in)
         changing = replayed.state.changing()
-        replayed.graph = capture(lambda: replayed.engine.step(True), changing, images.device)
+        replayed.graph = capture(lambda: replayed.engine.step(True), changing, replayed.device)
     torch.testing.assert_close(replayed.run_block(0), eager.run_block(0), rtol=0, atol=0)
     torch.testing.assert_close(changing, eager.state.changing(), rtol=0, atol=0)
+
+
+def residual_case(likelihood):
+    vae = build_vae(
+        SHAPE, "residual", hidden=8, latents=3, activation="silu", likelihood=likelihood
+    )
+    changes = {"steps": 6, "dropout": 0, "warm_up": 0.5, "training_samples": 3, "batch_size": 4}
+    return vae, replace(BASE, likelihood=likelihood, binarise=likelihood == "bernoulli", **changes)
+
+
+@pytest.mark.parametrize("likelihood", ["bernoulli", "discretised-logistic"])
+def test_the_autograd_step_of_a_built_in_network_can_be_captured(bars, likelihood, monkeypatch):
+    vae, recipe = residual_case(likelihood)
+    stack = Stack([vae], [recipe], torch.empty(230, 30, device="meta"), SHAPE)
+    for _ in range(2):  # the first fills the pools
+        with torch.no_grad(), Tape() as tape:
+            stack.engine.step(measure=True)
+    assert stack.engine.capturable
+    assert_on_the_device(tape)
+    eager, replayed = (Stack([vae], [recipe], torch.from_numpy(0.8 * bars), SHAPE) for _ in "ab")
+    for each in (eager, replayed):  # a lone model's draws are read back on the CPU alone
+        each.feed.device = Mock(type="cuda")
+        monkeypatch.setattr("vae_certificates.training.feed.lasting_copy", lambda pool, _: pool)
+    assert_same_when_replayed(eager, replayed, monkeypatch)
+
+
+def test_own_modules_and_dropout_are_never_captured(own_vae, bars):
+    conv, images = build_vae(SHAPE, "conv", hidden=8), torch.from_numpy(bars)
+    for vae, changes in ((own_vae, {}), (conv, {"dropout": 0.1}), (conv, {"engine": "autograd"})):
+        assert not Stack([vae], [Recipe(**changes)], images).engine.capturable
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("likelihood", ["bernoulli", "discretised-logistic"])
+def test_a_graph_trains_for_the_likelihood_as_the_cpu_does(bars, likelihood, device):
+    vae, recipe = residual_case(likelihood)
+    recipe = replace(recipe, steps=20, early_stopping=0.1)
+    result = train(vae, 0.8 * bars, recipe, shape=SHAPE, device=device)
+    expected = train(vae, 0.8 * bars, replace(recipe, engine="autograd"), shape=SHAPE, device="cpu")
+    assert ("CUDA graph" in result.method) == (device == "cuda")
+    np.testing.assert_allclose(result.curves["loss"], expected.curves["loss"], rtol=5e-3)
 
 
 @pytest.mark.parametrize("models", [1, 3])

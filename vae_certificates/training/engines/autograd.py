@@ -11,10 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from vae_certificates.model import VAE, latent_size, rate
+from vae_certificates.model import BUILT_IN_LAYERS, VAE, for_each_draw, latent_size, rate
 from vae_certificates.training.engines.engine import Engine
+from vae_certificates.training.engines.perceptron import is_altered
 from vae_certificates.training.feed import LATENTS, WEIGHTS, Feed
-from vae_certificates.training.objectives import bound_objective, marginal_rate
+from vae_certificates.training.objectives import (
+    bound_objective,
+    importance_weighted,
+    log_density_ratio,
+    marginal_rate,
+)
 from vae_certificates.training.recipe import Recipe
 from vae_certificates.training.state import State
 
@@ -22,7 +28,7 @@ DROPOUT_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.Alpha
 
 
 class AutogradEngine(Engine):
-    name = "autograd"
+    name, weighs_samples = "autograd", True
 
     def __init__(self, vae: VAE, state: State, feed: Feed) -> None:
         super().__init__(vae, state, feed)
@@ -39,6 +45,9 @@ class AutogradEngine(Engine):
         self.free = state.layout.flatten(free).to(feed.device)
         self.any_frozen = not all(parameter.requires_grad for parameter in vae.parameters())
         self.recurrent = any(isinstance(layer, nn.RNNBase) for layer in vae.modules())
+        # Users' code may read values back, and dropout draws numbers: a graph allows neither.
+        ours = all(type(m) in BUILT_IN_LAYERS and not is_altered(m) for m in self.vae.modules())
+        self.capturable = ours and not self.likelihood.code and self.recipe.engine == "auto"
 
     @staticmethod
     def obstacle(vae: VAE, recipe: Recipe, device: torch.device) -> str | None:
@@ -71,16 +80,21 @@ class AutogradEngine(Engine):
             draws = feed.draw(WEIGHTS, state.layout.size)[0].split(state.layout.sizes)
             weights = weights + torch.cat([noise[0] * draws[0], noise[1] * draws[1]])
 
-        x, latent_noise = feed.x()[0], feed.draw(LATENTS, feed.batch, self.latents)[0]
+        x, samples = feed.x()[0], recipe.training_samples
+        latent_noise = feed.draw(LATENTS, feed.batch * samples, self.latents)[0]
         parameters = state.layout.unflatten(weights)
         logits, mean, log_sd, z = functional_call(self.vae, parameters, (x, latent_noise))
+        x = for_each_draw(x, len(z))
         losses = self.likelihood.training_loss(logits, x, recipe.clamp_rule)
 
-        if rho is None:
+        kl = position.new_zeros(2)
+        if samples > 1:
+            ratios = log_density_ratio(z, latent_noise, log_sd).view(-1, samples)
+            objective = importance_weighted(losses.view(-1, samples), ratios, state.beta[0]).mean()
+        elif rho is None:
             marginal = recipe.objective == "marginal-kl"
             rates = marginal_rate(z, mean, log_sd, feed.count) if marginal else rate(mean, log_sd)
-            objective = losses.mean() + recipe.beta * rates.mean()
-            kl = position.new_zeros(2)
+            objective = losses.mean() + state.beta[0] * rates.mean()
         else:
             terms = state.sums(position.square()), state.noise_price(rho)
             kl, attenuated = state.kl(*terms), state.attenuated_kl(*terms)[0]

@@ -21,6 +21,8 @@ def choose_engine(vae: VAE, recipe: Recipe, device: torch.device) -> tuple[type[
     passed: list[str] = []
     for engine in (each for each in ENGINES if free or each.name == recipe.engine):
         flaw = engine.obstacle(vae, recipe, device)
+        if recipe.training_samples > 1 and not engine.weighs_samples:
+            flaw = "draws one latent for each image"
         if free and not flaw:
             flaw = engine.drawback(vae, recipe, device)
         if not flaw:

@@ -24,7 +24,8 @@ class Engine:
     """Takes the steps of a stack of networks like `vae`, and fills `measures` (G, MEASURES)."""
 
     name: ClassVar[str]  # the value of the setting `engine`
-    batched: ClassVar[bool] = False  # whether it trains many models at once, in a CUDA graph
+    batched: ClassVar[bool] = False  # whether it trains many models at once
+    weighs_samples: ClassVar[bool] = False  # whether it has the importance-weighted objective
     precision = "float32"
 
     def __init__(self, vae: VAE, state: State, feed: Feed) -> None:
@@ -32,6 +33,7 @@ class Engine:
         self.likelihood = self.recipe.make_likelihood()
         self.scale = self.likelihood.loss_range(feed.pixels)
         self.measures = state.position.new_zeros(len(state.position), len(MEASURES))
+        self.capturable = self.batched  # whether its step may be replayed as a CUDA graph
 
     @staticmethod
     def obstacle(vae: VAE, recipe: Recipe, device: torch.device) -> str | None:

@@ -31,7 +31,9 @@ from vae_certificates.training.state import State
 
 
 def perceptron_obstacle(vae: VAE) -> str | None:
-    return None if perceptron_sizes(vae) else "trains only the built-in 'mlp' network, unmodified"
+    if perceptron_sizes(vae):
+        return None
+    return "trains only the built-in 'mlp' network, unmodified, with ReLUs or tanh and logits"
 
 
 def precision_for(recipe: Recipe, device: torch.device) -> str:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from vae_certificates.model import ACTIVATIONS, VAE, GaussianEncoder, Perceptron
 
 LAYERS: dict[tuple[type, ...], str] = {
-    (nn.Linear, kind, nn.Dropout) * 2 + (nn.Linear,): name for name, kind in ACTIVATIONS.items()
+    (nn.Linear, ACTIVATIONS[name], nn.Dropout) * 2 + (nn.Linear,): name for name in ("relu", "tanh")
 }
 ALIGNMENT = 16  # bytes; cuBLAS keeps its quickest kernels for matrices whose rows start on these
 SPARSE_DENSITY = 0.22  # of the input; above it the dense product is as quick

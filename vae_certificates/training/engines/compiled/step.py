@@ -113,7 +113,7 @@ class CompiledEngine(Engine):
             self.encoder.errors[-1][:, :latents],
             self.encoder.errors[-1][:, latents:],
         )
-        weight = 0 if recipe.trains_bound else recipe.beta / feed.batch
+        weight = 0 if recipe.trains_bound else float(self.state.beta) / feed.batch
         if recipe.objective == "marginal-kl":
             value, through_z, *direct = marginal_slopes(z, mean, log_sd, feed.count)
             d_z, marginal = d_z + weight * through_z, self.losses.new_full((1,), value)
