@@ -105,11 +105,15 @@ def test_early_stopping_survives_an_interruption_and_a_stack(vae, bars, tmp_path
     with pytest.raises(KeyboardInterrupt):
         train(vae, few, recipe, checkpoint=tmp_path, progress=stop)
     resumed, again = (train(vae, few, recipe, checkpoint=tmp_path) for _ in range(2))
-    stacked, other = train_stack([Job(vae, recipe), Job(vae, replace(recipe, dropout=0.7))], few)
-    assert other.steps != stacked.steps
-    for each, rounding in ((resumed, 0), (again, 0), (stacked, recipe.learning_rate)):
+    for each in (resumed, again):
         assert (each.steps, each.notices) == (unbroken.steps, unbroken.notices)
-        torch.testing.assert_close(each.weights, unbroken.weights, rtol=0, atol=rounding)
+        torch.testing.assert_close(each.weights, unbroken.weights, rtol=0, atol=0)
+    both = train_stack([Job(vae, recipe), Job(vae, replace(recipe, dropout=0.7))], few)
+    assert both[0].steps != both[1].steps
+    for each in both:  # the one that stops first is left alone while the other goes on
+        vae.load_state_dict(each.weights)
+        found = held_out_objective(vae, 4, hold_out(torch.from_numpy(few), 0.25)[1], recipe)
+        assert found == pytest.approx(each.curves["held_out_objective"].min())
 
 
 def test_a_runs_posterior_takes_none_of_the_priors_options():
