@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gibbsvi.runs import InputError, check_number
+from vae_certificates.certification.log_probs import LogProbs
 from vae_certificates.certification.losses import Loss
 from vae_certificates.certification.noisy import add_noise_to_outputs, redrawing
 from vae_certificates.certification.precision import full_precision
@@ -121,7 +122,7 @@ class _Scorer:
         self, coder: Coder, loss: Loss, seed: int, device: torch.device, squeezes: bool = True
     ) -> None:
         self.coder, self.loss, self.device, self.squeezes = coder, loss, device, squeezes
-        self.stream = frozen_stream(seed)
+        self.stream, self.log_probs = frozen_stream(seed), LogProbs()
         self.exact = device if device.type == "cuda" else CPU  # where float64 is to be had
         self.log_prior: Callable[[Tensor], Tensor] | None = getattr(coder, "log_prior", None)
 
@@ -200,7 +201,7 @@ class _Scorer:
                 z = centre + log_scale.exp() * noise
                 ratio = self._log_ratio(z, noise, log_scale)
                 outputs = self._decode(z.flatten(0, 1), pixels).to(x).unflatten(0, shape)
-                log_weights = kind.log_prob(outputs, x[some, None]).to(ratio) + ratio
+                log_weights = self.log_probs(kind, outputs, x[some, None]).to(ratio) + ratio
                 log_sums[some] = torch.logaddexp(log_sums[some], log_weights.logsumexp(1))
                 rates[some] -= ratio.sum(1) / draws
         return self.loss.mixed(log_sums.cpu().numpy() - math.log(draws), pixels), rates

@@ -63,6 +63,8 @@ def read_grid(config: Config, budget: float | None = None) -> Grid:
         shared | check_keys(f"[[grid]] {number} of {where}", _respell(part), KEYS)
         for number, part in enumerate(parts, start=1)
     ]
+    if all(_axes(table).get("loss", [table.get("loss")]) == ["squared-error"] for table in tables):
+        tables = [{"binarisation": "none"} | table for table in tables]  # it needs no binary pixels
     count = sum(math.prod(map(len, _axes(table).values())) for table in tables)
     if count > MAX_CANDIDATES:
         raise InputError(f"{where} asks for {count:,} models; the limit is {MAX_CANDIDATES:,}.")

@@ -82,6 +82,12 @@ def notices_of(candidate: Candidate) -> list[str]:
     """What a reader of this candidate's certificate must be told."""
     notices, name = list(candidate.images.notices), candidate.images.name
     notices += loss_for(candidate.identity["settings"]).notices()
+    drawn = candidate.images.binarisation in ("static", "dynamic")
+    if drawn and candidate.settings.loss == "squared-error":
+        notices.append(
+            f"{name}: the squared error is against the binarised pixels. For the grey ones, set "
+            'binarisation = "none".'
+        )
     if copies := candidate.split.copies:
         notices.append(
             f"{name}: {copies:,} images are copies of the prior's images or of each other, and are "

@@ -70,3 +70,12 @@ def test_a_constant_left_on_the_cpu_is_refused_before_any_work(tmp_path):
     with pytest.raises(InputError, match="register_buffer"):
         certified((RowReader(), Centred(4, 784)), tmp_path / "out", prior_steps=5)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("likelihood", ["bernoulli", "discretised-logistic"])
+def test_every_loss_is_certified_on_the_gpu_and_verifies_on_both(run_tiny, likelihood):
+    losses = {"loss": ["reconstruction", "nll", "squared-error"], "importance_samples": [1, 20]}
+    results = run_tiny(**losses, likelihood=likelihood, bound="betting", execution=CUDA)
+    assert all(model.certificate["device"].startswith(DEVICE) for model in results.models)
+    for device in ("cpu", DEVICE):
+        assert verify(results.store.folder, device=device).problems == ()
