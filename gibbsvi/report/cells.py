@@ -19,7 +19,7 @@ _GREEK = (
 _LATEX_MATHS = {
     **dict(zip("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ", _GREEK.split(), strict=True)),
     **{"≤": "leq", "≥": "geq", "≈": "approx", "≠": "neq", "∞": "infty", "→": "to", "‖": "|"},
-    **{"±": "pm", "×": "times", "·": "cdot", "√": "surd", "ℓ": "ell"},
+    **{"±": "pm", "×": "times", "·": "cdot", "√": "surd", "ℓ": "ell", "†": "dagger"},
     **{"|": "vert", "\\": "backslash", "~": "sim"},
 }
 _LATEX = str.maketrans(
@@ -70,7 +70,12 @@ def _readable(value: Any) -> str:
             if math.isfinite(number) and 1e3 <= abs(number) < 1e9
             else f"{number:.4g}"
         )
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+", " ", str(value))
+    return one_line(str(value))
+
+
+def one_line(text: str) -> str:
+    """With a space for each run of control characters."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+", " ", text)
 
 
 def for_csv(value: Any) -> str:

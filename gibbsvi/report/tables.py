@@ -23,7 +23,7 @@ def write_table(
     frame: DataFrame, stem: str | os.PathLike[str], formats: Sequence[str] = ("csv", "md", "tex")
 ) -> list[Path]:
     """Write STEM.csv, STEM.md and STEM.tex, without the index. Only the CSV keeps every digit."""
-    writers = {"csv": _csv, "md": _markdown, "tex": _latex}
+    writers = {"csv": _csv, "md": markdown, "tex": _latex}
     paths = []
     for name in [check_choice("table format", name, writers) for name in formats]:
         paths.append(Path(f"{os.fspath(stem)}.{name}"))
@@ -79,7 +79,7 @@ def _csv(frame: DataFrame) -> str:
     return "".join(lines)
 
 
-def _markdown(frame: DataFrame) -> str:
+def markdown(frame: DataFrame) -> str:
     cells = Cells.of(frame)
     header, *rows = ([for_markdown(cell) for cell in row] for row in [cells.header, *cells.rows])
     rule = ["---:" if numeric else "---" for numeric in cells.numeric]

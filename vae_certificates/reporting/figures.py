@@ -11,21 +11,34 @@ from matplotlib.transforms import ScaledTranslation
 
 from gibbsvi.bounds import format_up
 from gibbsvi.report import COLOURS, MARKERS, paper_style, plain_text, save_figure
-from vae_certificates.reporting.results import likelihood_of, same_loss
+from vae_certificates.certification.losses import field_of
+from vae_certificates.reporting import wording
+from vae_certificates.reporting.results import same_loss
 
 MOST_BARS = 24
 MOST_LINES = 20
+_DRAWN = (
+    *("certificate", "empirical", "test", "constant_decoder"),
+    *("unperturbed_test", "unperturbed_train"),
+)
 
 
 def _panels(table: pd.DataFrame) -> list[pd.DataFrame]:
+    """The rows that may share an axis. A column "X_nats" becomes "X", in that loss's own unit."""
     done = table[(table["status"] == "done") & (table["row"] == "model")]
-    return [part for _, part in done.groupby(same_loss(done), sort=False, dropna=False)]
+    panels = []
+    for rows in wording.by_loss(done):
+        loss = wording.loss_of(rows.iloc[0])
+        rows = rows.assign(**{name: rows[field_of(loss, f"{name}_nats")] for name in _DRAWN})
+        panels += [part for _, part in rows.groupby(same_loss(rows), sort=False, dropna=False)]
+    return panels
 
 
 def _title(part: pd.DataFrame) -> str:
     name, kind = part["dataset"].iloc[0], part["binarisation"].iloc[0]
-    wording = {"as given": "", "none": ", grey"}.get(kind, f", {kind} binarisation")
-    return plain_text(f"{name}{wording}{likelihood_of(part.iloc[0])}")
+    pixels = {"as given": "", "none": ", grey"}.get(kind, f", {kind} binarisation")
+    loss = "" if (loss := wording.loss_of(part.iloc[0])) == "clamped" else f": {loss}"
+    return plain_text(f"{name}{pixels}{wording.likelihood_of(part.iloc[0])}{loss}")
 
 
 def certificate_figure(table: pd.DataFrame, stem: Path) -> Path | None:
@@ -47,13 +60,14 @@ def certificate_figure(table: pd.DataFrame, stem: Path) -> Path | None:
 def _draw_certificates(axes: Axes, part: pd.DataFrame) -> None:
     first = part.drop_duplicates("folder")  # the first bound asked for is the one stacked
     models = first[~first["baseline"]]
-    shown = models.nsmallest(MOST_BARS, "certificate_nats").sort_index()
-    has_test = shown["test_nats"].notna().all()
-    loss = shown["test_nats" if has_test else "empirical_nats"].to_numpy()
-    top, places = shown["certificate_nats"].to_numpy(), np.arange(len(shown))
-    sensible = top[top <= 2 * shown["constant_decoder_nats"].max()]
-    baselines = first[first["baseline"]]
-    levels = baselines[f"unperturbed_{'test' if has_test else 'train'}_nats"]
+    shown = models.nsmallest(MOST_BARS, "certificate").sort_index()
+    has_test = shown["test"].notna().all()
+    loss = shown["test" if has_test else "empirical"].to_numpy()
+    top, places = shown["certificate"].to_numpy(), np.arange(len(shown))
+    sensible = top[top <= 2 * shown["constant_decoder"].max()]
+    measured = f"unperturbed_{'test' if has_test else 'train'}"
+    baselines = first[first["baseline"] & first[measured].notna()]
+    levels = baselines[measured]
     edge = 1.08 * max(loss.max(), sensible.max(initial=0), *levels)
     axes.barh(places, loss, 0.7, color=COLOURS[5], label="test loss" if has_test else "bound set")
     name = f"certificate ({', '.join(shown['bound'].unique())})"
@@ -65,7 +79,7 @@ def _draw_certificates(axes: Axes, part: pd.DataFrame) -> None:
     for number, (bound, rows) in enumerate(others.groupby("bound", sort=False)):
         at, style = rows["folder"].map(place_of), {"color": "black", "markerfacecolor": "white"}
         label = f"certificate ({bound})"
-        axes.plot(rows["certificate_nats"], at, MARKERS[number], label=label, **style)  # type: ignore[arg-type]
+        axes.plot(rows["certificate"], at, MARKERS[number], label=label, **style)  # type: ignore[arg-type]
     for number, (label, level) in enumerate(zip(baselines["model"], levels, strict=True)):
         dashes = (5, 2) if number < 7 else (2, 2)
         colour = (*COLOURS[1:5], "0.0", "0.5", COLOURS[0])[number % 7]
@@ -73,10 +87,11 @@ def _draw_certificates(axes: Axes, part: pd.DataFrame) -> None:
     axes.set_yticks(places, [plain_text(label) for label in shown["model"]])
     cut = f" (the {len(shown)} tightest of {len(models)})" if len(shown) < len(models) else ""
     axes.set(xlim=(0, edge), ylim=(len(shown) - 0.4, -0.6), title=_title(part) + cut)
-    axes.set_xlabel("Reconstruction loss (nats per image)")
+    axes.set_xlabel(f"{wording.meaning(part.iloc[0]).capitalize()} ({wording.unit(part.iloc[0])})")
     values = axes.secondary_yaxis("right")
     claims = zip(shown["bound"], top, strict=True)
-    values.set_ticks(places, [f"{format_up(value, 1)} ({bound})" for bound, value in claims])
+    digits = wording.decimals_of(part.iloc[0]) - 1
+    values.set_ticks(places, [f"{format_up(value, digits)} ({bound})" for bound, value in claims])
     values.tick_params(length=0)
     values.spines["right"].set_visible(False)
     beside = axes.transAxes + ScaledTranslation(1.1, 0, axes.figure.dpi_scale_trans)  # in inches
@@ -88,7 +103,8 @@ def gap_figure(table: pd.DataFrame, series: Mapping[str, str], stem: Path) -> Pa
 
     `series` names each model's line, by its folder. As in the paper, the networks are unperturbed.
     """
-    panels = [part for part in _panels(table) if part["test_nats"].notna().all()]
+    measured = ["test", "unperturbed_train"]
+    panels = [part for part in _panels(table) if part[measured].notna().all(axis=None)]
     if not panels:
         return None
     with paper_style():
@@ -101,15 +117,15 @@ def gap_figure(table: pd.DataFrame, series: Mapping[str, str], stem: Path) -> Pa
 
 def _draw_gaps(axes: Axes, models: pd.DataFrame, series: Mapping[str, str]) -> None:
     # Models far worse than the constant decoder have learnt nothing, and would flatten the plot.
-    learnt = models[models["unperturbed_test_nats"] < 1.5 * models["constant_decoder_nats"]]
+    learnt = models[models["unperturbed_test"] < 1.5 * models["constant_decoder"]]
     names = (learnt if len(learnt) else models)["folder"].map(series)
     names = names[names.isin(names.value_counts(sort=False).nlargest(MOST_LINES).index)]
     lines = models.loc[names.index].groupby(names, sort=False)
     cut = f" ({len(names)} of {len(models)} models)" if len(names) < len(models) else ""
     for number, (name, rows) in enumerate(lines):
         rows = rows.sort_values("beta")
-        test = rows["unperturbed_test_nats"]
-        gap, colour = test - rows["unperturbed_train_nats"], COLOURS[number % 7]
+        test = rows["unperturbed_test"]
+        gap, colour = test - rows["unperturbed_train"], COLOURS[number % 7]
         axes.plot(
             gap,
             test,
@@ -124,6 +140,7 @@ def _draw_gaps(axes: Axes, models: pd.DataFrame, series: Mapping[str, str]) -> N
                 axes.annotate(f"β={beta:g}", tuple(point), size=8, color=colour, **where)  # type: ignore[arg-type]
     axes.margins(0.1)
     axes.grid()
-    axes.set(title=_title(models) + cut, ylabel="Test loss without weight noise (nats per image)")
-    axes.set_xlabel("Generalisation gap: test loss minus training loss (nats per image)")
+    unit = wording.unit(models.iloc[0])
+    axes.set(title=_title(models) + cut, ylabel=f"Test loss without weight noise ({unit})")
+    axes.set_xlabel(f"Generalisation gap: test loss minus training loss ({unit})")
     axes.legend(loc="upper left", bbox_to_anchor=(1.02, 1), borderaxespad=0)

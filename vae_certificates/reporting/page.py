@@ -8,12 +8,14 @@ from gibbsvi.report import Page, write_table
 from gibbsvi.runs import Store
 from vae_certificates.experiment.folder import open_run
 from vae_certificates.experiment.labels import engine_of, label_models
-from vae_certificates.reporting import figures, gallery, tables
+from vae_certificates.reporting import figures, gallery, tables, wording
 from vae_certificates.reporting.results import Model, Results, make_results, read_models
+from vae_certificates.reporting.seeds import CAVEAT, seed_table
 
 _HOW_TO_READ = (
-    "A certificate bounds the expected reconstruction loss on a new image, in nats, with pixel "
-    "probabilities clamped. It assumes independent images from one distribution. Each row spends "
+    "A certificate bounds the expected loss on a new image. Unless its table names another, that "
+    "is the reconstruction loss with pixel probabilities clamped. Different losses cannot be "
+    "compared. A certificate assumes independent images from one distribution. Each row spends "
     "the δ shown, and holds only if it was chosen before the results were seen. To pick the "
     'lowest, quote the "best" row, which pays for the choice.\n'
     "Train and test are the certified network's losses. The test loss is also given at the "
@@ -21,8 +23,8 @@ _HOW_TO_READ = (
     "possible loss; one that beats the constant decoder shows that the model uses the image.\n"
     "The bound set is the n images that the prior never saw; train is the images trained on. The "
     "prior hold-out is the same bound for the unperturbed prior network, which a posterior has to "
-    "beat. The rate is the mean of KL(q(z|x) ‖ p(z)). A test mean has its own sampling error and "
-    "may come from another distribution, so it can exceed a tight certificate."
+    "beat. The rate is the mean of KL(q(z|x) ‖ p(z)), in nats. A test mean has its own sampling "
+    "error and may come from another distribution, so it can exceed a tight certificate."
 )
 _CAPTIONS = {
     "figure1": "Figure 1. Test loss of each certified network (without a test split, its loss on "
@@ -51,19 +53,26 @@ def write_report(store: Store) -> Results:
         page.text(tables.headline(row))
     for notice in results.notices:
         page.notice(notice)
-    certificates, title = tables.titled_table(results.table)
-    page.heading(title).table(certificates).text(_HOW_TO_READ)
-    for heading, table in (
-        ("Failures", tables.failure_table(results)),
-        ("Terms", tables.terms_table(results.table)),
-    ):
-        if not table.empty:
-            page.heading(heading).table(table)
+    for part in wording.by_loss(results.table):
+        _add_certificates(page, part)
+    page.heading("How to read the tables").text(_HOW_TO_READ)
+    if not (failures := tables.failure_table(results)).empty:
+        page.heading("Failures").table(failures)
     _add_figures(page, results)
     page.heading("Settings").text(_settings(results.models))
     page.heading("Files and machines").table(_provenance(results.models))
     page.write(folder / "report.html")
     return results
+
+
+def _add_certificates(page: Page, rows: pd.DataFrame) -> None:
+    """The section of one loss."""
+    certificates, title = tables.titled_table(rows)
+    page.heading(title).table(certificates)
+    if not (seeds := seed_table(rows)).empty:
+        page.text(CAVEAT).table(seeds)
+    if not (terms := tables.terms_table(rows)).empty:
+        page.text("Terms of each certificate:").table(terms)
 
 
 def _add_figures(page: Page, results: Results) -> None:

@@ -24,6 +24,7 @@ from vae_certificates.experiment.folder import STAGES
 from vae_certificates.experiment.labels import BASELINES, label_models
 from vae_certificates.experiment.settings import LATER_SETTINGS, later_settings_for
 from vae_certificates.experiment.tried import count_tried
+from vae_certificates.reporting.wording import defeats
 
 _SUMMARY = ("train_nats", "test_nats", "test_se_nats", "rate_nats")
 _FACTS = ("loss_range", "log_ratio", "distance", "stochastic_kl", "constant_decoder_nats")
@@ -81,11 +82,6 @@ def same_loss(table: pd.DataFrame) -> list[str]:
     return [name for name in names if name in table]
 
 
-def likelihood_of(row: Any) -> str:
-    """Words to add to the name of a row's data, unless its likelihood is the default."""
-    return "" if pd.isna(name := row.get("likelihood")) else f", {name} likelihood"
-
-
 def read_models(store: Store) -> list[Model]:
     """Those of a run, finished or not."""
     entries = store.plan["models"]
@@ -104,7 +100,8 @@ def make_results(store: Store, models: list[Model]) -> Results:
     best = _best_rows(store, models) if tried > 1 else []
     table = _frame([*rows, *best])
     weakness = _weakness(table)
-    notices = [*store.plan["notices"], *_notices(models, tried - len(rows)), weakness]
+    notices = [*store.plan["notices"], *_notices(models, tried - len(rows))]
+    notices += [defeats(table), weakness]
     return Results(store, models, table, tried, list(filter(None, notices)), weakness)
 
 

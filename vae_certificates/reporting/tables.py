@@ -1,103 +1,97 @@
-"""The bound table and the itemised certificates as people read them. Bounds round upward."""
+"""The full bound table, the itemised certificates, and the files and text that hold them."""
 
-import math
+import os
 from typing import Any
 
 import pandas as pd
 
-from gibbsvi.bounds import format_up
-from gibbsvi.report import print_table, write_table
+from gibbsvi.report import write_panels, write_table
+from gibbsvi.report.panels import fold
+from gibbsvi.report.tables import markdown
+from gibbsvi.runs import atomic_write
 from gibbsvi.runs.console import printable
 from vae_certificates.certification.claims import BOUNDS
-from vae_certificates.reporting.results import Results, likelihood_of, same_loss
+from vae_certificates.reporting import wording
+from vae_certificates.reporting.panels import panels
+from vae_certificates.reporting.results import Results, same_loss
+from vae_certificates.reporting.seeds import CAVEAT, seed_table
+from vae_certificates.reporting.wording import Row, data_of, mean, name_of, upper
 
-Row = dict[Any, Any]
-_ITEMISED_IN_TERMINAL = 3
-
-
-def _loss(value: Any, decimals: int = 2) -> str:
-    if pd.isna(value):
-        return ""
-    return f"{value:.{decimals}f}" if abs(value) < 1e7 else f"{value:.2e}"
-
-
-def _delta(value: float) -> str:
-    """A failure probability to three significant digits, rounded upward."""
-    return f"{float(format_up(value, 2 - math.floor(math.log10(value)))):g}"
-
-
-def _scope(row: Row) -> str:
-    if row["row"] == "best":
-        return f"{row['valid_for']}: δ = {_delta(row['delta_in_all'])}"
-    return "this row alone"
-
-
-def _name(row: Row) -> str:
-    return f"best: {row['model']}" if row["row"] == "best" else row["model"]
-
-
-def _data(row: Row) -> str:
-    kind = {"as given": "binary", "none": "grey"}.get(row["binarisation"], row["binarisation"])
-    distinct = ", distinct images" if row["copies_left_out"] else ""
-    return f"{row['dataset']} ({kind}{distinct}{likelihood_of(row)})"
+_ITEMISED_IN_TERMINAL = 4
 
 
 def _complexity(row: Row) -> str:
-    return f"{BOUNDS[row['bound']].complexity_name} = {_loss(row['complexity'])}"
+    return f"{BOUNDS[row['bound']].complexity_name} = {wording.number(row['complexity'])}"
+
+
+def _yes_or_no(fact: Any) -> str:
+    return "" if pd.isna(fact) else "yes" if fact else "no"
 
 
 def _bound_row(row: Row) -> dict[str, str]:
     done = row["status"] == "done"
     return {
-        "model": _name(row),
+        "model": name_of(row),
         "bound": row["bound"],
-        "certificate": format_up(row["certificate_nats"]) if done else "",
-        "bound set": _loss(row["empirical_nats"]),
-        "train": _loss(row["train_nats"]),
-        "test": _loss(row["test_nats"]),
-        "test at μ": _loss(row["unperturbed_test_nats"]),
-        "test, sampled": _loss(row["sampled_test_nats"]),
-        "vacuous": ("yes" if row["vacuous"] else "no") if done else "",
-        "beats constant": ("yes" if row["beats_constant_decoder"] else "no") if done else "",
-        "prior hold-out": format_up(row["prior_holdout_nats"]) if done else "",
-        "rate": _loss(row["rate_nats"], 1),
+        "certificate": upper(row),
+        **wording.in_usual_unit(row),
+        "bound set": mean(row, "empirical_nats"),
+        "train": mean(row, "train_nats"),
+        "test": mean(row, "test_nats"),
+        "test at μ": mean(row, "unperturbed_test_nats"),
+        "test, sampled": mean(row, "sampled_test_nats"),
+        "vacuous": _yes_or_no(row.get("vacuous")),
+        "beats constant": _yes_or_no(row.get("beats_constant_decoder")),
+        "prior hold-out": upper(row, "prior_holdout_nats"),
+        "rate": wording.number(row["rate_nats"], 1),
         "steps": f"{row['steps']:,}",
         "n": f"{row['n']:,}",
-        "δ": _delta(row["delta"]),
-        "valid for": _scope(row) if done else row["status"],
-        "data": _data(row),
+        "δ": wording.delta(row["delta"]),
+        "valid for": wording.scope(row) if done else row["status"],
+        "data": data_of(row),
     }
 
 
 def bound_table(table: pd.DataFrame) -> pd.DataFrame:
-    """Rows of bounds.csv as text, followed by each data set's constant decoder."""
+    """Rows of bounds.csv as text, followed by each data set's constant decoder.
+
+    If there are several losses, they follow one another, and a first column names each.
+    """
+    parts = wording.by_loss(table)
+    if len(parts) > 1:
+        named = (
+            bound_table(part).assign(loss=f"{wording.loss_of(row)} ({wording.unit(row)})")
+            for part, row in ((part, part.iloc[0]) for part in parts)
+        )
+        joined = pd.concat(named, ignore_index=True)
+        return joined[["loss", *joined.columns.drop("loss")]]
     rows = [_bound_row(row) for row in table.to_dict("records")]
     done = table[table["status"] == "done"]
     for row in done.drop_duplicates([*same_loss(done), "p_min"]).to_dict("records"):
-        loss = _loss(row["constant_decoder_nats"])
         name = "constant decoder" + (f", {row['dataset']}" if done["dataset"].nunique() > 1 else "")
-        rows.append({"model": name + likelihood_of(row), "train": loss, "data": _data(row)})
+        name, loss = name + wording.likelihood_of(row), mean(row, "constant_decoder_nats")
+        rows.append({"model": name, "train": loss, "data": data_of(row)})
     return pd.DataFrame(rows)
 
 
 def titled_table(table: pd.DataFrame) -> tuple[pd.DataFrame, str]:
-    """`bound_table` and a title, which takes over the data column if all rows share their data."""
-    text = bound_table(table)
+    """One loss's `bound_table` and a title, which names the data if all rows share theirs."""
+    text, quantity = bound_table(table), wording.quantity(table.iloc[0])
     if text["data"].nunique() > 1:
-        return text, "Nats per image"
-    return text.drop(columns="data"), f"Nats per image on {text['data'][0]}"
+        return text, quantity
+    return text.drop(columns="data"), f"{quantity} on {text['data'][0]}"
 
 
 def terms_table(table: pd.DataFrame) -> pd.DataFrame:
     """Each certificate as the sum of its terms."""
     return pd.DataFrame(
         {
-            "model": _name(row),
+            "model": name_of(row),
             "bound": row["bound"],
-            "bound set": _loss(row["empirical_nats"]),
-            "+ sampling": _loss(row["sampling_nats"]),
-            "+ complexity": _loss(row["complexity_nats"]),
-            "≤ certificate": format_up(row["certificate_nats"]),
+            "bound set": mean(row, "empirical_nats"),
+            "+ sampling": mean(row, "sampling_nats"),
+            "+ complexity": mean(row, "complexity_nats"),
+            "≤ certificate": upper(row),
             "complexity from": _complexity(row),
             "certifies": row["certifies"],
         }
@@ -111,43 +105,68 @@ def failure_table(results: Results) -> pd.DataFrame:
 
 
 def write_tables(table: pd.DataFrame, stem: Any) -> None:
-    """STEM.csv with every digit and field, and STEM.md and STEM.tex for readers."""
+    """STEM.csv with every digit and field, STEM.md for readers, and STEM.tex to fit an article."""
     write_table(table, stem, formats=("csv",))
-    write_table(bound_table(table), stem, formats=("md", "tex"))
+    blocks, parts = [], wording.by_loss(table)
+    for part in parts:
+        if len(parts) > 1 or wording.loss_of(part.iloc[0]) != "clamped":
+            blocks.append(f"**{wording.quantity(part.iloc[0])}**\n")
+        blocks.append(markdown(bound_table(part)))
+        if not (seeds := seed_table(part)).empty:
+            blocks += [f"{CAVEAT}\n", markdown(seeds)]
+    atomic_write(f"{os.fspath(stem)}.md", "\n".join(blocks).encode(errors="backslashreplace"))
+    write_panels(list(panels(table)), f"{os.fspath(stem)}.tex")
 
 
 def headline_rows(results: Results) -> list[Row]:
-    """The best rows, or the only certificate."""
-    done = results.table[results.table["status"] == "done"]
-    return (done[done["row"] == "best"] if results.tried > 1 else done).to_dict("records")
+    """For each loss, the best rows or else the certificates that there are."""
+    rows = []
+    for part in wording.by_loss(results.table[results.table["status"] == "done"]):
+        best = part[part["row"] == "best"]
+        rows += (best if len(best) else part).to_dict("records")
+    return rows
+
+
+def _also(row: Row) -> str:
+    """The certificate in the unit in which its loss is usually published."""
+    usual = wording.in_usual_unit(row)
+    if "PSNR, dB" in usual:
+        return f"a PSNR of at least {usual['PSNR, dB']} dB"
+    return f"at most {usual['bits/dim']} bits per dimension" if usual else ""
 
 
 def headline(row: Row) -> str:
     """What a row certifies, in a sentence."""
-    chance = _delta(row["delta_in_all"])
+    loss = "loss" if wording.loss_of(row) == "clamped" else wording.meaning(row)
     return (
-        f"{_data(row)}: with probability at least 1 - {chance}, the {row['certifies']} of "
-        f'"{row["model"]}" has an expected loss of at most {format_up(row["certificate_nats"])} '
-        f"nats per image. The constant decoder's loss is {_loss(row['constant_decoder_nats'])}."
+        f"{data_of(row)}: with probability at least 1 - {wording.delta(row['delta_in_all'])}, for "
+        f'the {row["certifies"]} of "{row["model"]}", the expected {loss} is at most {upper(row)} '
+        f"{wording.unit(row)}{_also(row) and f', which is {_also(row)}'}. The constant decoder's "
+        f"is {mean(row, 'constant_decoder_nats')}."
     )
 
 
 def _itemised(row: Row) -> str:
     items = [
-        (_loss(row["empirical_nats"]), f"loss on the bound set, n = {row['n']:,}"),
-        (f"+ {_loss(row['sampling_nats'])}", f"sampling, at δ = {_delta(row['delta'])}"),
-        (f"+ {_loss(row['complexity_nats'])}", f"complexity, from the {_complexity(row)}"),
-        (f"≤ {format_up(row['certificate_nats'])}", f"certificate, valid for {_scope(row)}"),
+        (mean(row, "empirical_nats"), f"loss on the bound set, n = {row['n']:,}"),
+        (f"+ {mean(row, 'sampling_nats')}", f"sampling, at δ = {wording.delta(row['delta'])}"),
+        (f"+ {mean(row, 'complexity_nats')}", f"complexity, from the {_complexity(row)}"),
+        (f"≤ {upper(row)}", f"certificate, valid for {wording.scope(row)}"),
+        *([("", f"that is, {_also(row)}")] if _also(row) else []),
+        ("", row["folder"]),
     ]
+    title = f"{name_of(row)}; {row['bound']} bound"
+    if wording.loss_of(row) != "clamped":
+        title += f" on {wording.loss_of(row)}"
     lines = [f"{value.replace('+ -', '- '):>12}  {meaning}" for value, meaning in items]
-    return "\n".join([f"\n{_name(row)}; {row['bound']} bound", *lines, f"{'':>14}{row['folder']}"])
+    return "\n".join([fold(title), *lines])
 
 
 def print_results(results: Results) -> None:
     """The terminal's view: the table, the headline certificates term by term, and the notices."""
-    print_table(*titled_table(results.table))
-    lines = [_itemised(row) for row in headline_rows(results)[:_ITEMISED_IN_TERMINAL]]
-    lines += ["", *results.notices]
-    lines += [f"Failed: {name}: {cause}" for name, cause in failure_table(results).to_numpy()]
-    lines.append(f"\nReport: {results.store.folder / 'report.html'}")
-    print(printable("\n".join(lines)))
+    blocks = [panel.text() for panel in panels(results.table)]
+    blocks += map(_itemised, headline_rows(results)[:_ITEMISED_IN_TERMINAL])
+    failures = [f"Failed: {name}: {cause}" for name, cause in failure_table(results).to_numpy()]
+    blocks.append("\n".join(fold(text, "  ") for text in (*results.notices, *failures)))
+    blocks.append(f"Report: {results.store.folder / 'report.html'}")
+    print(printable("\n" + "\n\n".join(blocks)))
