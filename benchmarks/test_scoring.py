@@ -30,7 +30,8 @@ from vae_certificates.model import build_vae
 
 count, draws = map(int, sys.argv[1:])
 batches = (torch.rand(10, 784).round() for _ in range(count // 10))
-score_batches(build_vae(784), batches, Loss("nll", Bernoulli(), 0.01, draws), 0, torch.device("cpu"))
+loss = Loss("nll", Bernoulli(), 0.01, draws)
+score_batches(build_vae(784), batches, loss, 0, torch.device("cpu"))
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 

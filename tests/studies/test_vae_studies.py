@@ -29,14 +29,14 @@ def test_the_audit_runs_and_resumes(study, tmp_path, monkeypatch):
     summary = audit.audit(repeats=2, **places)
     assert (summary.done, summary.reused) == (1, 1)
     table = pd.read_csv(tmp_path / "audit.csv")
-    assert (len(table), set(table["repeats"])) == (6 * 4, {2})
+    assert (len(table), set(table["repeats"])) == ((5 * 6 - 1) * 4, {2})
 
 
 @pytest.mark.parametrize(("failures", "verdict"), [(15, "within δ"), (35, "exceeds δ")])
 def test_the_audit_tells_a_bound_that_fails_too_often(study, failures, verdict):
     slack = [-1.0] * failures + [1.0] * (300 - failures)
     trials = pd.DataFrame({"bound": "kl", "delta": 0.05, "slack": slack, "risk": 9, "se": 0.1})
-    row = study("audit_certificates").summarise(trials, 0).iloc[0]
+    row = study("audit_certificates").summarise(trials.assign(loss="nll"), 0).iloc[0]
     assert (row["failures"], row["verdict"]) == (failures, verdict)
 
 
