@@ -24,6 +24,7 @@ from vae_certificates.experiment.settings import Settings
 DOCS = Path(__file__).parents[2] / "docs"
 GUIDE = (DOCS / "certificates.md").read_text("utf-8")
 REFERENCE = (DOCS / "vae-reference.md").read_text("utf-8")
+LOSSES = (DOCS / "losses.md").read_text("utf-8")
 TRAINING = (DOCS / "vae-training.md").read_text("utf-8")
 # Training in bfloat16, as some CPUs do, moves the examples' losses by up to 4%.
 TOLERANCE = 0.06
@@ -116,6 +117,10 @@ def test_the_references_example(run_example):
     described = REFERENCE.partition("## bounds.csv")[2].partition("## Python")[0]
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", described, re.MULTILINE))
     assert set(re.findall(r"`(\w+)`", first_cells)) <= set(table)
+
+
+def test_the_losses_example(run_example):
+    run_example(LOSSES)
 
 
 def test_the_training_example(run_example):
