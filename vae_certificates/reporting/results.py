@@ -101,8 +101,19 @@ def make_results(store: Store, models: list[Model]) -> Results:
     table = _frame([*rows, *best])
     weakness = _weakness(table)
     notices = [*store.plan["notices"], *_notices(models, tried - len(rows))]
-    notices += [defeats(table), weakness]
+    notices += [defeats(table), _at_the_ceiling(table), weakness]
     return Results(store, models, table, tried, list(filter(None, notices)), weakness)
+
+
+def _at_the_ceiling(table: pd.DataFrame) -> str | None:
+    """The product bound's own way to be vacuous, which the mean loss gives no hint of."""
+    rows = table[(table["bound"] == "product") & table["vacuous"].eq(True)]
+    if not (rows["complexity"] < rows["n"]).any():  # or else the complexity may be the cause
+        return None
+    return (
+        "A `product` certificate is vacuous, as it is once a single image has the largest possible "
+        "loss. The `betting` bound has no such fault."
+    )
 
 
 def _weakness(table: pd.DataFrame) -> str | None:
@@ -249,6 +260,6 @@ def _notices(models: list[Model], earlier: int) -> list[str]:
     if earlier > 0:
         notices.append(
             f"Earlier runs in this folder tried {earlier:,} more, with other settings, data or "
-            "code. They are not shown here, but the best row pays for them."
+            "code. They are not shown here, but the best row on their loss pays for them."
         )
     return list(dict.fromkeys(notices))

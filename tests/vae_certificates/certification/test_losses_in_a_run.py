@@ -66,6 +66,15 @@ def test_another_mixture_is_another_try_even_when_its_rows_are_gone(run_tiny):
     assert run_tiny(**OWN_IMAGES, loss="nll").table["valid_for"].iloc[-1] == "any of 2 tried"
 
 
+def test_one_image_at_the_ceiling_voids_only_the_product_bound_and_the_report_says_why(run_tiny):
+    images = np.r_[strokes(150, 2), np.ones((1, 784), "f")]
+    prior = {"prior_steps": 150, "learning_rate": 0.02, "prior_fraction": 0.3}
+    bounded = {"posterior_steps": 0, "sigma": 0, "loss": "nll", "bound": ["product", "betting"]}
+    results = run_tiny(dataset=images, size=None, **prior, **bounded)
+    assert list(results.table["vacuous"]) == [True, False, False]
+    assert any("single image" in notice for notice in results.notices)
+
+
 def test_the_claims_follow_from_the_evidence_in_their_own_units(stored, read_folder):
     content, evidence, *_ = read_folder(folder_of(stored, "nll"))
     top = 784 * math.log(256) + math.log(1 / 0.05)
