@@ -4,18 +4,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vae_certificates.api import certify, load, run, verify
+    from vae_certificates.api import certify, certify_model, load, run, verify
     from vae_certificates.certification.verification import Verification
     from vae_certificates.experiment.folder import status
     from vae_certificates.experiment.grid import read_preset
     from vae_certificates.reporting import report
 
-__all__ = ["Verification", "certify", "load", "read_preset", "report", "run", "status", "verify"]
+__all__ = [
+    "Verification",
+    "certify",
+    "certify_model",
+    "load",
+    "read_preset",
+    "report",
+    "run",
+    "status",
+    "verify",
+]
 
 # Imported on first use, so that the command's --help need not wait for PyTorch.
 _HOMES = {
     "Verification": "certification.verification",
     "certify": "api",
+    "certify_model": "api",
     "load": "api",
     "read_preset": "experiment.grid",
     "report": "reporting",

@@ -1,4 +1,4 @@
-"""`run`, `certify` and `verify`: the public functions that pass through all the rooms.
+"""The public functions that pass through all the rooms: running, certifying and verifying.
 
 PyTorch and pandas are imported only once needed, so a mistake in the settings is told at once.
 """
@@ -22,7 +22,7 @@ from gibbsvi.runs import (
     time_limit,
 )
 from gibbsvi.runs.store import MANIFEST
-from vae_certificates.experiment.grid import Config, Grid, read_grid
+from vae_certificates.experiment.grid import NOT_AXES, Config, Grid, read_grid
 from vae_certificates.experiment.settings import KEYS
 
 if TYPE_CHECKING:
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 
     from vae_certificates.certification.verification import Verification
     from vae_certificates.data.loading import Location
-    from vae_certificates.model import VAE
     from vae_certificates.reporting.results import Results
 
 _SMALLER = "Use fewer or smaller images, a smaller network, or a machine with more memory."
@@ -101,24 +100,67 @@ def certify(
     but nothing is trained unless you give `prior_steps` or `posterior_steps`, and without a
     posterior `sigma` is 0: the certificate is then for the modules exactly as they are.
     """
-    given = check_keys("certify", settings, set(KEYS) - {"dataset", "model", "seen"})
-    lists = [name for name, value in given.items() if isinstance(value, list) and name != "bound"]
-    if lists or isinstance(images, list):
+    given = _one_models("certify", settings)
+    if isinstance(images, list):
         raise InputError(
-            f"certify takes one model and one array or path of images, but "
-            f"{(lists or ['images'])[0]} is a list. Use `run` for a grid."
+            "certify takes one model and one array or path of images, but images is a list. Use "
+            "`run` for a grid."
         )
-    defaults = {"prior_steps": 0, "posterior_steps": 0}
-    if not given.get("posterior_steps"):
-        defaults["sigma"] = 0
-    config = defaults | given | {"dataset": images, "model": (encoder, decoder), "seen": seen}
+    config = given | {"dataset": images, "model": (encoder, decoder), "seen": seen}
     with time_limit(execution), enough_memory(_SMALLER):
-        results = compute(read_grid(config), out, data_dir, None, execution)
+        return _the_certificate(compute(read_grid(config), out, data_dir, None, execution))
+
+
+def certify_model(
+    model: nn.Module,
+    images: Any,
+    *,
+    seen: Any,
+    out: Location,
+    data_dir: Location | None = None,
+    execution: Execution | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Certify one trained module as it is. The result and the `settings` are those of `certify`.
+
+    `model` has `encode` and `decode`, or `encoder` and `decoder`, and is not changed. It is given
+    `images`, which may be an array, a Dataset or a DataLoader, in the shape and range in which
+    they are passed; say with `pixel_range` if that is not [0, 1]. `seen` is "none" for a test set.
+
+    `spread` and `outputs` are established from the model's own forward pass, and stated in the
+    result. One that the model does not show must be given. One that it contradicts is refused.
+    """
+    given = {"binarisation": "none"} | _one_models("certify_model", settings)
+    if "sigma_encoder" in given or "sigma_decoder" in given:
+        raise InputError("One module's weights are not told apart, so give one `sigma` for all.")
+    (checked,) = read_grid(given | {"model": model, "seen": seen}).settings
+    from vae_certificates.experiment.whole_model import settings_for
+
+    with time_limit(execution), enough_memory(_SMALLER):
+        config = given | settings_for(checked, images, data_dir)
+        return _the_certificate(compute(read_grid(config), out, data_dir, None, execution))
+
+
+def _one_models(function: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Settings that make no grid, and by default neither train nor perturb the model."""
+    given = check_keys(function, settings, set(KEYS) - {"dataset", "model", "seen"})
+    for name, value in given.items():
+        if isinstance(value, list) and name not in NOT_AXES:
+            raise InputError(
+                f"{function} takes one model and one set of images, but {name} is a list. Use "
+                "`run` for a grid."
+            )
+    defaults = {"prior_steps": 0, "posterior_steps": 0}
+    return defaults | ({} if given.get("posterior_steps") else {"sigma": 0}) | given
+
+
+def _the_certificate(results: Results) -> dict[str, Any]:
     (model,) = results.models
     if model.certificate is None:
         raise RuntimeError(f"There is no certificate. {model.error}")
+    outputs = model.certificate["settings"].get("outputs", "logits")
     folder = results.store.folder / model.entry["folder"]
-    return {"spread": "log-sd", **model.certificate, "folder": folder}
+    return {"spread": "log-sd", **model.certificate, "outputs": outputs, "folder": folder}
 
 
 @enough_memory("Verify on a machine with more memory.")
@@ -151,13 +193,15 @@ def verify(
     return Verification(problems, {} if problems else claims)
 
 
-def load(folder: Location, *, model: Any = None) -> VAE:
+def load(folder: Location, *, model: Any = None) -> Any:
     """The certified network in a model's folder, on the CPU and in evaluation mode.
 
     It has the certificate's draw of the weights. `encode` takes rows of pixels in [0, 1] and gives
     the mean and log standard deviation of q(z|x), and `decode` gives the likelihood's parameters.
     A run's folder will do if it holds one network. Your own modules need `model`, as in `verify`.
+    After `certify_model`, it is a copy of that module, which takes and returns what yours does.
     """
+    from vae_certificates.certification.own.whole import WholeEncoder
     from vae_certificates.certification.verification import certified_network
 
     folder = Path(folder).expanduser()
@@ -167,7 +211,8 @@ def load(folder: Location, *, model: Any = None) -> VAE:
             f"{folder} holds several networks. Give the folder of one, such as {within[0]}: "
             "the column `folder` of bounds.csv names each."
         )
-    return certified_network(within[0] if within else folder, model)
+    network = certified_network(within[0] if within else folder, model)
+    return network.encoder.model if isinstance(network.encoder, WholeEncoder) else network
 
 
 def verify_each(

@@ -62,12 +62,15 @@ class VAE(nn.Module):
 
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the log standard deviation of q(z|x)."""
-        mean, second = self.encoder(x.clone())  # an encoder may work in place
+        mean, second = self.encoder(self._input(x))
         return mean, self._log_sd(second)
 
     def decode(self, z: Tensor) -> Tensor:
         """The parameters of p(x|z)."""
         return self.decoder(z.clone())
+
+    def _input(self, x: Tensor) -> Tensor:
+        return x.clone()  # an encoder may work in place
 
     def _log_sd(self, second: Tensor) -> Tensor:
         return second

@@ -14,11 +14,13 @@ from vae_certificates.certification.losses import LOSS_SETTINGS
 
 IDENTITY = ("settings", "data", "split", "own_model")
 SPREADS = ("log-sd", "log-variance", "sd", "variance")
+OUTPUTS = ("logits", "probabilities", "values")
+READING = ("spread", "outputs", "pixel_range")  # the settings that say how to read own modules
 _SETTINGS_OF_FORMAT = {
     2: ["spread"],
     3: ["activation", "posterior_noise", "baseline_fraction"],
     4: ["likelihood"],
-    5: [*LOSS_SETTINGS],
+    5: ["outputs", "pixel_range", *LOSS_SETTINGS],
 }
 
 

@@ -267,6 +267,6 @@ def pictures(
         shown = {
             "originals": x,
             "reconstructions": likelihood.mean(network(x, noise).logits),
-            "samples": likelihood.mean(network.decoder(codes)),
+            "samples": likelihood.mean(network.decode(codes)),
         }
     return {name: (255 * rows.cpu()).round().byte().numpy() for name, rows in shown.items()}

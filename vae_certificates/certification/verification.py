@@ -28,6 +28,8 @@ from vae_certificates.certification.certificate import CERTIFICATE, EVIDENCE, NO
 from vae_certificates.certification.losses import NATS, field_of, name_of_loss, unit_of
 from vae_certificates.certification.own.copying import private_copy
 from vae_certificates.certification.own.modules import as_vae, find_model
+from vae_certificates.certification.own.sources import UNIT_RANGE, is_stored, read_passed
+from vae_certificates.certification.own.whole import Whole, Wiring
 from vae_certificates.certification.weights import Weights, draw_weights, load_weights
 from vae_certificates.data import DATASETS
 from vae_certificates.data.images import Images, Location, resolve
@@ -154,6 +156,10 @@ def _find_images(
     if test is None and address["test_is_array"]:
         raise InputError("The test images were an array. Supply them, with --test-images.")
     size = address["size"] if source is None or str(source) == address["source"] else None
+    if address["source"] is None:
+        source = _as_they_were_passed(source, content)
+    if address["test_is_array"]:
+        test = _as_they_were_passed(test, content)
     source = address["source"] if source is None else resolve(source, Path.cwd())
     test = address["test"] if test is None else resolve(test, Path.cwd())
     if isinstance(source, str) and os.path.isabs(source) and not os.path.exists(source):
@@ -164,6 +170,16 @@ def _find_images(
     if content["dataset"] != images.name and content["dataset"] in DATASETS:
         raise _Mismatch(f"The certificate names {content['dataset']}, but these are other images.")
     return images
+
+
+def _as_they_were_passed(source: Any, content: Mapping[str, Any]) -> Any:
+    """Images for own modules, which may be in another range, a Dataset or a DataLoader."""
+    pixel_range = content["settings"].get("pixel_range", UNIT_RANGE)
+    if pixel_range is UNIT_RANGE and "wiring" not in (content["own_model"] or {}):
+        return source
+    if is_stored(source) and str(source).endswith(".npy") and os.path.isfile(source):
+        source = np.load(source, mmap_mode="r", allow_pickle=False)
+    return source if is_stored(source) else read_passed(source, pixel_range).pixels
 
 
 def _read_evidence(folder: Path) -> dict[str, np.ndarray]:
@@ -205,7 +221,12 @@ def _network(
         )
     if (spread := identity.spread_of(content)) not in identity.SPREADS:
         raise _Mismatch(f"The spread {spread!r} is none of {', '.join(identity.SPREADS)}.")
-    vae = private_copy(as_vae(find_model(model, Path.cwd(), 0), spread))
+    if content["settings"].get("outputs", "logits") not in identity.OUTPUTS:
+        raise _Mismatch(f"The outputs are none of {', '.join(identity.OUTPUTS)}.")
+    found = find_model(model, Path.cwd(), 0)
+    if wiring := content["own_model"].get("wiring"):
+        found = Whole.of(found, Wiring.read(wiring))
+    vae = private_copy(as_vae(found, content["settings"]))
     latent_size(vae, math.prod(shape), likelihood)
     return vae
 

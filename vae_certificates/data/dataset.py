@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gibbsvi.runs import InputError, check_number
+from vae_certificates.data.spool import blocks
 
 Pixels = NDArray[np.float32]
 
@@ -46,15 +47,14 @@ class Dataset:
         if self.shape != (self.shape[0],) * 2:  # a square's shape follows from its size
             state.update(" ".join(map(str, self.shape)).encode())
         for split in splits:
-            state.update(np.ascontiguousarray(split, dtype="<f4").data)
+            for block in blocks(split):
+                state.update(np.ascontiguousarray(block, dtype="<f4").data)
         return state.hexdigest()
 
 
 def is_binary(images: Pixels) -> bool:
     """Whether every value is 0 or 1."""
-    values = images.reshape(-1)
-    blocks = (values[first : first + _BLOCK] for first in range(0, values.size, _BLOCK))
-    return all(((block == 0) | (block == 1)).all() for block in blocks)
+    return all(((block == 0) | (block == 1)).all() for block in blocks(images))
 
 
 def binarise(images: NDArray[np.floating], seed: int) -> Pixels:

@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gibbsvi.runs import InputError, derive_seed
 from vae_certificates.data import DATASETS, Dataset, binarise, load_dataset
 from vae_certificates.data.dataset import Pixels
@@ -112,7 +114,7 @@ class Images:
         """The training images. Under dynamic binarisation they stay grey, for each step to draw."""
         if self.binarisation == "static":
             return binarise(self.dataset.train, derive_seed("static binarisation", "train"))
-        return self.dataset.train
+        return np.asarray(self.dataset.train)
 
     def for_scoring(self, part: str, seed: int) -> Pixels | None:
         """The "train" or "test" images as they are scored: one draw for each source image."""

@@ -15,6 +15,7 @@ from scipy.special import bdtrc
 
 from vae_certificates.data.dataset import Pixels
 from vae_certificates.data.split import frozen_stream
+from vae_certificates.data.spool import blocks
 
 QUERIES = 600  # images that are looked up, among all the images of the other set
 FREQUENCIES = 14  # of the cosine transform, along each side
@@ -72,7 +73,8 @@ def _sample(count: int, size: int) -> NDArray[np.int64]:
 
 
 def _planes(images: Pixels, shape: tuple[int, ...]) -> Planes:
-    return images.reshape(len(images), *(1, 1, *shape)[-3:]).mean(axis=1)
+    layout = (1, 1, *shape)[-3:]
+    return np.concatenate([each.reshape(-1, *layout).mean(axis=1) for each in blocks(images)])
 
 
 def _cosines(side: int, count: int) -> NDArray[np.float32]:
@@ -84,8 +86,8 @@ def _cosines(side: int, count: int) -> NDArray[np.float32]:
 
 
 def _features(images: Pixels, shape: tuple[int, ...]) -> Features:
-    blocks = (images[first : first + _BLOCK] for first in range(0, len(images), _BLOCK))
-    return np.concatenate([_coarse(_planes(block, shape)) for block in blocks], axis=1)
+    parts = (images[first : first + _BLOCK] for first in range(0, len(images), _BLOCK))
+    return np.concatenate([_coarse(_planes(part, shape)) for part in parts], axis=1)
 
 
 def _coarse(planes: Planes) -> Features:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,10 +12,13 @@ from vae_certificates.data.pixels import as_images
 from vae_certificates.data.readers.formats import SUFFIXES, plain_name, read_file
 from vae_certificates.data.readers.names import Splits, choose_splits, is_labels, role
 from vae_certificates.data.readers.pictures import is_picture, list_files, read_pictures
+from vae_certificates.data.spool import Spool
 
 
 def read_own(source: Any, what: str) -> Splits[Pixels]:
     """Checked images from a path or an array. `what` names an array in messages."""
+    if isinstance(source, Spool):  # it was checked as it was filled
+        return Splits(cast(Pixels, source))
     if not isinstance(source, str | os.PathLike):
         return Splits(as_images(_as_array(source, what), what))
     path = Path(os.path.expanduser(source))

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gibbsvi.runs import InputError, derive_seed, digest
+from vae_certificates.data.spool import blocks
 
 Indices = NDArray[np.int64]
 NO_INDICES: Indices = np.empty(0, dtype=np.int64)
@@ -54,8 +55,8 @@ def split_indices(
 
 def fingerprints(images: NDArray[np.float32]) -> list[bytes]:
     """A hash of each image at 8 bits a pixel, so that a copy in another file format matches."""
-    blocks = (images[first : first + 1024] for first in range(0, len(images), 1024))
-    rows = (row for block in blocks for row in np.rint(block * 255).astype(np.uint8, order="C"))
+    rounded = (np.rint(block * 255).astype(np.uint8, order="C") for block in blocks(images))
+    rows = (row for block in rounded for row in block)
     return [hashlib.sha256(row.data).digest() for row in rows]
 
 

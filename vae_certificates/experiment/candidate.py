@@ -17,8 +17,9 @@ import torch
 
 from gibbsvi.runs import InputError, derive_seed, digest
 from vae_certificates.certification.certificate import baseline_indices
-from vae_certificates.certification.identity import layers_of
+from vae_certificates.certification.identity import READING, layers_of
 from vae_certificates.certification.losses import loss_for
+from vae_certificates.certification.own.sources import in_unit_range
 from vae_certificates.certification.scoring import check_range, score
 from vae_certificates.data.images import Images, Location, resolve
 from vae_certificates.data.split import NO_INDICES, Indices, Split, fingerprints, make_split
@@ -49,6 +50,8 @@ class Candidate:
     def identity(self) -> dict[str, Any]:
         """What decides the certificate. It is stored there, and the seeds derive from it."""
         model = self.own and {"digest": self.own.digest, "seen_images": len(self.own.seen)}
+        if model and self.own and self.own.wiring:
+            model["wiring"] = self.own.wiring
         return {
             "settings": self.settings.in_effect() | self.likelihood.code,
             "data": self.images.identity(),
@@ -60,8 +63,8 @@ class Candidate:
     def network_identity(self) -> dict[str, Any]:
         """What decides the layers of `network`."""
         if self.own:
-            spread = self.identity["settings"].get("spread")
-            return {"own": self.own.digest} | ({"spread": spread} if spread else {})
+            settings = self.identity["settings"]
+            return {"own": self.own.digest} | {k: settings[k] for k in READING if k in settings}
         return layers_of(self.identity["settings"])
 
     def training_indices(self, stage: str) -> Indices | None:
@@ -145,12 +148,21 @@ class _Builder:
         return self.made[key]
 
     def candidate(self, s: Settings) -> Candidate:
-        images = self.once(
-            lambda: self.images(s), "images", s.dataset, s.test_images, s.size, s.binarisation
-        )
+        read = s.dataset, s.test_images, s.size, s.binarisation, *s.pixel_range
+        images = self.once(lambda: self.images(s), "images", *read)
         own = None
         if s.model is not None:
-            key = "own", s.model, s.seen, s.spread, s.seed, s.copies, s.likelihood, images
+            key = (
+                "own",
+                s.model,
+                s.seen,
+                s.spread,
+                s.outputs,
+                s.seed,
+                s.copies,
+                s.likelihood,
+                images,
+            )
             own = self.once(lambda: prepare(s, images, self.base, self.data_dir, self.device), *key)
             # A candidate travels to workers, and the user's own objects need not.
             s = replace(
@@ -178,7 +190,8 @@ class _Builder:
         return candidate
 
     def images(self, s: Settings) -> Images:
-        source, test = resolve(s.dataset, self.base), resolve(s.test_images, self.base)
+        given = (in_unit_range(each, s.pixel_range) for each in (s.dataset, s.test_images))
+        source, test = (resolve(each, self.base) for each in given)
         return Images(source, test, s.size, s.binarisation, self.data_dir)
 
 

@@ -17,7 +17,7 @@ from vae_certificates.experiment.settings import KEYS, Settings
 
 MAX_CANDIDATES = 10_000
 PRESET_FOLDER = Path(__file__).parents[1] / "presets"
-_NOT_AXES = ("bound", "seen")  # a list here belongs to one model
+NOT_AXES = ("bound", "seen", "pixel_range")  # a list here belongs to one model
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -87,7 +87,7 @@ def _respell(table: Any) -> Any:
 
 
 def _axes(table: Mapping[str, Any]) -> dict[str, list[Any]]:
-    axes = {k: v for k, v in table.items() if isinstance(v, list) and k not in _NOT_AXES}
+    axes = {k: v for k, v in table.items() if isinstance(v, list) and k not in NOT_AXES}
     for name, values in axes.items():
         if not values:
             raise InputError(f"{name} is an empty list, which would leave no model to train.")

@@ -2,9 +2,12 @@
 
 import math
 import pickle
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 from gibbsvi.runs import InputError, code_digest, digest
@@ -12,6 +15,7 @@ from vae_certificates.certification.own import probes
 from vae_certificates.certification.own.copying import pickled, private_copy
 from vae_certificates.certification.own.modules import as_vae, find_model
 from vae_certificates.certification.own.seen import read_seen
+from vae_certificates.certification.own.whole import Whole
 from vae_certificates.data.images import Images, Location
 from vae_certificates.data.split import Indices
 from vae_certificates.experiment.settings import Settings
@@ -23,6 +27,10 @@ _UNSTATED_SPREAD = (
     'Most encoders return a log-variance: if yours does, set spread = "log-variance", or the '
     'certificate is about another network than yours. The others are "log-sd", "sd" and "variance".'
 )
+_NONE_NEGATIVE = (
+    "pixel_range = {}, but no pixel is negative. Give the images as the model takes them, in that "
+    "range. If they lie in [0, 1], the certificate is about other images than you mean."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +38,7 @@ class OwnModel:
     """The user's modules, a digest of their code and weights, and the images that they saw.
 
     `doubts` are what the user must be warned of. `outside` names the weights that `vae` still
-    reads from the user's own objects.
+    reads from the user's own objects. `wiring` says how a module that is a whole VAE is called.
     """
 
     vae: VAE
@@ -38,6 +46,8 @@ class OwnModel:
     seen: Indices
     doubts: tuple[str, ...]
     outside: tuple[str, ...]
+    notices: tuple[str, ...]
+    wiring: dict[str, Any] | None
 
     def __getstate__(self) -> bytes:
         return pickled(vars(self))
@@ -52,20 +62,42 @@ def prepare(
     """Load the model that the settings name, and try it on `device`."""
     spread, train = s.spread or "log-sd", images.dataset.train
     likelihood = likelihood_for(vars(s))
+    if likelihood.outputs_per_pixel > 1 and s.outputs not in (None, "logits"):
+        raise InputError(
+            f'The likelihood {likelihood.name!r} reads parameters of its own, not "{s.outputs}". '
+            'If the decoder returns those, set outputs = "logits".'
+        )
     found = find_model(s.model, base, s.seed)
-    original = as_vae(found, spread)
+    original = as_vae(found, vars(s))
     vae = private_copy(original)
     latent_size(vae, math.prod(images.shape), likelihood)
     probes.check_independence(vae, train, device)
-    probes.check_outputs(vae, spread, likelihood, train, device)
+    probes.check_outputs(vae, spread, s.outputs or "logits", likelihood, train, device)
     probes.check_caches(original, train, device)
     outside = probes.weights_used_from_outside(vae, train, device)
     weights = {name: tensor.numpy() for name, tensor in vae.state_dict().items()}
     code = code_digest((vae.encoder, vae.decoder))
-    seen = read_seen(s.seen, images, base, data_dir, s.copies)
+    seen = read_seen(s.seen, images, base, data_dir, s.copies, s.pixel_range)
     doubts = seen.doubts if s.spread else (_UNSTATED_SPREAD, *seen.doubts)
     doubts += tuple(probes.bypassed_methods(found, likelihood, train))
-    return OwnModel(vae, digest([code, weights]), seen.indices, doubts, tuple(outside))
+    if s.pixel_range[0] < 0 and train.min() >= -s.pixel_range[0] / np.ptp(s.pixel_range):
+        doubts += (_NONE_NEGATIVE.format(list(s.pixel_range)),)
+    whole = found if isinstance(found, Whole) else None
+    notices = (*(whole.notices if whole else ()), *_notices(s))
+    wiring = whole.encoder.wiring.stored() if whole else None
+    identity = digest([code, weights])
+    return OwnModel(vae, identity, seen.indices, doubts, tuple(outside), notices, wiring)
+
+
+def _notices(s: Settings) -> Iterator[str]:
+    if s.outputs == "values" and s.loss != "squared-error":
+        yield (
+            "The decoder returns pixel values, which this loss reads as probabilities once they "
+            "are scaled and clipped to [0, 1]. If the model was trained on the squared error, "
+            'certify loss = "squared-error".'
+        )
+    if s.loss == "nll":
+        yield "The likelihood is that of your decoder under the latent prior p(z) = N(0, I)."
 
 
 def check_use(own: OwnModel, s: Settings) -> None:

@@ -105,6 +105,7 @@ def notices_of(candidate: Candidate) -> list[str]:
             "the clamped cross-entropy. The certificate rests on the range that the class states."
         )
     if own := candidate.own:
+        notices += own.notices
         notices.append(
             f"The certificate rests on your statement that the model saw {len(own.seen):,} of "
             f"the images of {name}, and no altered version of the others. The bound leaves out "

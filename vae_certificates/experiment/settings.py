@@ -10,9 +10,9 @@ from dataclasses import MISSING, dataclass, field
 from functools import partial
 from typing import Any
 
-from gibbsvi.runs import InputError, check_choice
+from gibbsvi.runs import InputError, check_choice, check_number
 from vae_certificates.certification.claims import BOUNDS
-from vae_certificates.certification.identity import SPREADS
+from vae_certificates.certification.identity import OUTPUTS, SPREADS
 from vae_certificates.certification.losses import LOSSES, MIXTURE, SETTINGS_OF_LOSS
 from vae_certificates.likelihoods import DiscretisedLogistic
 from vae_certificates.training.fields import check_fields, choice, later_defaults, number, setting
@@ -39,6 +39,14 @@ def _bounds(name: str, value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(check_choice(name, each, BOUNDS) for each in names))
 
 
+def check_pixel_range(name: str, value: Any) -> tuple[float, float]:
+    if isinstance(value, list | tuple) and len(value) == 2:
+        low, high = (float(check_number(name, end, low=-1e9, high=1e9)) + 0.0 for end in value)
+        if low < high:
+            return low, high
+    raise InputError(f"{name} must be the values of black and white, such as [-1, 1]: {value!r}.")
+
+
 _width = partial(number, low=1, high=16_384, integer=True)
 _sigma = partial(number, low=0, high=100)
 _seed = partial(number, low=0, high=2**63 - 1, integer=True)
@@ -62,6 +70,8 @@ class Settings:
     model: Any = None
     seen: Any = None
     spread: str | None = setting(None, partial(check_choice, choices=SPREADS))
+    outputs: str | None = setting(None, partial(check_choice, choices=OUTPUTS))
+    pixel_range: tuple[float, float] = setting((0.0, 1.0), check_pixel_range)
     likelihood: str = _as_in_recipe("likelihood")
     p_min: float = _as_in_recipe("p_min")
     # Step 1: the prior
@@ -133,6 +143,10 @@ class Settings:
             raise InputError("`seen` describes your own `model`, and none is given.")
         if self.model is None and self.spread not in (None, "log-sd"):
             raise InputError("`spread` describes your own `model`, and none is given.")
+        if self.model is None and self.outputs not in (None, "logits"):
+            raise InputError("`outputs` describes your own `model`, and none is given.")
+        if self.model is None and self.pixel_range != (0, 1):
+            raise InputError("`pixel_range` describes your own `model`, and none is given.")
 
     def _check_sigmas(self) -> None:
         if any(0 < sigma < SMALLEST_SIGMA for sigma in self.sigmas):
@@ -187,6 +201,8 @@ class Settings:
             names |= {"architecture", "hidden", "latents"}
         if self.spread not in (None, "log-sd"):
             names.add("spread")
+        if self.model is not None and self.outputs:
+            names.add("outputs")
         if self.starts_clamped:
             names.add("start")
         if not self.is_baseline:
@@ -210,6 +226,7 @@ class Settings:
             "bound": list(self.bound),
             "sigma_encoder": self.sigmas[0],
             "sigma_decoder": self.sigmas[1],
+            **({} if self.pixel_range == (0, 1) else {"pixel_range": list(self.pixel_range)}),
         }
 
 

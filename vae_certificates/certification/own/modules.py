@@ -1,11 +1,13 @@
 """Finding the user's own encoder and decoder, and joining them into a VAE."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from gibbsvi.runs import InputError, derive_seed, load_object
+from vae_certificates.certification.own.sources import UNIT_RANGE
 from vae_certificates.certification.own.spread import SpreadVAE
 from vae_certificates.devices import CPU, own_random_state
 from vae_certificates.model import VAE
@@ -27,16 +29,23 @@ def find_model(model: Any, base: Path, seed: int) -> Any:
     return found
 
 
-def as_vae(found: Any, spread: str) -> VAE:
-    """What `find_model` found, as one VAE. It holds the user's modules, not copies."""
+def as_vae(found: Any, settings: Mapping[str, Any]) -> VAE:
+    """What `find_model` found, read as `settings` say. It holds the user's modules, not copies."""
     if hasattr(found, "encoder") and hasattr(found, "decoder"):
         found = (found.encoder, found.decoder)
     if not isinstance(found, tuple | list) or len(found) != 2:
         raise InputError(
             "model must give a pair (encoder, decoder) of torch modules, or a module with those "
-            f"two attributes, not a {type(found).__name__}."
+            f"two attributes, not a {type(found).__name__}. For one with `encode` and `decode`, "
+            "use certify_model."
         )
-    vae = VAE(*found) if spread == "log-sd" else SpreadVAE(found[0], found[1], spread)
+    reading = (
+        settings.get("spread") or "log-sd",
+        settings.get("outputs") or "logits",
+        tuple(settings.get("pixel_range", UNIT_RANGE)),
+    )
+    is_plain = reading == ("log-sd", "logits", UNIT_RANGE)
+    vae = VAE(*found) if is_plain else SpreadVAE(found[0], found[1], *reading)
     if any(map(nn.parameter.is_lazy, (*vae.parameters(), *vae.buffers()))):
         raise InputError("The model has lazy layers with no weights yet. Call it once on zeros.")
     return vae

@@ -33,7 +33,7 @@ def _trying(
         with own_random_state(device, 0), full_precision(device), torch.no_grad():
             probe = copy.deepcopy(vae).to(device).eval()
             x = torch.tensor(images[np.arange(_PROBES) % len(images)]).to(device)
-            mean, _ = copy.deepcopy(probe).encoder(x.clone())
+            mean, _ = copy.deepcopy(probe).encode(x)
             yield probe, x, torch.randn(mean.shape).to(device)
     except Exception as error:
         if isinstance(error, InputError) or out_of_memory(error):
@@ -93,19 +93,29 @@ def _agree(values: Tensor, reference: Tensor, tolerance: float) -> bool:
 
 
 def check_outputs(
-    vae: VAE, spread: str, likelihood: Likelihood, images: np.ndarray, device: torch.device
+    vae: VAE,
+    spread: str,
+    outputs: str,
+    likelihood: Likelihood,
+    images: np.ndarray,
+    device: torch.device,
 ) -> None:
     """Refuse outputs that cannot be what they are taken for."""
     with _trying(vae, images, device) as (probe, x, noise):
-        lowest = probe.encoder(x)[1].min().item()
-        outputs = probe.decoder(100 * torch.randn(64, noise.shape[1]).to(device))
+        lowest = probe.encoder(probe._input(x))[1].min().item()
+        decoded = probe.decoder(100 * torch.randn(64, noise.shape[1]).to(device))
     if spread in ("sd", "variance") and lowest < 0:
         raise InputError(
             f'spread = "{spread}", but the encoder\'s second output can be negative '
             f'({lowest:.3g}). Is it "log-{spread}"?'
         )
-    if fault := likelihood.misreading(outputs):
-        raise InputError(fault)
+    if outputs == "probabilities" and (decoded.min() < 0 or decoded.max() > 1):
+        raise InputError(
+            'outputs = "probabilities", but the decoder\'s outputs can lie outside [0, 1]. Are '
+            'they "logits" or "values"?'
+        )
+    if outputs == "logits" and (fault := likelihood.misreading(decoded)):
+        raise InputError(f"{fault} Or say what it returns, with `outputs`.")
 
 
 def check_caches(original: VAE, images: np.ndarray, device: torch.device) -> None:

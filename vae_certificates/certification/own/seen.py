@@ -16,11 +16,13 @@ import torch
 from torch import Tensor
 
 from gibbsvi.runs import InputError
+from vae_certificates.certification.own.sources import UNIT_RANGE, Range, in_unit_range
 from vae_certificates.data import DATASETS, Dataset, load_dataset
 from vae_certificates.data.dataset import is_binary
 from vae_certificates.data.images import Images, Location, resolve
 from vae_certificates.data.near_copies import have_near_copies
 from vae_certificates.data.split import NO_INDICES, Indices, distinct, fingerprints
+from vae_certificates.data.spool import Spool
 
 _SAME_DRAWINGS = {"omniglot", "omniglot-rebuilt"}
 _CHANCE_MATCHES = 0.01  # a share of the smaller set, below which matches do not show the same form
@@ -35,7 +37,12 @@ class Seen:
 
 
 def read_seen(
-    seen: Any, images: Images, base: Path, data_dir: Location | None, copies: str
+    seen: Any,
+    images: Images,
+    base: Path,
+    data_dir: Location | None,
+    copies: str,
+    pixel_range: Range = UNIT_RANGE,
 ) -> Seen:
     """Which training images a model saw, from "none", their indices, a mask or the images."""
     train = images.dataset.train
@@ -43,7 +50,7 @@ def read_seen(
         return Seen(NO_INDICES if seen.strip().lower() == "none" else np.arange(len(train)))
     if isinstance(seen, slice):
         seen = range(len(train))[seen]
-    if not isinstance(seen, str | os.PathLike):
+    if not isinstance(seen, str | os.PathLike | Spool):
         values = _as_array(seen)
         if _is_line_of_indices(values, train.shape[1]):
             values = values.ravel()
@@ -58,7 +65,7 @@ def read_seen(
             "as indices."
         )
     try:
-        shown = load_dataset(resolve(seen, base), data_dir)
+        shown = load_dataset(resolve(in_unit_range(seen, pixel_range), base), data_dir)
     except InputError as error:
         raise InputError(f"In `seen`: {error}") from error
     _check_matchable(shown, images.dataset)

@@ -1,6 +1,7 @@
-"""What the second output of a user's encoder is, and how it becomes a log standard deviation."""
+"""What a user's encoder takes and its two halves return, put into the terms of any other VAE."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -8,17 +9,46 @@ from torch import Tensor, nn
 from vae_certificates.model import VAE
 
 _TINY = 1e-30  # stands for a spread of exactly 0, whose logarithm would have no gradient
+_SURE = 100.0  # the logit of a probability of exactly 1, as in PyTorch's own cross-entropy
+_EDGE = 1e-7  # training keeps probabilities so far from 0 and 1, where a logit has no gradient
+
+
+def log_sd_from(second: Tensor, spread: str) -> Tensor:
+    """From any of the spreads. A negative "sd" or "variance" gives NaN."""
+    if spread in ("sd", "variance"):
+        second = torch.where(second < 0, math.nan, second.clamp(min=_TINY).log())
+    return second / 2 if spread.endswith("variance") else second
 
 
 class SpreadVAE(VAE):
-    """A VAE whose encoder returns (mean, `spread`). Its weights keep the user's names."""
+    """A VAE whose encoder takes pixels in `pixel_range` and returns (mean, `spread`), and whose
+    decoder returns `outputs`. Its weights keep the user's names."""
 
-    def __init__(self, encoder: nn.Module, decoder: nn.Module, spread: str) -> None:
+    def __init__(
+        self,
+        encoder: nn.Module,
+        decoder: nn.Module,
+        spread: str,
+        outputs: str = "logits",
+        pixel_range: Sequence[float] = (0, 1),
+    ) -> None:
         super().__init__(encoder, decoder)
-        self.spread = spread
+        self.spread, self.outputs = spread, outputs
+        self.low, self.width = pixel_range[0], pixel_range[1] - pixel_range[0]
+
+    def _input(self, x: Tensor) -> Tensor:
+        return self.low + self.width * x
 
     def _log_sd(self, second: Tensor) -> Tensor:
-        """From a "log-variance", "sd" or "variance". A negative one gives NaN."""
-        if self.spread in ("sd", "variance"):
-            second = torch.where(second < 0, math.nan, second.clamp(min=_TINY).log())
-        return second / 2 if self.spread.endswith("variance") else second
+        return log_sd_from(second, self.spread)
+
+    def decode(self, z: Tensor) -> Tensor:
+        """Logits. A value is clipped to the pixels' range; a probability past it gives NaN."""
+        found = super().decode(z)
+        if self.outputs == "logits":
+            return found
+        if self.outputs == "values":
+            found = ((found - self.low) / self.width).clamp(0, 1)
+        if found.requires_grad:
+            return found.logit(_EDGE)
+        return found.logit().clamp_(-_SURE, _SURE)

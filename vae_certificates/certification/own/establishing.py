@@ -1,0 +1,268 @@
+"""What a module's outputs mean, established from the module itself and never guessed.
+
+`spread`: with known numbers e in place of its normal draws, the module's `forward` decodes
+mean + sd * e. Each meaning of the encoder's second output predicts another sd, and so another
+reconstruction. Exactly one prediction must come true. A `Normal` says its sd itself.
+
+`outputs`: a module shows what its decoder returns by a last sigmoid or tanh, in the decoder or
+in `forward`, by the loss function that it hands the outputs to, or by a declared distribution.
+
+Names of variables prove nothing, nor does a good fit to the images. Without evidence, the setting
+must be given. Against the evidence, it is refused.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gibbsvi.runs import InputError
+from vae_certificates.certification.identity import OUTPUTS, SPREADS
+from vae_certificates.certification.own import readings
+from vae_certificates.certification.own.copying import private_copy
+from vae_certificates.certification.own.readings import Finish, Reading, gap, slack
+from vae_certificates.certification.own.sources import UNIT_RANGE
+from vae_certificates.certification.own.spread import log_sd_from
+from vae_certificates.certification.own.watching import ForwardPass, known_noise, limits_of
+from vae_certificates.certification.own.whole import DECODERS, ENCODERS, Whole, as_passed
+from vae_certificates.certification.precision import full_precision
+from vae_certificates.devices import CPU, own_random_state
+
+_PROBES = 5
+_STRENGTH = 2.0  # of the known noise
+_TOLERANCE = 2e-3  # of the noise's effect on the reconstruction: room for an epsilon in the sd
+_GIVEN = "that is your statement, which the model neither confirms nor contradicts"
+_DECLARED = {
+    "<logits>": ("logits", "it declares a Bernoulli distribution with these logits"),
+    "<probs>": ("probabilities", "it declares a Bernoulli distribution with these probabilities"),
+    "<mean>": ("values", "it declares a distribution with this mean"),
+    "<binary_cross_entropy_with_logits>": ("logits", "its own loss reads them as logits"),
+    "<binary_cross_entropy>": ("probabilities", "its own loss reads them as probabilities"),
+    "<mse_loss>": ("values", "its own loss is their squared error"),
+    "<l1_loss>": ("values", "its own loss is their absolute error"),
+}
+
+
+@dataclass(frozen=True)
+class Established:
+    """A module as a pair, and the two settings that say how to read it."""
+
+    pair: Whole
+    spread: str
+    outputs: str
+
+
+def establish(
+    model: Any,
+    images: Any,
+    shapes: Sequence[tuple[int, ...]],
+    spread: str | None,
+    outputs: str | None,
+    pixel_range: tuple[float, float],
+    planes: int,
+) -> Established:
+    """Read `model`, on a copy and a few of `images`, which it takes in one of `shapes`."""
+    _check_module(model)
+    low, high = pixel_range
+    chosen = np.linspace(0, len(images) - 1, _PROBES).round().astype(int)
+    x = as_passed(low + (high - low) * torch.tensor(images[chosen]), shapes[0])
+    inputs = [x.reshape(_PROBES, *shape) for shape in dict.fromkeys([*shapes, (x[0].numel(),)])]
+    probe, ends = private_copy(model), readings.finishes(low, high)
+    with own_random_state(CPU, 0), full_precision(CPU), torch.no_grad():
+        possible, forward = readings.readings(probe, inputs, planes), ForwardPass(probe, inputs)
+        shown = readings.pictures_among(forward.tensors(0), x, planes)
+        if shown:
+            linked = (readings.confirmed(each, shown, ends) for each in possible)
+            reading, fitting = _with_spread([r for r in linked if r.links], forward, shown, ends)
+        else:
+            reading, fitting = _plain(possible, forward), None
+        path, spread, why_spread = _settle_spread(reading, fitting, spread, forward)
+        tanh = any(end == "tanh" for _, end in reading.links)
+        outputs, why_outputs = _settle_outputs(reading, tanh, outputs, pixel_range, planes)
+    wiring = replace(reading.wiring, spread=path, tanh=tanh)
+    notices = [f'spread = "{spread}": {why_spread}.', f'outputs = "{outputs}": {why_outputs}.']
+    if not shown:
+        notices.append(
+            f"The certificate is for `{wiring.decoder}` applied to a draw from `{wiring.encoder}`. "
+            f"That could not be compared with the model's own pass: {_no_pass(forward)}."
+        )
+    return Established(Whole.of(model, wiring, tuple(notices)), spread, outputs)
+
+
+def _check_module(model: Any) -> None:
+    found = [any(callable(getattr(model, n, None)) for n in each) for each in (ENCODERS, DECODERS)]
+    if not isinstance(model, nn.Module) or not all(found):
+        advice = "For an encoder and a decoder apart, use `certify`."
+        if isinstance(getattr(model, "module", None), nn.Module):
+            advice = "Give the `.module` inside it."
+        raise InputError(
+            "The model must be one torch module with `encode` and `decode`, or with `encoder` and "
+            f"`decoder`, which this {type(model).__name__} is not. {advice}"
+        )
+    for name, weight in model.named_parameters():
+        if nn.parameter.is_lazy(weight):
+            raise InputError("The model has lazy layers with no weights yet. Call it once.")
+        if weight.dtype != torch.float32:
+            raise InputError(
+                f"The weights must be float32, but {name} is {weight.dtype}. Give model.float()."
+            )
+
+
+def _no_pass(forward: ForwardPass) -> str:
+    return "its `forward` shows no repeatable reconstruction" if forward.call else forward.failure
+
+
+def _plain(possible: list[Reading], forward: ForwardPass) -> Reading:
+    """The one reading of a module whose `forward` tells nothing."""
+    if reading := next((each for each in possible if each.is_plain), None):
+        return reading
+    wiring = possible[0].wiring
+    raise InputError(
+        f"It cannot be told which results of `{wiring.encoder}` and `{wiring.decoder}` are the "
+        f"mean, the spread and the image, since {_no_pass(forward)}. Give the model an `encode` "
+        "that returns (mean, spread) and a `decode` that returns the image, and set `spread`."
+    )
+
+
+def _with_spread(
+    linked: list[Reading], forward: ForwardPass, still: dict[str, Tensor], ends: dict[str, Finish]
+) -> tuple[Reading, list[tuple[str, str]] | None]:
+    """A confirmed reading, and each (path, spread) that fits it; None if `forward` draws no z."""
+    if not linked:
+        raise InputError(
+            "The model's `forward` does not reconstruct an image as its decoder does from its "
+            "encoder's mean, so a certificate for those two would be about another network. Move "
+            "what `forward` adds, such as a standardisation or a layer, into `encode` and `decode`."
+        )
+    for training in (False, True):
+        calm = forward.tensors(0, training) if training else still
+        noisy, tried = forward.tensors(_STRENGTH, training), []
+        for reading in linked:
+            path, end = reading.links[0]
+            if path in calm and path in noisy:
+                before, after = (each[path].reshape(still[path].shape) for each in (calm, noisy))
+                if gap(before, still[path]) <= slack(before) < gap(before, after):
+                    tried.append((reading, list(_fitting(reading, ends[end], before, after))))
+        if tried:
+            return next((each for each in tried if each[1]), tried[0])
+    return next((each for each in linked if each.is_plain), linked[0]), None
+
+
+def _fitting(
+    reading: Reading, end: Finish, before: Tensor, after: Tensor
+) -> Iterator[tuple[str, str]]:
+    noise = known_noise(reading.mean.shape, _STRENGTH)
+    tolerance = _TOLERANCE * gap(before, after) + slack(after)
+    for path, second in reading.spreads.items():
+        for spread in SPREADS:
+            z = reading.mean + log_sd_from(second, spread).exp() * noise
+            if z.isfinite().all() and gap(end(reading.decode(z)), after) <= tolerance:
+                yield path, spread
+
+
+def _settle_spread(
+    reading: Reading, fitting: list[tuple[str, str]] | None, given: str | None, forward: ForwardPass
+) -> tuple[str, str, str]:
+    """The path of the encoder's second output, what it is, and why."""
+    first, why = next(iter(reading.spreads)), "the model's forward pass draws z so"
+    if fitting == []:
+        raise InputError(
+            "The model's forward pass draws z with a standard deviation that no `spread` gives: "
+            f"its encoder's second output is none of {', '.join(SPREADS)}. Let `encode` return "
+            "(mean, sd), after any softplus, clamp or scaling."
+        )
+    if first.endswith("<sd>"):
+        fitting, why = [(first, "sd")], "the encoder declares a normal distribution"
+    if fitting is None:
+        cause = "its `forward` draws no z from torch's normal law" if reading.links else None
+        if given is None:
+            raise InputError(
+                f"The model does not show what its encoder returns after the mean: "
+                f"{cause or _no_pass(forward)}. Set `spread` to {_either(SPREADS)}."
+            )
+        if len(reading.spreads) > 1:
+            raise InputError(
+                f"`{reading.wiring.encoder}` returns several tensors that could be the `spread`, "
+                f"and {cause}. Give the model an `encode` that returns (mean, spread)."
+            )
+        return first, given, _GIVEN
+    names = list(dict.fromkeys(spread for _, spread in fitting))
+    if given is not None and given not in names:
+        raise InputError(
+            f'spread = "{given}" contradicts the model: it is {_either(names)}, since {why}.'
+        )
+    # One tensor with two meanings is a doubt. Two tensors, as a log-variance and its sd, are not.
+    if given is None and sum(path == fitting[0][0] for path, _ in fitting) > 1:
+        raise InputError(
+            f"On these images the model's forward pass fits {_either(names)} alike. Set `spread`."
+        )
+    return *next(each for each in fitting if given in (None, each[1])), why
+
+
+def _settle_outputs(
+    reading: Reading, tanh: bool, given: str | None, pixel_range: tuple[float, float], planes: int
+) -> tuple[str, str]:
+    """What the decoder returns, and why. On [0, 1], probabilities and values are the same."""
+    if planes > 1:
+        if given != "logits":
+            raise InputError(
+                f"This likelihood reads {planes} parameters for each pixel, and the model cannot "
+                'show that its decoder returns those. If it does, set outputs = "logits".'
+            )
+        return given, _GIVEN
+    limits = (-1.0, 1.0) if tanh else limits_of(lambda: reading.decode(reading.mean))
+    evidence = dict(reversed(list(_evidence(reading, limits, pixel_range))))
+    names = [name for name in OUTPUTS if name in evidence]
+    same = {"probabilities", "values"} if pixel_range == UNIT_RANGE else set()
+    if names and (len(names) == 1 or set(names) == same):
+        if given in (None, *names) or {given, names[0]} == same:
+            return given or names[0], evidence[names[0]]
+        raise InputError(
+            f'outputs = "{given}" contradicts the model: they are "{names[0]}", since '
+            f"{evidence[names[0]]}."
+        )
+    confined = limits and f"confined to [{limits[0]:g}, {limits[1]:g}]"
+    if given == "logits" and limits and max(map(abs, limits)) <= 1:
+        raise InputError(f'outputs = "logits" contradicts the model: its outputs are {confined}.')
+    if given is None:
+        cause = "nothing in it squashes or scores them"
+        if evidence:
+            cause = ", but ".join(evidence.values())
+        elif confined:
+            cause = f"they are {confined}, but `pixel_range` is {list(pixel_range)}"
+        raise InputError(
+            f"The model does not show what its decoder returns: {cause}. Set `outputs` to "
+            '"logits", "probabilities" or "values", which are pixels in `pixel_range`.'
+        )
+    return given, _GIVEN
+
+
+def _evidence(
+    reading: Reading, limits: tuple[float, float] | None, pixel_range: tuple[float, float]
+) -> Iterator[tuple[str, str]]:
+    low, high = pixel_range
+    if limits and all(
+        math.isclose(*ends, abs_tol=2e-3 * (high - low))
+        for ends in zip(limits, pixel_range, strict=True)
+    ):
+        kind = "probabilities" if pixel_range == UNIT_RANGE else "values"
+        yield kind, f"the model's last step confines them to [{low:g}, {high:g}]"
+    for path, end in [(reading.wiring.picture, "nothing"), *reading.links]:
+        declared = _DECLARED.get(path.rpartition(".")[2])
+        if end == "sigmoid" and (pixel_range == UNIT_RANGE or declared):
+            yield "logits", "the model's forward pass takes their sigmoid"
+        elif end == "clip":
+            yield "values", "the model's forward pass clips them to the pixels' range"
+        elif end == "nothing" and declared:
+            yield declared
+    if reading.library == "diffusers":
+        yield "values", "a diffusers decoder returns the image itself"
+
+
+def _either(names: Sequence[str]) -> str:
+    quoted = [f'"{name}"' for name in names]
+    return " or ".join(filter(None, [", ".join(quoted[:-1]), quoted[-1]]))

@@ -1,0 +1,193 @@
+"""The ways in which a module could be a Gaussian VAE, and which of them its `forward` confirms.
+
+A reading picks a tensor of the encoder's as the mean, and one of the decoder's as the picture. With
+all normal draws replaced by 0, `forward` decodes the mean, so a true reading reproduces something
+that it computes.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gibbsvi.runs import InputError
+from gibbsvi.runs.memory import out_of_memory
+from vae_certificates.certification.own.watching import DECODED, KnownNoise
+from vae_certificates.certification.own.whole import (
+    DECODERS,
+    ENCODERS,
+    HALVES,
+    Wiring,
+    code_parts,
+    tensors_in,
+)
+
+ROUNDING = 1e-5  # of the largest output: the same operations give all but the same bits
+Finish = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """A wiring whose `spread` is still open, with the encoder's tensors for a few images."""
+
+    model: nn.Module
+    wiring: Wiring
+    mean: Tensor
+    spreads: dict[str, Tensor]  # the other tensors of the mean's shape, by path
+    is_plain: bool  # whether nothing but this could be meant, so that it needs no confirming
+    library: str = ""  # the package that defines what the decoder returns
+    # What `forward` computes from the decoder's output: its path, and by which function.
+    links: tuple[tuple[str, str], ...] = ()
+
+    def decode(self, z: Tensor) -> Tensor:
+        with KnownNoise(0):
+            decoded = getattr(self.model, self.wiring.decoder)(z.clone())
+        return tensors_in(decoded)[self.wiring.picture].reshape(len(z), -1)
+
+
+def readings(model: nn.Module, inputs: list[Tensor], planes: int) -> list[Reading]:
+    """All that can be run, the likeliest first. `inputs` are the images in each shape to try."""
+    faults: list[str] = []
+    found = [
+        reading
+        for name in ENCODERS
+        if callable(getattr(model, name, None))
+        for start in _codes(model, name, inputs, faults)
+        for reading in _pictures(start, planes, faults)
+    ]
+    if not found:
+        raise InputError(" ".join(dict.fromkeys(faults)))
+    return found
+
+
+def _attempt(
+    model: nn.Module, name: str, given: Tensor, faults: list[str], noise: float = 0
+) -> Any:
+    try:
+        with KnownNoise(noise):
+            return getattr(model, name)(given.clone())
+    except Exception as error:
+        if out_of_memory(error):
+            raise
+        cause = f"{type(error).__name__}: {error}".rstrip(".")
+        faults.append(f"`{name}` failed on an input of shape {tuple(given.shape)}: {cause}.")
+        return None
+
+
+def _codes(
+    model: nn.Module, name: str, inputs: list[Tensor], faults: list[str]
+) -> Iterator[Reading]:
+    failures: list[str] = []
+    for x in inputs:
+        if (returned := _attempt(model, name, x, failures)) is None:
+            continue
+        parts = {k: v for k, v in code_parts(returned).items() if v.ndim > 1 and len(v) == len(x)}
+        again = code_parts(_attempt(model, name, x, failures, noise=1))  # it may return a z too
+        parts = {k: v for k, v in parts.items() if k in again and not gap(v, again[k]) > slack(v)}
+        # A distribution says which of its tensors is the mean, and whether it is a Gaussian.
+        means = [path for path in parts if not path.endswith("<sd>")]
+        usable = False
+        for number, path in enumerate(sorted(means, key=lambda each: not _names_a_mean(each))):
+            mean = parts[path]
+            spreads = {k: v for k, v in parts.items() if k != path and v.shape == mean.shape}
+            if path.endswith("<mean>"):
+                spreads = {k: v for k, v in spreads.items() if k == f"{path[:-6]}<sd>"}
+            if spreads:
+                shapes = tuple(inputs[0].shape[1:]), tuple(x.shape[1:])
+                wiring = Wiring(*shapes, name, path, "", tuple(mean.shape[1:]), "", "")
+                is_plain = number == 0 and len(spreads) == 1 and path not in HALVES
+                yield Reading(model, wiring, mean, spreads, is_plain)
+                usable = True
+        if usable:
+            return
+        failures.insert(
+            0,
+            f"`{name}` must return the mean and the spread of a Gaussian with independent "
+            f"coordinates, the same at every call, but it returned {_described(returned)}.",
+        )
+    faults += failures[:1]
+
+
+def _names_a_mean(path: str) -> bool:
+    return path.rpartition(".")[2] in ("<mean>", "mean", "mu", "loc", "embedding")
+
+
+def _described(value: Any) -> str:
+    shapes = [str(tuple(each.shape)) for each in tensors_in(value).values()]
+    return f"a {type(value).__name__}" + (f" of shape {', '.join(shapes)}" if shapes else "")
+
+
+def _pictures(start: Reading, planes: int, faults: list[str]) -> Iterator[Reading]:
+    image = start.wiring.image_shape
+    for name in (each for each in DECODERS if callable(getattr(start.model, each, None))):
+        if (returned := _attempt(start.model, name, start.mean, faults)) is None:
+            continue
+        parts = tensors_in(returned)
+        paths = [k for k, v in parts.items() if _is_picture(v, len(start.mean), image, planes)]
+        paths = [path for path in paths if not path.endswith("<sd>")]
+        if not paths:
+            wanted = f"an image of shape {image}" if planes == 1 else f"{planes} values a pixel"
+            faults.append(
+                f"For each latent `{name}` must return {wanted}, but for {len(start.mean)} it "
+                f"returned {_described(returned)}."
+            )
+        for path in paths:
+            yield replace(
+                start,
+                wiring=replace(start.wiring, decoder=name, picture=path),
+                is_plain=start.is_plain and len(paths) == 1,
+                library=type(returned).__module__.partition(".")[0],
+            )
+
+
+def _is_picture(values: Tensor, count: int, image: tuple[int, ...], planes: int) -> bool:
+    """Its pixels must be in the images' order, so the same axes in another order will not do."""
+    if values.ndim < 2 or len(values) != count or values[0].numel() != planes * math.prod(image):
+        return False
+    ours, theirs = ([side for side in shape if side > 1] for shape in (image, values.shape[1:]))
+    return planes > 1 or len(ours) == 1 or len(theirs) == 1 or ours == theirs
+
+
+def finishes(low: float, high: float) -> dict[str, Finish]:
+    """What a `forward` may do to the decoder's output, for pixels between these values."""
+    return {
+        "nothing": lambda outputs: outputs,
+        "sigmoid": torch.sigmoid,
+        "tanh": torch.tanh,
+        "clip": lambda outputs: outputs.clamp(low, high),
+    }
+
+
+def pictures_among(tensors: dict[str, Tensor], x: Tensor, planes: int) -> dict[str, Tensor]:
+    """What `forward` computed that could be a reconstruction of `x`, as rows.
+
+    The decoder's own output counts only if there is no other, since `forward` may change it.
+    """
+    rows = {
+        path: each.reshape(len(x), -1)
+        for path, each in tensors.items()
+        if each.numel() == planes * x.numel() and not path.endswith("<sd>")
+        if not torch.equal(each.flatten(), x.flatten())
+    }
+    return {k: v for k, v in rows.items() if not k.startswith(DECODED)} or rows
+
+
+def confirmed(reading: Reading, shown: dict[str, Tensor], ends: dict[str, Finish]) -> Reading:
+    """The reading, with a link to each tensor of `shown` that decoding its mean reproduces."""
+    outputs, links = reading.decode(reading.mean), []
+    for path, theirs in shown.items():
+        alike = (name for name, end in ends.items() if gap(end(outputs), theirs) <= slack(theirs))
+        links += [(path, name) for name in [next(alike, None)] if name]
+    return replace(reading, links=tuple(links))
+
+
+def gap(first: Tensor, second: Tensor) -> float:
+    """The largest difference. It is NaN, and so within no tolerance, if either holds one."""
+    return (first - second).abs().max().item()
+
+
+def slack(values: Tensor) -> float:
+    return ROUNDING * values.abs().max().item()

@@ -1,0 +1,251 @@
+"""Images as a PyTorch user holds them: an array, a tensor, a Dataset or a DataLoader.
+
+They are read a batch at a time, put on the scale [0, 1] with any colour channels first, and
+spooled to a file. A loader is read in its dataset's order, however it shuffles, so that indices
+and the certificate do not depend on its luck. Whatever computes its images is read twice: under
+a random augmentation the model would be certified on images that nobody can produce again.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import data
+
+from gibbsvi.runs import InputError
+from gibbsvi.runs.memory import out_of_memory
+from vae_certificates.data.limits import check_image_size
+from vae_certificates.data.split import fingerprints
+from vae_certificates.data.spool import Spool, blocks
+from vae_certificates.devices import CPU, own_random_state
+
+Range = Sequence[float]
+UNIT_RANGE = (0.0, 1.0)
+_BATCH = 64
+_ROUNDING = 1e-4  # of the range, whose ends are often given to four digits
+_KEYS = ("image", "images", "img", "pixel_values", "data", "x", "input", "inputs")
+_AUGMENTED = (
+    "{} gives other images on a second reading, as under a random augmentation or binarisation. "
+)
+_FOR_IMAGES = (
+    "A certificate is about fixed images: give them with a deterministic transform. For dynamic "
+    'binarisation, give the grey images and set binarisation = "dynamic".'
+)
+_FOR_SEEN = 'Such images cannot be matched: give them without it, or give indices or "none".'
+
+
+@dataclass(frozen=True, eq=False)
+class Passed:
+    """Images on the scale [0, 1], and the shape in which each was passed."""
+
+    pixels: Spool
+    shape: tuple[int, ...]
+    ordered: bool  # whether an index says which image is meant
+
+
+def is_stored(source: Any) -> bool:
+    """Whether this is a data set's name or a path, which is read as in any run."""
+    return isinstance(source, str | os.PathLike)
+
+
+def in_unit_range(source: Any, pixel_range: Range) -> Any:
+    """An array in another `pixel_range`, rescaled. Other sources of images stay as they are."""
+    plain = tuple(pixel_range) == UNIT_RANGE or source is None or isinstance(source, Spool)
+    return source if plain or is_stored(source) else read_passed(source, pixel_range).pixels
+
+
+def channels_are_last(shape: Sequence[int]) -> bool:
+    """By the rule for array files. Where that cannot tell, the axes stay as they are."""
+    for counts in ((1, 3), (2, 4)) if len(shape) == 3 else ():
+        if shape[0] in counts or shape[2] in counts:
+            return shape[0] not in counts
+    return False
+
+
+def read_passed(source: Any, pixel_range: Range, what: str = "`images`") -> Passed:
+    """Read and check all the images. The caller's random numbers are left as they were."""
+    shapes: list[tuple[int, ...]] = []
+
+    def converted() -> Iterator[np.ndarray]:
+        for batch in _failures_named(batches(), what):
+            if not shapes:
+                shapes.append(_checked_shape(batch, what))
+            if batch.shape[1:] != shapes[0]:
+                raise InputError(f"{what} has shapes {shapes[0]} and {batch.shape[1:]}.")
+            yield _upright(_rescaled(batch, pixel_range, what))
+
+    with own_random_state(CPU, 0):
+        batches, ordered = _reader(source, what)
+        first = Spool(converted())
+        if not len(first):
+            raise InputError(f"{what} holds no images.")
+        if isinstance(source, np.ndarray | Tensor) or _same(first, second := Spool(converted())):
+            return Passed(first, shapes[0], ordered)
+    if _same(first := _sorted(first), _sorted(second)):  # a stream that shuffles itself
+        return Passed(first, shapes[0], False)
+    raise InputError(_AUGMENTED.format(what) + (_FOR_SEEN if "seen" in what else _FOR_IMAGES))
+
+
+def _same(first: Spool, second: Spool) -> bool:
+    return len(first) == len(second) and all(map(np.array_equal, blocks(first), blocks(second)))
+
+
+def _sorted(images: Spool) -> Spool:
+    prints = fingerprints(images.reshape(len(images), -1))
+    return Spool(blocks(images[sorted(range(len(prints)), key=prints.__getitem__)]))
+
+
+def _reader(source: Any, what: str) -> tuple[Callable[[], Iterator[np.ndarray]], bool]:
+    """A function that gives the batches afresh, and whether their order is the user's own."""
+    if isinstance(source, np.ndarray | Tensor):
+        if source.ndim == 0 or np.ma.is_masked(source):
+            raise InputError(f"{what} must have a value for every pixel of each image.")
+        return lambda: map(_as_array, blocks(source)), True
+    if isinstance(source, data.DataLoader):
+        if source.batch_sampler is None:
+            raise InputError(f"{what} is a DataLoader with no batch_size. Give its dataset.")
+        options: dict[str, Any] = {"batch_size": _BATCH}
+        complete = True
+        if not isinstance(source.dataset, data.IterableDataset):
+            rows = _rows_of(source, what)
+            groups = [rows[first : first + _BATCH] for first in range(0, len(rows), _BATCH)]
+            options, complete = {"batch_sampler": groups}, len(rows) == len(source.dataset)  # type: ignore[arg-type]
+        # Without workers, which would each start from the same state of a dataset's generator.
+        loader = data.DataLoader(source.dataset, collate_fn=source.collate_fn, **options)
+        return lambda: (_image_in(batch, what) for batch in loader), complete
+    if isinstance(source, data.IterableDataset):
+        return partial(_stacked, source, what), True
+    indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    if indexed and not isinstance(source, Mapping) and not _is_images_and_labels(source):
+        return lambda: _stacked((source[index] for index in range(len(source))), what), True
+    raise InputError(
+        f"{what} must be an array, a tensor, a Dataset or a DataLoader, not a "
+        f"{type(source).__name__}. For arrays with labels, give the images alone."
+    )
+
+
+def _is_images_and_labels(source: Any) -> bool:
+    return isinstance(source, tuple) and len({np.ndim(each) for each in source[:2]}) > 1
+
+
+def _rows_of(loader: data.DataLoader, what: str) -> list[int]:
+    """The indices that a loader's sampler visits, with any short last batch."""
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+
+    def visited() -> list[int]:
+        batches: Any = [sampler] if sampler is not None else loader.batch_sampler
+        return sorted(int(index) for batch in batches for index in batch)
+
+    rows = visited()
+    if len(set(rows)) < len(rows) or rows != visited():
+        raise InputError(
+            f"The sampler of {what} repeats images, or picks other ones each time. Give the "
+            "loader's dataset, or a Subset of it."
+        )
+    return rows
+
+
+def _stacked(items: Iterable[Any], what: str) -> Iterator[np.ndarray]:
+    images = (_image_in(item, what) for item in items)
+    while batch := list(islice(images, _BATCH)):
+        if len(shapes := {image.shape for image in batch}) > 1:
+            raise InputError(f"{what} has shapes {' and '.join(map(str, sorted(shapes)[:2]))}.")
+        yield np.stack(batch)
+
+
+def _image_in(item: Any, what: str) -> np.ndarray:
+    """An item's or a batch's pixels, without the labels that come after them or beside them."""
+    if isinstance(item, Mapping):
+        if len(keys := [key for key in _KEYS if key in item] or list(item)) != 1:
+            raise InputError(
+                f"The items of {what} have the keys {', '.join(map(str, item))}. Exactly one of "
+                f"these must be among them, to hold the image: {', '.join(_KEYS)}."
+            )
+        item = item[keys[0]]
+    elif isinstance(item, tuple | list) and item and not isinstance(item[0], int | float):
+        sizes = [math.prod(each.shape) for each in item if isinstance(each, np.ndarray | Tensor)]
+        item = item[0]
+        if isinstance(item, np.ndarray | Tensor) and sizes[0] < max(sizes):
+            raise InputError(f"In the items of {what}, the image must come first.")
+    if not isinstance(item, np.ndarray | Tensor):
+        raise InputError(
+            f"The items of {what} are of type {type(item).__name__}. Give it the transform that "
+            "turns each into the tensor that the model takes."
+        )
+    return _as_array(item)
+
+
+def _as_array(values: Any) -> np.ndarray:
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    return np.array(values)  # a copy, since a dataset may fill one buffer again and again
+
+
+def _failures_named(batches: Iterator[np.ndarray], what: str) -> Iterator[np.ndarray]:
+    try:
+        yield from batches
+    except Exception as error:
+        if isinstance(error, InputError) or out_of_memory(error):
+            raise
+        raise InputError(f"Reading {what} failed: {type(error).__name__}: {error}") from error
+
+
+def _checked_shape(batch: np.ndarray, what: str) -> tuple[int, ...]:
+    if batch.dtype.kind not in "buif" or not 2 <= batch.ndim <= 4 or not batch.size:
+        raise InputError(
+            f"Each image of {what} has shape {batch.shape[1:]} and type {batch.dtype}. An image "
+            "is real numbers of shape (pixels,), (height, width) or (channels, height, width)."
+        )
+    check_image_size(what, batch.shape[1:])
+    return batch.shape[1:]
+
+
+def _rescaled(batch: np.ndarray, pixel_range: Range, what: str) -> np.ndarray:
+    low, high = pixel_range
+    scaled = (batch.astype(np.float32) - np.float32(low)) / np.float32(high - low)
+    if not (scaled.min() >= -_ROUNDING and scaled.max() <= 1 + _ROUNDING):
+        raise InputError(
+            f"{what} has values from {batch.min():g} to {batch.max():g}, outside pixel_range = "
+            f"[{low:g}, {high:g}]. Set `pixel_range` to the values of black and white, such as "
+            "[-1, 1] or [0, 255]."
+        )
+    if (low, high) != UNIT_RANGE:  # so that binary images stay binary
+        scaled[scaled < _ROUNDING], scaled[scaled > 1 - _ROUNDING] = 0, 1
+    return scaled.clip(0, 1) + np.float32(0)  # -0.0 becomes 0.0, which the digest would tell apart
+
+
+def _upright(batch: np.ndarray) -> np.ndarray:
+    """In the shape that the same images have when they are read from a file."""
+    if batch.ndim == 2 and (side := math.isqrt(batch.shape[1])) ** 2 == batch.shape[1]:
+        return batch.reshape(-1, side, side)
+    batch = np.moveaxis(batch, 3, 1) if channels_are_last(batch.shape[1:]) else batch
+    return batch[:, 0] if batch.ndim == 4 and batch.shape[1] == 1 else batch
+
+
+def read_seen_images(seen: Any, images: Any, pixel_range: Range, ordered: bool) -> Any:
+    """`seen` as any run takes it. A Subset of `images` becomes its indices."""
+    part, whole = (
+        getattr(each, "dataset", None) if _is_loader(each) else each for each in (seen, images)
+    )
+    if isinstance(part, data.Subset) and part.dataset is whole and ordered:
+        return np.asarray(part.indices)
+    if isinstance(seen, data.Dataset | data.DataLoader):
+        return read_passed(seen, pixel_range, "`seen`").pixels
+    if not ordered and not is_stored(seen) and getattr(seen, "ndim", 1) < 2:
+        raise InputError(
+            "`images` shuffles itself or leaves out part of its dataset, so indices do not say "
+            'which images are meant. Give `seen` as "none" or as the images, or give the dataset.'
+        )
+    return seen
+
+
+def _is_loader(source: Any) -> bool:
+    return isinstance(source, data.DataLoader)

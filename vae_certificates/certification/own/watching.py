@@ -1,0 +1,178 @@
+"""Running a user's module with its random numbers known, and watching what it computes.
+
+PyTorch lets a *function mode* stand between a module and every torch function that it calls. Two
+are used here. One replaces normal draws by fixed numbers, and notes which tensors are handed to a
+loss. The other drives a decoder's last sigmoid or tanh to its two limits.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from vae_certificates.certification.own.whole import DECODERS, tensors_in
+
+_SQUASHES = ("sigmoid", "expit", "tanh", "hardtanh", "hardsigmoid", "clamp", "clip")
+_LOSSES = ("binary_cross_entropy_with_logits", "binary_cross_entropy", "mse_loss", "l1_loss")
+_FAR = 1e4
+DECODED = "decoded"  # begins the path of what a decoder returned within `forward`
+
+
+def known_noise(shape: torch.Size, strength: float) -> Tensor:
+    """The numbers that stand in for a standard normal draw."""
+    draws = torch.randn(math.prod(shape), generator=torch.Generator().manual_seed(0))
+    return strength * draws.reshape(shape)
+
+
+class KnownNoise(TorchFunctionMode):
+    """Normal draws are `known_noise`, and dropout drops nothing."""
+
+    def __init__(self, strength: float) -> None:
+        super().__init__()
+        self.strength = strength
+        self.scored: dict[str, Tensor] = {}  # each loss function's first argument
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if "dropout" in name:
+            return args[0] if args else kwargs["input"]
+        if name in _LOSSES and args:
+            self.scored[f"{len(self.scored)}.<{name}>"] = args[0].clone()
+        result = func(*args, **kwargs)
+        if name in ("randn", "randn_like"):
+            result.copy_(known_noise(result.shape, self.strength))
+        elif name in ("normal", "normal_"):
+            given = dict(zip(("mean", "std"), args[name == "normal_" :], strict=False)) | kwargs
+            noise = known_noise(result.shape, self.strength)
+            result.copy_(given.get("mean", 0) + given.get("std", 1) * noise)
+        return result
+
+
+class ForwardPass:
+    """A module's own `forward` on a few images, in whichever of the usual ways it takes them."""
+
+    def __init__(self, model: nn.Module, inputs: list[Tensor]) -> None:
+        self.model, self.failure = model, "it has no `forward`"
+        self.call: Callable[[], Any] | None = None
+        if type(model).forward is nn.Module.forward and "forward" not in vars(model):
+            return
+        options = {}
+        with suppress(ValueError, TypeError):  # diffusers decodes the mean unless it is told
+            if "sample_posterior" in inspect.signature(model.forward).parameters:
+                options = {"sample_posterior": True}
+        calls = [lambda x=x: model(x.clone(), **options) for x in inputs]
+        calls.append(lambda: model({"data": inputs[0].clone()}))  # as pythae's take them
+        for number, call in enumerate(calls):
+            try:
+                with KnownNoise(0):
+                    call()
+            except Exception as error:
+                if not number:
+                    self.failure = f"its `forward` failed on the images alone, with {error!r}"
+            else:
+                self.call = call
+                return
+
+    def tensors(self, strength: float, training: bool = False) -> dict[str, Tensor]:
+        """What it returns, scores and decodes, by path. Those that vary even so are left out."""
+        first, again = (self._once(strength, training) for _ in range(2))
+        return {k: v for k, v in first.items() if k in again and torch.equal(v, again[k])}
+
+    def _once(self, strength: float, training: bool) -> dict[str, Tensor]:
+        if self.call is None:
+            return {}
+        decoded: dict[str, Any] = {}
+        try:
+            mode = KnownNoise(strength)
+            with _sampling(self.model, training), _recording(self.model, decoded), mode:
+                returned = self.call()
+        except Exception as error:
+            self.failure = f"its `forward` failed with {error!r}"
+            return {}
+        found = tensors_in({"returned": returned}) | mode.scored
+        return found | {f"{DECODED}.{path}": each for path, each in decoded.items()}
+
+
+@contextmanager
+def _sampling(model: nn.Module, training: bool) -> Iterator[None]:
+    """Many VAEs draw z only while `self.training`. Layers with statistics are not told."""
+    own = [
+        layer
+        for layer in model.modules()
+        if training and not layer.training and not hasattr(layer, "running_mean")
+        if not type(layer).__module__.startswith("torch.nn")
+    ]
+    for layer in own:
+        layer.training = True
+    try:
+        yield
+    finally:
+        for layer in own:
+            layer.training = False
+
+
+@contextmanager
+def _recording(model: nn.Module, decoded: dict[str, Any]) -> Iterator[None]:
+    """Note what the decoder returns, for a `forward` that gives back nothing but its loss."""
+    patched = []
+    for name in DECODERS:
+        found = getattr(model, name, None)
+        owner, method = (found, "forward") if isinstance(found, nn.Module) else (model, name)
+        if callable(found) and method not in vars(owner):
+            vars(owner)[method] = _recorder(getattr(owner, method), name, decoded)
+            patched.append((owner, method))
+    try:
+        yield
+    finally:
+        for owner, method in patched:
+            del vars(owner)[method]
+
+
+def _recorder(method: Callable[..., Any], name: str, decoded: dict[str, Any]) -> Any:
+    def record(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        decoded.update({path: each.clone() for path, each in tensors_in({name: result}).items()})
+        return result
+
+    return record
+
+
+class _Driven(TorchFunctionMode):
+    """Counts the squashing functions that are called, and gives the chosen one another input."""
+
+    def __init__(self, chosen: int = 0, value: float = 0) -> None:
+        super().__init__()
+        self.chosen, self.value, self.count = chosen, value, 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "").removeprefix("special_")
+        if name.rstrip("_") in _SQUASHES and args:
+            self.count += 1
+            if self.count == self.chosen:
+                given = args[0] if name.endswith("_") else torch.empty_like(args[0])
+                args = given.fill_(self.value), *args[1:]
+        return func(*args, **(kwargs or {}))
+
+
+def limits_of(decode: Callable[[], Tensor]) -> tuple[float, float] | None:
+    """The range that a decoder's last step confines its outputs to, if it does.
+
+    With the input of the last squashing function at either extreme, all outputs are then equal.
+    """
+    with _Driven() as mode:
+        decode()
+    for chosen in range(mode.count, max(0, mode.count - 3), -1):  # a clamp may follow a sigmoid
+        ends = []
+        for value in (-_FAR, _FAR):
+            with suppress(Exception), _Driven(chosen, value):
+                ends.append(decode())
+        if len(ends) == 2 and all(end.min() == end.max() for end in ends):
+            low, high = sorted(end.max().item() for end in ends)
+            if -_FAR / 2 < low < high < _FAR / 2:
+                return low, high
+    return None

@@ -1,0 +1,152 @@
+"""One module that is a whole VAE, presented as the flat encoder and decoder of any other.
+
+Modules differ in which methods they have, in what shape those take, and in what they return. A
+`Wiring` records all that as data, and certificate.json stores it. So `verify` and `load` join the
+caller's module in the same way, and still take no code from the folder.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, distributions, nn
+
+from gibbsvi.runs import InputError
+from vae_certificates.certification.own.sources import channels_are_last
+
+ENCODERS, DECODERS = ("encode", "encoder"), ("decode", "decoder")
+HALVES = "first half", "second half"
+_DEEPEST = 3
+
+
+def tensors_in(value: Any) -> dict[str, Tensor]:
+    """Those in a tuple, a mapping, a distribution or a library's output object, by their paths."""
+    return dict(_walk(value, "", 0))
+
+
+def _walk(value: Any, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        if value.is_floating_point():
+            yield path, value
+        return
+    if depth > _DEEPEST or isinstance(value, nn.Module | type):
+        return
+    parts: Any
+    if isinstance(value, distributions.Distribution):
+        parts = {f"<{name}>": each for name, each in _parameters(value).items()}
+    elif isinstance(value, Mapping):
+        parts = value
+    elif isinstance(value, tuple | list):
+        parts = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    else:
+        names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+        parts = {name: getattr(value, name, None) for name in names if name[0] != "_"}
+    for name, part in parts.items():
+        yield from _walk(part, f"{path}.{name}" if path else str(name), depth + 1)
+
+
+def _parameters(law: Any) -> dict[str, Tensor]:
+    """What a distribution declares. Only a Gaussian with independent coordinates has an sd."""
+    while isinstance(law, distributions.Independent):
+        law = law.base_dist
+    if isinstance(law, distributions.Bernoulli):
+        name = "logits" if law._param is vars(law).get("logits") else "probs"
+        return {name: getattr(law, name)}
+    if isinstance(law, distributions.Normal):
+        return {"mean": law.loc, "sd": law.scale}
+    if isinstance(law, distributions.MultivariateNormal) and not law.scale_tril.tril(-1).any():
+        return {"mean": law.loc, "sd": law.scale_tril.diagonal(dim1=-2, dim2=-1)}
+    try:
+        return {"mean": law.mean}
+    except NotImplementedError:
+        return {}
+
+
+def code_parts(value: Any) -> dict[str, Tensor]:
+    """An encoder's tensors. A single one may be the mean and the spread side by side."""
+    parts = tensors_in(value)
+    if isinstance(value, Tensor) and value.ndim > 1 and value.shape[1] % 2 == 0:
+        return dict(zip(HALVES, value.chunk(2, dim=1), strict=True))
+    return parts
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How to call a module, and where in its results the tensors are."""
+
+    image_shape: tuple[int, ...]  # as the images were passed
+    input_shape: tuple[int, ...]  # as the encoder takes them: that, or flat
+    encoder: str
+    mean: str
+    spread: str
+    latent_shape: tuple[int, ...]
+    decoder: str
+    picture: str
+    tanh: bool = False  # whether `forward` ends with a tanh that the decoder lacks
+
+    def stored(self) -> dict[str, Any]:
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any]) -> "Wiring":
+        wiring = cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()})  # type: ignore[arg-type]
+        if wiring.encoder not in ENCODERS or wiring.decoder not in DECODERS:
+            raise ValueError("the wiring names a method that is no encoder or decoder")
+        return wiring
+
+
+def as_passed(rows: Tensor, image_shape: tuple[int, ...]) -> Tensor:
+    """Flat images, whose channels come first, in the layout in which they were passed."""
+    if not channels_are_last(image_shape):
+        return rows.reshape(len(rows), *image_shape)
+    return rows.reshape(len(rows), image_shape[2], *image_shape[:2]).movedim(1, 3).contiguous()
+
+
+class WholeEncoder(nn.Module):
+    """It holds all the module's weights, since nothing says which of them are the decoder's."""
+
+    def __init__(self, model: nn.Module, wiring: Wiring) -> None:
+        super().__init__()
+        self.model, self.wiring = model, wiring
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        wiring = self.wiring
+        images = as_passed(x, wiring.image_shape).reshape(len(x), *wiring.input_shape)
+        parts = code_parts(getattr(self.model, wiring.encoder)(images))
+        if missing := {wiring.mean, wiring.spread} - parts.keys():
+            raise InputError(f"What `{wiring.encoder}` returns has no tensor {missing.pop()!r}.")
+        return parts[wiring.mean].reshape(len(x), -1), parts[wiring.spread].reshape(len(x), -1)
+
+
+class WholeDecoder(nn.Module):
+    """It calls the module that the encoder holds, also in a copy of the two."""
+
+    def __init__(self, model: nn.Module, wiring: Wiring) -> None:
+        super().__init__()
+        self.unregistered, self.wiring = [model], wiring
+
+    def forward(self, z: Tensor) -> Tensor:
+        wiring, (model,) = self.wiring, self.unregistered
+        decoded = getattr(model, wiring.decoder)(z.reshape(len(z), *wiring.latent_shape))
+        picture = tensors_in(decoded)[wiring.picture]
+        if channels_are_last(wiring.image_shape):
+            picture = picture.reshape(len(z), *wiring.image_shape[:2], -1).movedim(3, 1)
+        return (picture.tanh() if wiring.tanh else picture).reshape(len(z), -1)
+
+
+class Whole(NamedTuple):
+    """A module as a pair, with what was established about it."""
+
+    encoder: WholeEncoder
+    decoder: WholeDecoder
+    notices: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, model: Any, wiring: Wiring, notices: tuple[str, ...] = ()) -> "Whole":
+        for name in (wiring.encoder, wiring.decoder):
+            if not isinstance(model, nn.Module) or not callable(getattr(model, name, None)):
+                raise InputError(
+                    f"This certificate is for one module with `{wiring.encoder}` and "
+                    f"`{wiring.decoder}`, which this {type(model).__name__} is not."
+                )
+        return cls(WholeEncoder(model, wiring), WholeDecoder(model, wiring), notices)
