@@ -94,7 +94,7 @@ def rate_distortion_figure(sweep: pd.DataFrame, likelihood: float | None) -> Fig
         for beta, *point in zip(sweep["beta"], rates, distortions, strict=True):
             axes.annotate(f"β = {beta:g}", point, (4, 4), textcoords="offset points", fontsize=9)
         if likelihood is not None:
-            label = f"Rate + distortion = {format_up(likelihood)}, the likelihood certificate"
+            label = f"Rate + distortion = {format_up(likelihood)}, the likelihood record"
             axes.plot([0, likelihood], [likelihood, 0], "--", color=COLOURS[1], label=label)
         axes.set(xlabel="Measured rate (nats per image)", ylabel="Distortion (nats per image)")
         axes.set(xlim=(0, 1.1 * axes.get_xlim()[1]), ylim=(0, 1.15 * axes.get_ylim()[1]))

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from gibbsvi.runs import InputError, check_choice, check_number, derive_seed
 from vae_certificates.devices import CPU, own_random_state
 from vae_certificates.likelihoods import LIKELIHOODS, Bernoulli, Likelihood
+from vae_certificates.residual import Residual, ResidualDecoder, ResidualEncoder
 
 __all__ = ["VAE", "build_vae", "clamped_normal_weights", "rate", "zero_weights"]
 
@@ -27,8 +28,6 @@ ARCHITECTURES = ("mlp", "conv", "residual")
 ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh, "silu": nn.SiLU}
 MAX_WIDTH = 16_384
 CHANNELS = (16, 32)
-RESIDUAL_CHANNELS, RESIDUAL_BLOCKS = (32, 64), 2
-LARGEST_LOG_SD = 6.0  # of the residual encoder, in size
 
 
 class Pass(NamedTuple):
@@ -56,7 +55,9 @@ class VAE(nn.Module):
 
         With K rows of noise for each image, one after another, every result has those K rows.
         """
-        mean, log_sd = (for_each_draw(part, len(noise)) for part in self.encode(x))
+        mean, log_sd = self.encode(x)
+        if torch.as_tensor(noise).ndim == mean.ndim:  # other noise is only broadcast
+            mean, log_sd = (for_each_draw(part, len(noise)) for part in (mean, log_sd))
         z = mean + log_sd.exp() * noise
         return Pass(self.decode(z), mean, log_sd, z)
 
@@ -78,7 +79,7 @@ class VAE(nn.Module):
 
 def for_each_draw(rows: Tensor, draws: int) -> Tensor:
     """Each of an image's `rows`, repeated in place so that there are `draws` in all."""
-    if len(rows) == draws:
+    if len(rows) >= draws:
         return rows
     return rows.unsqueeze(1).expand(-1, draws // len(rows), *rows.shape[1:]).flatten(0, 1)
 
@@ -134,7 +135,9 @@ class Downsampler(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layers(_padded(x, self.shape))
+        _, height, width = self.shape
+        pictures = x.reshape(-1, *self.shape)
+        return self.layers(F.pad(pictures, (0, -width % 4, 0, -height % 4)))
 
 
 class Upsampler(nn.Module):
@@ -160,72 +163,6 @@ class Upsampler(nn.Module):
         return self.layers(z)[:, :, :height, :width].flatten(1)
 
 
-class Residual(nn.Sequential):
-    """x + two 3 x 3 convolutions of x."""
-
-    def __init__(self, channels: int, activation: str) -> None:
-        super().__init__()
-        for _ in range(2):
-            self.append(ACTIVATIONS[activation]())
-            self.append(nn.Conv2d(channels, channels, 3, padding=1))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + super().forward(x)
-
-
-class ResidualEncoder(nn.Module):
-    """A wider `Downsampler` with residual blocks. Its log_sd is softly limited, as in Vahdat and
-    Kautz's "NVAE", so that one wild image cannot overflow the rate."""
-
-    def __init__(
-        self, shape: tuple[int, int, int], hidden: int, latents: int, activation: str
-    ) -> None:
-        super().__init__()
-        self.shape, (fine, wide) = shape, RESIDUAL_CHANNELS
-        self.layers = nn.Sequential(
-            nn.Conv2d(shape[0], fine, 4, stride=2, padding=1),
-            ACTIVATIONS[activation](),
-            nn.Conv2d(fine, wide, 4, stride=2, padding=1),
-            *(Residual(wide, activation) for _ in range(RESIDUAL_BLOCKS)),
-            ACTIVATIONS[activation](),
-            nn.Flatten(),
-            *_dense(math.prod(_coarse_shape(shape, wide)), hidden, activation),
-            nn.Linear(hidden, 2 * latents),
-        )
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        mean, free = self.layers(_padded(x, self.shape)).chunk(2, dim=-1)
-        return mean, LARGEST_LOG_SD * (free / LARGEST_LOG_SD).tanh()
-
-
-class ResidualDecoder(nn.Module):
-    """Its mirror image. It enlarges by moving channels into space, so that every convolution has
-    many channels and few places, which is the quick kind."""
-
-    def __init__(
-        self, latents: int, hidden: int, shape: tuple[int, int, int], activation: str
-    ) -> None:
-        super().__init__()
-        self.shape, (fine, wide) = shape, RESIDUAL_CHANNELS
-        coarse = _coarse_shape(shape, wide)
-        self.layers = nn.Sequential(
-            *_dense(latents, hidden, activation),
-            nn.Linear(hidden, math.prod(coarse)),
-            nn.Unflatten(1, coarse),
-            *(Residual(wide, activation) for _ in range(RESIDUAL_BLOCKS)),
-            ACTIVATIONS[activation](),
-            nn.Conv2d(wide, 4 * fine, 3, padding=1),
-            nn.PixelShuffle(2),
-            ACTIVATIONS[activation](),
-            nn.Conv2d(fine, 4 * shape[0], 3, padding=1),
-            nn.PixelShuffle(2),
-        )
-
-    def forward(self, z: Tensor) -> Tensor:
-        _, height, width = self.shape
-        return self.layers(z)[:, :, :height, :width].flatten(1)
-
-
 BUILT_IN_LAYERS = (
     *(Residual, ResidualEncoder, ResidualDecoder, nn.PixelShuffle),
     *(VAE, GaussianEncoder, Perceptron, Downsampler, Upsampler, *ACTIVATIONS.values()),
@@ -241,14 +178,8 @@ BUILT_IN_LAYERS = (
 )
 
 
-def _padded(x: Tensor, shape: tuple[int, int, int]) -> Tensor:
-    """Rows of pixels as pictures whose sides are multiples of 4."""
-    _, height, width = shape
-    return F.pad(x.reshape(-1, *shape), (0, -width % 4, 0, -height % 4))
-
-
-def _coarse_shape(shape: tuple[int, int, int], channels: int = CHANNELS[1]) -> tuple[int, int, int]:
-    return channels, math.ceil(shape[1] / 4), math.ceil(shape[2] / 4)
+def _coarse_shape(shape: tuple[int, int, int]) -> tuple[int, int, int]:
+    return CHANNELS[1], math.ceil(shape[1] / 4), math.ceil(shape[2] / 4)
 
 
 def picture_shape(shape: Sequence[int] | None, purpose: str) -> tuple[int, int, int]:
@@ -293,8 +224,8 @@ def build_vae(
         outputs = (planes * picture[0], *picture[1:])
         if architecture == "residual":
             return VAE(
-                ResidualEncoder(picture, hidden, latents, activation),
-                ResidualDecoder(latents, hidden, outputs, activation),
+                ResidualEncoder(picture, hidden, latents, ACTIVATIONS[activation]),
+                ResidualDecoder(latents, hidden, outputs, ACTIVATIONS[activation]),
             )
         encoder = GaussianEncoder(Downsampler(picture, hidden, 2 * latents, activation))
         return VAE(encoder, Upsampler(latents, hidden, outputs, activation))

@@ -122,3 +122,9 @@ def test_a_network_is_probed_on_the_device_that_it_will_run_on(vae):
     assert latent_size(vae, 30, Bernoulli(), torch.device("meta")) == 4
     with pytest.raises(InputError, match="needs its own device"):
         latent_size(vae, 30, Bernoulli())
+
+
+@pytest.mark.parametrize("shape", [(), (4,), (1, 4)])
+def test_one_noise_may_serve_every_image(vae, bars, shape):
+    x, noise = torch.from_numpy(bars[:2]), torch.ones(shape)
+    assert torch.equal(vae(x, noise).logits, vae(x, torch.ones(2, 4)).logits)
