@@ -91,8 +91,8 @@ def rate_distortion_figure(sweep: pd.DataFrame, likelihood: float | None) -> Fig
         figure = Figure()
         axes = figure.subplots()
         axes.plot(rates, distortions, "o-", label="Certified distortion, the paper's network")
-        for beta, *point in zip(sweep["beta"], rates, distortions, strict=True):
-            axes.annotate(f"β = {beta:g}", point, (4, 4), textcoords="offset points", fontsize=9)
+        for beta, x, y in zip(sweep["beta"], rates, distortions, strict=True):
+            axes.annotate(f"β = {beta:g}", (x, y), (4, 4), textcoords="offset points", fontsize=9)
         if likelihood is not None:
             label = f"Rate + distortion = {format_up(likelihood)}, the likelihood record"
             axes.plot([0, likelihood], [likelihood, 0], "--", color=COLOURS[1], label=label)

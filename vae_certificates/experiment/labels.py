@@ -6,7 +6,7 @@ from typing import Any
 
 from gibbsvi.runs import Record
 from vae_certificates.certification.losses import LOSS_SETTINGS
-from vae_certificates.experiment.settings import LATER_SETTINGS, later_settings_for
+from vae_certificates.experiment.settings import FOR_LIKELIHOOD, LATER_SETTINGS, later_settings_for
 
 BASELINES = {"beta-vae": "β-VAE", "marginal-kl": "marginal-KL β-VAE"}
 _WORDING = {
@@ -82,6 +82,8 @@ def _traits(model: dict[str, Any]) -> dict[str, str]:
     traits.setdefault("copies", "drop")
     traits.setdefault("loss", "clamped")
     for name in ("likelihood", *later_settings_for(settings)):
+        traits.setdefault(name, LATER_SETTINGS[name])
+    for name in FOR_LIKELIHOOD if "beta" in settings else ():
         traits.setdefault(name, LATER_SETTINGS[name])
     if model["own_model"]:
         traits.setdefault("spread", "log-sd")

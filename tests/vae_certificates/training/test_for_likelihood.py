@@ -10,6 +10,8 @@ from scipy import special, stats
 from gibbsvi.runs import InputError
 from vae_certificates.experiment.candidate import build_candidates
 from vae_certificates.experiment.grid import read_grid
+from vae_certificates.experiment.labels import label_models
+from vae_certificates.experiment.plan import make_plan
 from vae_certificates.model import build_vae
 from vae_certificates.training import Job, Recipe, train, train_stack
 from vae_certificates.training.early_stopping import held_out_objective, hold_out
@@ -122,6 +124,12 @@ def test_a_runs_posterior_takes_none_of_the_priors_options():
     (candidate,) = build_candidates(read_grid(small | options), None)
     assert options.items() <= candidate.recipe("prior").identity().items()
     assert not options.keys() & candidate.recipe("posterior").identity().keys()
+
+
+def test_labels_tell_a_warm_up_from_none():
+    small = {"dataset": "strokes", "size": 40, "hidden": 4, "latents": 2, "warm_up": [0, 0.5]}
+    labels = label_models(make_plan("", build_candidates(read_grid(small), None))["models"])
+    assert [label.rpartition(", ")[2] for label in labels.values()] == ["warm up 0", "warm up 0.5"]
 
 
 @pytest.mark.parametrize(
