@@ -222,8 +222,8 @@ class DiscretisedLogistic(Likelihood):
         total = 0.0
         for column in images.T:
             shares = np.bincount(np.rint(column * (self.levels - 1)).astype(int)) / len(column)
-            total -= shares @ np.log(shares * (1 - 2 * self.p_min) + self.floor)
-        return float(total)
+            total -= float(shares @ np.log(shares * (1 - 2 * self.p_min) + self.floor))
+        return total
 
     def training_loss(self, outputs: Tensor, x: Tensor, clamp: str) -> Tensor:
         """-log p(x|z) for "none", and the clamped loss for "hard". "leaky" has that value and the
