@@ -103,18 +103,23 @@ def methods():
 
 @cache
 def certificates():
-    def audit(bounds, value):
-        rows = table("vae_audit/audit.csv").query("bound in @bounds").groupby("delta")
-        return {f"δ = {delta}": value(each).max() for delta, each in rows}
+    def audit(bounds, value, loss=""):
+        rows = table("vae_audit/audit.csv").query("bound in @bounds")
+        by_delta = rows[rows.loss.str.startswith(loss)].groupby("delta")
+        return {f"δ = {delta}": value(each).max() for delta, each in by_delta}
 
-    def failures(*bounds):
-        return audit(bounds, lambda rows: rows.failures)
+    def failures(*bounds, loss=""):
+        return audit(bounds, lambda rows: rows.failures, loss)
 
     ties = [
         phrase("Failures in {} repeats", table("vae_audit/audit.csv").repeats.min()),
         row("Allowed", audit(["product"], lambda rows: rows.delta * rows.repeats)),
-        row("`product`", failures("product")),
-        row("`kl`, `renyi`, `averaged`, `betting`", failures("kl", "renyi", "averaged", "betting")),
+        *(
+            row(f"`product` on `{loss}`", failures("product", loss=loss))
+            for loss in ("clamped", "reconstruction", "nll", "squared-error")
+        ),
+        row("`betting`", failures("betting")),
+        row("`kl`, `renyi`, `averaged`", failures("kl", "renyi", "averaged")),
         row("Control", failures("control: bound-set loss")),
         phrase("which is {} for 784 pixels", record("mnist").loss_range),
     ]
