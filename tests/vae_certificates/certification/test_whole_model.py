@@ -191,6 +191,33 @@ def test_channels_last_bytes_reach_the_model_as_they_were_passed(certified, same
     assert result["empirical_mse"] == pytest.approx(own / 255**2, rel=2e-5)
 
 
+class Scattered(nn.Module):
+    """Only `forward` joins the layers around `encoder` and `decoder`, and their names mislead."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Tanh())
+        self.mu, self.sigma, self.lift = nn.Linear(50, 3), nn.Linear(50, 3), nn.Linear(3, 50)
+        self.decoder = nn.Sequential(nn.ConvTranspose2d(2, 1, 3), nn.Sigmoid())
+
+    def forward(self, x):
+        h = self.encoder(x).flatten(1)
+        z = self.sigma(h) + (self.mu(h) / 2).exp() * torch.randn_like(self.mu(h))
+        return self.decoder(self.lift(z).view(-1, 2, 5, 5))
+
+
+def test_layers_beside_the_two_halves_are_found(certified, same_draws):
+    model = make(Scattered)
+    result = certified(model, GREY)
+    assert result["spread"] == "log-variance"
+    assert verify(result["folder"], images=GREY, model=Scattered)
+    same_draws(result)
+    own = F.binary_cross_entropy(model(GREY), GREY, reduction="sum").item() / len(GREY)
+    assert result["empirical_nats"] == pytest.approx(own, rel=2e-5)
+    with pytest.raises(InputError, match="Give the model an `encode`"):
+        reading(make(Scattered, forward=nn.Module.forward), spread="log-variance")
+
+
 def test_a_posterior_pays_for_the_decoders_weights_too(certified, read_folder):
     model = make()
     result = certified(model, GREY, seen=range(10), posterior_steps=3, sigma=0.02, batch_size=8)

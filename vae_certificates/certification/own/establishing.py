@@ -73,11 +73,12 @@ def establish(
     inputs = [x.reshape(_PROBES, *shape) for shape in dict.fromkeys([*shapes, (x[0].numel(),)])]
     probe, ends = private_copy(model), readings.finishes(low, high)
     with own_random_state(CPU, 0), full_precision(CPU), torch.no_grad():
-        possible, forward = readings.readings(probe, inputs, planes), ForwardPass(probe, inputs)
+        forward = ForwardPass(probe, inputs)
         shown = readings.pictures_among(forward.tensors(0), x, planes)
+        possible = readings.readings(probe, inputs, planes, forward.decoder_takes)
         if shown:
             linked = (readings.confirmed(each, shown, ends) for each in possible)
-            reading, fitting = _with_spread([r for r in linked if r.links], forward, shown, ends)
+            reading, fitting = _with_spread((r for r in linked if r.links), forward, shown, ends)
         else:
             reading, fitting = _plain(possible, forward), None
         path, spread, why_spread = _settle_spread(reading, fitting, spread, forward)
@@ -116,40 +117,43 @@ def _no_pass(forward: ForwardPass) -> str:
     return "its `forward` shows no repeatable reconstruction" if forward.call else forward.failure
 
 
-def _plain(possible: list[Reading], forward: ForwardPass) -> Reading:
+def _plain(possible: Iterator[Reading], forward: ForwardPass) -> Reading:
     """The one reading of a module whose `forward` tells nothing."""
     if reading := next((each for each in possible if each.is_plain), None):
         return reading
-    wiring = possible[0].wiring
     raise InputError(
-        f"It cannot be told which results of `{wiring.encoder}` and `{wiring.decoder}` are the "
-        f"mean, the spread and the image, since {_no_pass(forward)}. Give the model an `encode` "
-        "that returns (mean, spread) and a `decode` that returns the image, and set `spread`."
+        "It cannot be told which of the model's tensors are the mean, the `spread` and the image, "
+        f"since {_no_pass(forward)}. {readings.ADD_METHODS}"
     )
 
 
 def _with_spread(
-    linked: list[Reading], forward: ForwardPass, still: dict[str, Tensor], ends: dict[str, Finish]
+    linked: Iterator[Reading],
+    forward: ForwardPass,
+    still: dict[str, Tensor],
+    ends: dict[str, Finish],
 ) -> tuple[Reading, list[tuple[str, str]] | None]:
     """A confirmed reading, and each (path, spread) that fits it; None if `forward` draws no z."""
-    if not linked:
+    tried = []
+    for reading in linked:
+        (path, end), fitting = reading.links[0], None
+        for training in (False, True):
+            calm, noisy = (forward.tensors(strength, training) for strength in (0, _STRENGTH))
+            if path in calm and path in noisy:
+                before, after = (each[path].reshape(still[path].shape) for each in (calm, noisy))
+                if gap(before, still[path]) <= slack(before) < gap(before, after):
+                    fitting = list(_fitting(reading, ends[end], before, after))
+                    break
+        if fitting:
+            return reading, fitting
+        tried.append((reading, fitting))
+    if not tried:
         raise InputError(
             "The model's `forward` does not reconstruct an image as its decoder does from its "
             "encoder's mean, so a certificate for those two would be about another network. Move "
             "what `forward` adds, such as a standardisation or a layer, into `encode` and `decode`."
         )
-    for training in (False, True):
-        calm = forward.tensors(0, training) if training else still
-        noisy, tried = forward.tensors(_STRENGTH, training), []
-        for reading in linked:
-            path, end = reading.links[0]
-            if path in calm and path in noisy:
-                before, after = (each[path].reshape(still[path].shape) for each in (calm, noisy))
-                if gap(before, still[path]) <= slack(before) < gap(before, after):
-                    tried.append((reading, list(_fitting(reading, ends[end], before, after))))
-        if tried:
-            return next((each for each in tried if each[1]), tried[0])
-    return next((each for each in linked if each.is_plain), linked[0]), None
+    return tried[0]
 
 
 def _fitting(
@@ -178,16 +182,16 @@ def _settle_spread(
     if first.endswith("<sd>"):
         fitting, why = [(first, "sd")], "the encoder declares a normal distribution"
     if fitting is None:
-        cause = "its `forward` draws no z from torch's normal law" if reading.links else None
+        cause = "its `forward` draws no z by torch" if reading.links else _no_pass(forward)
         if given is None:
             raise InputError(
                 f"The model does not show what its encoder returns after the mean: "
-                f"{cause or _no_pass(forward)}. Set `spread` to {_either(SPREADS)}."
+                f"{cause}. Set `spread` to {_either(SPREADS)}."
             )
         if len(reading.spreads) > 1:
             raise InputError(
-                f"`{reading.wiring.encoder}` returns several tensors that could be the `spread`, "
-                f"and {cause}. Give the model an `encode` that returns (mean, spread)."
+                "The encoder gives several tensors that could be the `spread`, "
+                f"and {cause}. {readings.ADD_METHODS}"
             )
         return first, given, _GIVEN
     names = list(dict.fromkeys(spread for _, spread in fitting))
@@ -225,7 +229,7 @@ def _settle_outputs(
             f'outputs = "{given}" contradicts the model: they are "{names[0]}", since '
             f"{evidence[names[0]]}."
         )
-    confined = limits and f"confined to [{limits[0]:g}, {limits[1]:g}]"
+    confined = limits and f"confined to {_interval(limits)}"
     if given == "logits" and limits and max(map(abs, limits)) <= 1:
         raise InputError(f'outputs = "logits" contradicts the model: its outputs are {confined}.')
     if given is None:
@@ -233,7 +237,7 @@ def _settle_outputs(
         if evidence:
             cause = ", but ".join(evidence.values())
         elif confined:
-            cause = f"they are {confined}, but `pixel_range` is {list(pixel_range)}"
+            cause = f"they are {confined}, but `pixel_range` is {_interval(pixel_range)}"
         raise InputError(
             f"The model does not show what its decoder returns: {cause}. Set `outputs` to "
             '"logits", "probabilities" or "values", which are pixels in `pixel_range`.'
@@ -250,7 +254,7 @@ def _evidence(
         for ends in zip(limits, pixel_range, strict=True)
     ):
         kind = "probabilities" if pixel_range == UNIT_RANGE else "values"
-        yield kind, f"the model's last step confines them to [{low:g}, {high:g}]"
+        yield kind, f"the model's last step confines them to {_interval(pixel_range)}"
     for path, end in [(reading.wiring.picture, "nothing"), *reading.links]:
         declared = _DECLARED.get(path.rpartition(".")[2])
         if end == "sigmoid" and (pixel_range == UNIT_RANGE or declared):
@@ -266,3 +270,7 @@ def _evidence(
 def _either(names: Sequence[str]) -> str:
     quoted = [f'"{name}"' for name in names]
     return " or ".join(filter(None, [", ".join(quoted[:-1]), quoted[-1]]))
+
+
+def _interval(ends: tuple[float, float]) -> str:
+    return f"[{ends[0]:g}, {ends[1]:g}]"

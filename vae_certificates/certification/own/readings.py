@@ -8,6 +8,7 @@ that it computes.
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,9 +24,13 @@ from vae_certificates.certification.own.whole import (
     Wiring,
     code_parts,
     tensors_in,
+    through_head,
 )
 
 ROUNDING = 1e-5  # of the largest output: the same operations give all but the same bits
+ADD_METHODS = (
+    "Give the model an `encode` that returns (mean, spread), and a `decode` that returns the image."
+)
 Finish = Callable[[Tensor], Tensor]
 
 
@@ -44,31 +49,44 @@ class Reading:
 
     def decode(self, z: Tensor) -> Tensor:
         with KnownNoise(0):
-            decoded = getattr(self.model, self.wiring.decoder)(z.clone())
+            decoded = self.wiring.decoded(self.model, z.clone())
         return tensors_in(decoded)[self.wiring.picture].reshape(len(z), -1)
 
 
-def readings(model: nn.Module, inputs: list[Tensor], planes: int) -> list[Reading]:
+def readings(
+    model: nn.Module, inputs: list[Tensor], planes: int, decoder_takes: tuple[int, ...] | None
+) -> Iterator[Reading]:
     """All that can be run, the likeliest first. `inputs` are the images in each shape to try."""
     faults: list[str] = []
-    found = [
-        reading
-        for name in ENCODERS
-        if callable(getattr(model, name, None))
-        for start in _codes(model, name, inputs, faults)
-        for reading in _pictures(start, planes, faults)
-    ]
+    found = False
+    for name in _methods(model, ENCODERS):
+        for start in _codes(model, name, inputs, faults):
+            for reading in _pictures(start, planes, decoder_takes, faults):
+                found = True
+                yield reading
     if not found:
-        raise InputError(" ".join(dict.fromkeys(faults)))
-    return found
+        advice = "" if hasattr(model, "encode") else f" {ADD_METHODS}"
+        raise InputError(faults[0] + advice)
+
+
+def _methods(model: nn.Module, names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if callable(getattr(model, name, None))]
+
+
+def _other_layers(model: nn.Module) -> dict[str, nn.Module]:
+    return {k: layer for k, layer in model.named_children() if k not in (*ENCODERS, *DECODERS)}
 
 
 def _attempt(
-    model: nn.Module, name: str, given: Tensor, faults: list[str], noise: float = 0
+    call: Callable[[Tensor], Any],
+    given: Tensor,
+    faults: list[str],
+    name: str = "",
+    noise: float = 0,
 ) -> Any:
     try:
         with KnownNoise(noise):
-            return getattr(model, name)(given.clone())
+            return call(given.clone())
     except Exception as error:
         if out_of_memory(error):
             raise
@@ -80,28 +98,26 @@ def _attempt(
 def _codes(
     model: nn.Module, name: str, inputs: list[Tensor], faults: list[str]
 ) -> Iterator[Reading]:
+    """Readings of the encoder alone, for the first shape of input that gives any."""
     failures: list[str] = []
     for x in inputs:
-        if (returned := _attempt(model, name, x, failures)) is None:
+        if (returned := _attempt(getattr(model, name), x, failures, name)) is None:
             continue
-        parts = {k: v for k, v in code_parts(returned).items() if v.ndim > 1 and len(v) == len(x)}
-        again = code_parts(_attempt(model, name, x, failures, noise=1))  # it may return a z too
+        parts, again = (
+            code_parts(returned),
+            code_parts(_attempt(getattr(model, name), x, [], noise=1)),
+        )
+        # A z that is returned beside the mean changes with the noise.
         parts = {k: v for k, v in parts.items() if k in again and not gap(v, again[k]) > slack(v)}
-        # A distribution says which of its tensors is the mean, and whether it is a Gaussian.
-        means = [path for path in parts if not path.endswith("<sd>")]
-        usable = False
-        for number, path in enumerate(sorted(means, key=lambda each: not _names_a_mean(each))):
-            mean = parts[path]
-            spreads = {k: v for k, v in parts.items() if k != path and v.shape == mean.shape}
-            if path.endswith("<mean>"):
-                spreads = {k: v for k, v in spreads.items() if k == f"{path[:-6]}<sd>"}
-            if spreads:
-                shapes = tuple(inputs[0].shape[1:]), tuple(x.shape[1:])
-                wiring = Wiring(*shapes, name, path, "", tuple(mean.shape[1:]), "", "")
-                is_plain = number == 0 and len(spreads) == 1 and path not in HALVES
-                yield Reading(model, wiring, mean, spreads, is_plain)
-                usable = True
-        if usable:
+        wiring = Wiring(tuple(inputs[0].shape[1:]), tuple(x.shape[1:]), name, "", "", (), "", "")
+        found = list(_gaussians(model, wiring, parts, len(x)))
+        if isinstance(returned, Tensor) and _methods(model, ENCODERS) == ["encoder"]:
+            layers = _other_layers(model).items()
+            heads = {k: _attempt(partial(through_head, each), returned, []) for k, each in layers}
+            heads = {k: v for k, v in heads.items() if isinstance(v, Tensor)}
+            found += _gaussians(model, replace(wiring, heads=True), heads, len(x))
+        if found:
+            yield from found
             return
         failures.insert(
             0,
@@ -109,6 +125,23 @@ def _codes(
             f"coordinates, the same at every call, but it returned {_described(returned)}.",
         )
     faults += failures[:1]
+
+
+def _gaussians(
+    model: nn.Module, wiring: Wiring, parts: dict[str, Tensor], count: int
+) -> Iterator[Reading]:
+    """Each tensor as the mean. A distribution says which is its mean, and if it has an sd."""
+    parts = {path: each for path, each in parts.items() if each.ndim > 1 and len(each) == count}
+    means = [path for path in parts if not path.endswith("<sd>")]
+    for number, path in enumerate(sorted(means, key=lambda each: not _names_a_mean(each))):
+        mean = parts[path]
+        spreads = {k: v for k, v in parts.items() if k != path and v.shape == mean.shape}
+        if path.endswith("<mean>"):
+            spreads = {k: v for k, v in spreads.items() if k == path.replace("<mean>", "<sd>")}
+        if spreads:
+            is_plain = number == 0 and len(spreads) == 1 and path not in HALVES and not wiring.heads
+            chosen = replace(wiring, mean=path, latent_shape=tuple(mean.shape[1:]))
+            yield Reading(model, chosen, mean, spreads, is_plain)
 
 
 def _names_a_mean(path: str) -> bool:
@@ -120,25 +153,32 @@ def _described(value: Any) -> str:
     return f"a {type(value).__name__}" + (f" of shape {', '.join(shapes)}" if shapes else "")
 
 
-def _pictures(start: Reading, planes: int, faults: list[str]) -> Iterator[Reading]:
-    image = start.wiring.image_shape
-    for name in (each for each in DECODERS if callable(getattr(start.model, each, None))):
-        if (returned := _attempt(start.model, name, start.mean, faults)) is None:
+def _pictures(
+    start: Reading, planes: int, decoder_takes: tuple[int, ...] | None, faults: list[str]
+) -> Iterator[Reading]:
+    model, image, count = start.model, start.wiring.image_shape, len(start.mean)
+    wirings = [replace(start.wiring, decoder=name) for name in _methods(model, DECODERS)]
+    if decoder_takes and _methods(model, DECODERS) == ["decoder"]:
+        stems = _other_layers(model)
+        wirings += [replace(wirings[0], stem=name, stem_shape=decoder_takes) for name in stems]
+    for wiring in wirings:
+        returned = _attempt(partial(wiring.decoded, model), start.mean, faults, wiring.decoder)
+        if returned is None:
             continue
         parts = tensors_in(returned)
-        paths = [k for k, v in parts.items() if _is_picture(v, len(start.mean), image, planes)]
+        paths = [k for k, v in parts.items() if _is_picture(v, count, image, planes)]
         paths = [path for path in paths if not path.endswith("<sd>")]
         if not paths:
             wanted = f"an image of shape {image}" if planes == 1 else f"{planes} values a pixel"
             faults.append(
-                f"For each latent `{name}` must return {wanted}, but for {len(start.mean)} it "
+                f"For each latent `{wiring.decoder}` must return {wanted}, but for {count} it "
                 f"returned {_described(returned)}."
             )
         for path in paths:
             yield replace(
                 start,
-                wiring=replace(start.wiring, decoder=name, picture=path),
-                is_plain=start.is_plain and len(paths) == 1,
+                wiring=replace(wiring, picture=path),
+                is_plain=start.is_plain and len(paths) == 1 and not wiring.stem,
                 library=type(returned).__module__.partition(".")[0],
             )
 

@@ -215,7 +215,7 @@ def _rescaled(batch: np.ndarray, pixel_range: Range, what: str) -> np.ndarray:
         raise InputError(
             f"{what} has values from {batch.min():g} to {batch.max():g}, outside pixel_range = "
             f"[{low:g}, {high:g}]. Set `pixel_range` to the values of black and white, such as "
-            "[-1, 1] or [0, 255]."
+            "[-1, 1] or [0, 255]. After (x - m) / s they are -m / s and (1 - m) / s."
         )
     if (low, high) != UNIT_RANGE:  # so that binary images stay binary
         scaled[scaled < _ROUNDING], scaled[scaled > 1 - _ROUNDING] = 0, 1

@@ -8,7 +8,8 @@ loss. The other drives a decoder's last sigmoid or tanh to its two limits.
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,7 +60,9 @@ class ForwardPass:
     def __init__(self, model: nn.Module, inputs: list[Tensor]) -> None:
         self.model, self.failure = model, "it has no `forward`"
         self.call: Callable[[], Any] | None = None
-        if type(model).forward is nn.Module.forward and "forward" not in vars(model):
+        self.decoder_takes: tuple[int, ...] | None = None  # one latent's shape, once it has run
+        self._passes: dict[tuple[float, bool], dict[str, Tensor]] = {}
+        if inspect.getattr_static(model, "forward") is nn.Module.forward:
             return
         options = {}
         with suppress(ValueError, TypeError):  # diffusers decodes the mean unless it is told
@@ -80,8 +83,11 @@ class ForwardPass:
 
     def tensors(self, strength: float, training: bool = False) -> dict[str, Tensor]:
         """What it returns, scores and decodes, by path. Those that vary even so are left out."""
-        first, again = (self._once(strength, training) for _ in range(2))
-        return {k: v for k, v in first.items() if k in again and torch.equal(v, again[k])}
+        if (strength, training) not in self._passes:
+            first, again = (self._once(strength, training) for _ in range(2))
+            same = {k: v for k, v in first.items() if k in again and torch.equal(v, again[k])}
+            self._passes[strength, training] = same
+        return self._passes[strength, training]
 
     def _once(self, strength: float, training: bool) -> dict[str, Tensor]:
         if self.call is None:
@@ -89,13 +95,35 @@ class ForwardPass:
         decoded: dict[str, Any] = {}
         try:
             mode = KnownNoise(strength)
-            with _sampling(self.model, training), _recording(self.model, decoded), mode:
+            with _sampling(self.model, training), self._recording(decoded), mode:
                 returned = self.call()
         except Exception as error:
             self.failure = f"its `forward` failed with {error!r}"
             return {}
         found = tensors_in({"returned": returned}) | mode.scored
         return found | {f"{DECODED}.{path}": each for path, each in decoded.items()}
+
+    @contextmanager
+    def _recording(self, decoded: dict[str, Tensor]) -> Iterator[None]:
+        """Note what the decoder returns, for a `forward` that gives back nothing but its loss."""
+
+        def record(name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if args and isinstance(args[0], Tensor):
+                self.decoder_takes = tuple(args[0].shape[1:])
+            result = method(*args, **kwargs)
+            decoded.update({k: v.clone() for k, v in tensors_in({name: result}).items()})
+            return result
+
+        with ExitStack() as restore:
+            for name in DECODERS:
+                found = getattr(self.model, name, None)
+                owner, key = (
+                    (found, "forward") if isinstance(found, nn.Module) else (self.model, name)
+                )
+                if callable(found) and key not in vars(owner):
+                    vars(owner)[key] = partial(record, name, getattr(owner, key))
+                    restore.callback(vars(owner).pop, key)
+            yield
 
 
 @contextmanager
@@ -114,32 +142,6 @@ def _sampling(model: nn.Module, training: bool) -> Iterator[None]:
     finally:
         for layer in own:
             layer.training = False
-
-
-@contextmanager
-def _recording(model: nn.Module, decoded: dict[str, Any]) -> Iterator[None]:
-    """Note what the decoder returns, for a `forward` that gives back nothing but its loss."""
-    patched = []
-    for name in DECODERS:
-        found = getattr(model, name, None)
-        owner, method = (found, "forward") if isinstance(found, nn.Module) else (model, name)
-        if callable(found) and method not in vars(owner):
-            vars(owner)[method] = _recorder(getattr(owner, method), name, decoded)
-            patched.append((owner, method))
-    try:
-        yield
-    finally:
-        for owner, method in patched:
-            del vars(owner)[method]
-
-
-def _recorder(method: Callable[..., Any], name: str, decoded: dict[str, Any]) -> Any:
-    def record(*args: Any, **kwargs: Any) -> Any:
-        result = method(*args, **kwargs)
-        decoded.update({path: each.clone() for path, each in tensors_in({name: result}).items()})
-        return result
-
-    return record
 
 
 class _Driven(TorchFunctionMode):

@@ -70,6 +70,11 @@ def code_parts(value: Any) -> dict[str, Tensor]:
     return parts
 
 
+def through_head(head: nn.Module, features: Tensor) -> Tensor:
+    convolves = any(isinstance(layer, nn.Conv2d) for layer in head.modules())
+    return head(features.clone() if convolves else features.flatten(1).clone())
+
+
 @dataclass(frozen=True)
 class Wiring:
     """How to call a module, and where in its results the tensors are."""
@@ -83,6 +88,16 @@ class Wiring:
     decoder: str
     picture: str
     tanh: bool = False  # whether `forward` ends with a tanh that the decoder lacks
+    heads: bool = False  # whether `mean` and `spread` name layers that follow the encoder
+    stem: str = ""  # a layer that comes before the decoder,
+    stem_shape: tuple[int, ...] = ()  # and the shape that its output is given
+
+    def decoded(self, model: nn.Module, z: Tensor) -> Any:
+        """What the decoder returns."""
+        z = z.reshape(len(z), *self.latent_shape)
+        if self.stem:
+            z = model.get_submodule(self.stem)(z).reshape(len(z), *self.stem_shape)
+        return getattr(model, self.decoder)(z)
 
     def stored(self) -> dict[str, Any]:
         return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
@@ -112,7 +127,11 @@ class WholeEncoder(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         wiring = self.wiring
         images = as_passed(x, wiring.image_shape).reshape(len(x), *wiring.input_shape)
-        parts = code_parts(getattr(self.model, wiring.encoder)(images))
+        code = getattr(self.model, wiring.encoder)(images)
+        if wiring.heads:
+            heads = wiring.mean, wiring.spread
+            code = {name: through_head(self.model.get_submodule(name), code) for name in heads}
+        parts = code_parts(code)
         if missing := {wiring.mean, wiring.spread} - parts.keys():
             raise InputError(f"What `{wiring.encoder}` returns has no tensor {missing.pop()!r}.")
         return parts[wiring.mean].reshape(len(x), -1), parts[wiring.spread].reshape(len(x), -1)
@@ -127,8 +146,7 @@ class WholeDecoder(nn.Module):
 
     def forward(self, z: Tensor) -> Tensor:
         wiring, (model,) = self.wiring, self.unregistered
-        decoded = getattr(model, wiring.decoder)(z.reshape(len(z), *wiring.latent_shape))
-        picture = tensors_in(decoded)[wiring.picture]
+        picture = tensors_in(wiring.decoded(model, z))[wiring.picture]
         if channels_are_last(wiring.image_shape):
             picture = picture.reshape(len(z), *wiring.image_shape[:2], -1).movedim(3, 1)
         return (picture.tanh() if wiring.tanh else picture).reshape(len(z), -1)
