@@ -41,6 +41,17 @@ class LogProbs:
             values[image, draw] = likelihood.log_prob(outputs[image, draw], x[image, 0])
         return values
 
+    def of_probabilities(self, p: Tensor, x: Tensor) -> Tensor:
+        """The same under Bernoulli, without going through logits. As in PyTorch's cross-entropy, a
+        pixel that is given probability 0 costs 100 nats. A probability outside [0, 1] gives NaN."""
+        if len(self.memory) < p.numel():
+            self.memory = torch.empty(p.numel(), dtype=p.dtype)
+        logs = torch.addcmul(1 - x, 2 * x - 1, p, out=self.memory[: p.numel()].view(p.shape)).log_()
+        if logs.max() > 0:
+            logs[logs > 0] = math.nan
+        values = logs.sum(-1)
+        return values if math.isfinite(values.sum()) else logs.clamp_(min=-100).sum(-1)
+
 
 def _bernoulli(outputs: Tensor, x: Tensor, spare: Tensor) -> Tensor:
     return torch.mul(outputs, 2 * x - 1, out=spare[0]).sigmoid_().log_().sum(-1)

@@ -14,6 +14,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Protocol
 
@@ -31,7 +32,7 @@ from vae_certificates.certification.weights import Levels
 from vae_certificates.data.dataset import Pixels
 from vae_certificates.data.split import frozen_stream
 from vae_certificates.devices import CPU
-from vae_certificates.likelihoods import Likelihood
+from vae_certificates.likelihoods import Bernoulli, Likelihood
 from vae_certificates.model import VAE, rate
 from vae_certificates.training.engines.perceptron import perceptron_sizes
 
@@ -149,9 +150,9 @@ class _Scorer:
     def _padded(self, rows: Tensor) -> Tensor:
         return torch.cat([rows, rows]) if self.squeezes and len(rows) == 1 else rows
 
-    def _decode(self, z: Tensor, pixels: int) -> Tensor:
+    def _decode(self, z: Tensor, pixels: int, method: str = "decode") -> Tensor:
         rows = self._padded(z)
-        outputs = self.coder.decode(rows)
+        outputs = getattr(self.coder, method)(rows)
         planes = self.loss.likelihood.outputs_per_pixel if self.loss.likelihood else 1
         if len(outputs) != len(rows) or outputs[0].numel() != planes * pixels:
             raise InputError(
@@ -192,6 +193,10 @@ class _Scorer:
         x = x.double() if draws == 1 else x.to(self.device)
         log_sums = torch.full((len(x),), -math.inf, dtype=torch.float64, device=self.exact)
         rates, step = torch.zeros_like(log_sums), max(1, block // draws)
+        method, log_probs = "decode", partial(self.log_probs, kind)
+        squashes = getattr(self.coder, "outputs", "logits") != "logits" and type(kind) is Bernoulli
+        if squashes and draws > 1 and self.device.type == "cpu":
+            method, log_probs = "probabilities", partial(self.log_probs.of_probabilities)
         for first in range(0, len(x), step):
             some = slice(first, first + step)
             centre, log_scale = mean[some, None], log_sd[some, None]
@@ -200,8 +205,8 @@ class _Scorer:
                 noise = self._normal((*shape, *mean.shape[1:]))
                 z = centre + log_scale.exp() * noise
                 ratio = self._log_ratio(z, noise, log_scale)
-                outputs = self._decode(z.flatten(0, 1), pixels).to(x).unflatten(0, shape)
-                log_weights = self.log_probs(kind, outputs, x[some, None]).to(ratio) + ratio
+                outputs = self._decode(z.flatten(0, 1), pixels, method).to(x).unflatten(0, shape)
+                log_weights = log_probs(outputs, x[some, None]).to(ratio) + ratio
                 log_sums[some] = torch.logaddexp(log_sums[some], log_weights.logsumexp(1))
                 rates[some] -= ratio.sum(1) / draws
         return self.loss.mixed(log_sums.cpu().numpy() - math.log(draws), pixels), rates

@@ -216,8 +216,9 @@ def _network(
         return build_vae(shape, **identity.layers_of(content["settings"])).eval()
     if model is None:
         raise InputError(
-            "This certificate is for its author's own modules, and verify never runs code that a "
-            "folder holds or names. Read their source, then pass it: --model FILE.py:NAME."
+            "This certificate is for its author's own modules, and gibbsvi never runs code that a "
+            "folder holds or names. Read their source, then pass it: as `model` in Python, or as "
+            "--model FILE.py:NAME."
         )
     if (spread := identity.spread_of(content)) not in identity.SPREADS:
         raise _Mismatch(f"The spread {spread!r} is none of {', '.join(identity.SPREADS)}.")

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from gibbsvi.runs import Execution, InputError
 from vae_certificates import certify, certify_model, load, verify
+from vae_certificates.certification.log_probs import LogProbs
 from vae_certificates.certification.own.establishing import establish
 from vae_certificates.data import strokes
 from vae_certificates.data.split import frozen_stream
@@ -386,3 +387,12 @@ def test_the_likelihood_of_a_model_that_ignores_its_latent(certified):
     p = torch.exp(-x.sum((1, 2, 3)).double() - 49 * math.log1p(math.exp(-1)))
     expected = -torch.log(0.99 * p + 0.01 * 2.0**-49).mean().item()
     assert result["empirical_nats"] == pytest.approx(expected, rel=2e-5)
+
+
+def test_probabilities_are_scored_as_pytorchs_cross_entropy_does():
+    p = torch.tensor([[[0.3, 1e-9, 0.9], [1.0, 0.0, 0.0], [0.5, 1.1, 0.5], [-0.1, 0.5, 0.5]]])
+    x = torch.tensor([[[0.0, 1.0, 1.0]]])
+    own = F.binary_cross_entropy(p[:, :2], x.expand(1, 2, 3), reduction="none").sum(-1)
+    found = LogProbs().of_probabilities(p, x)
+    torch.testing.assert_close(found[:, :2], -own)
+    assert found[:, 2:].isnan().all()

@@ -42,13 +42,14 @@ class SpreadVAE(VAE):
     def _log_sd(self, second: Tensor) -> Tensor:
         return log_sd_from(second, self.spread)
 
-    def decode(self, z: Tensor) -> Tensor:
-        """Logits. A value is clipped to the pixels' range; a probability past it gives NaN."""
+    def probabilities(self, z: Tensor) -> Tensor:
+        """Of a decoder that returns those, or else its values, clipped and on the scale [0, 1]."""
         found = super().decode(z)
+        return ((found - self.low) / self.width).clamp(0, 1) if self.outputs == "values" else found
+
+    def decode(self, z: Tensor) -> Tensor:
+        """Logits. A probability outside [0, 1] gives NaN."""
         if self.outputs == "logits":
-            return found
-        if self.outputs == "values":
-            found = ((found - self.low) / self.width).clamp(0, 1)
-        if found.requires_grad:
-            return found.logit(_EDGE)
-        return found.logit().clamp_(-_SURE, _SURE)
+            return super().decode(z)
+        found = self.probabilities(z)
+        return found.logit(_EDGE) if found.requires_grad else found.logit().clamp_(-_SURE, _SURE)
