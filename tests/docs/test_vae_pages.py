@@ -110,6 +110,11 @@ def test_the_own_vae_example(run_example):
     assert result["empirical_nats"] < result["certificate_nats"] < result["constant_decoder_nats"]
 
 
+def test_the_whole_model_example(run_example):
+    result = run_example((DOCS / "own-models.md").read_text("utf-8"))["result"]
+    assert result["empirical_nats"] < result["certificate_nats"] < result["constant_decoder_nats"]
+
+
 def test_the_references_example(run_example):
     table = run_example(REFERENCE)["table"]
     plain, noisy, best = table["certificate_nats"]
@@ -139,7 +144,7 @@ def test_the_size_and_the_labels_of_the_papers_grid():
 @pytest.mark.parametrize("field", fields(Settings), ids=lambda field: field.name)
 def test_every_setting_has_its_default_in_the_reference(field):
     (text,) = re.findall(
-        rf"^\| `{field.name}` \| ?(?:`([\"\d][^`]*)` )?\|", REFERENCE, re.MULTILINE
+        rf"^\| `{field.name}` \| ?(?:`([\"\d[][^`]*)` )?\|", REFERENCE, re.MULTILINE
     )
     check = field.metadata.get("check", lambda name, value: value)
     assert (check(field.name, json.loads(text)) if text else None) == field.default

@@ -33,7 +33,8 @@ class Spool(NDArrayOperatorsMixin):
 
     def __init__(self, batches: Iterable[np.ndarray]) -> None:
         self._file: IO[bytes] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        count, self._each = 0, ()
+        self._each: tuple[int, ...] = ()
+        count = 0
         for batch in batches:
             values = np.ascontiguousarray(batch, np.float32)
             try:
@@ -100,6 +101,10 @@ class Spool(NDArrayOperatorsMixin):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        arrays = (np.asarray(each) if isinstance(each, Spool) else each for each in inputs)
+        return getattr(ufunc, method)(*arrays, **options)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):

@@ -36,7 +36,9 @@ def _panels(table: pd.DataFrame) -> list[pd.DataFrame]:
 
 def _title(part: pd.DataFrame) -> str:
     name, kind = part["dataset"].iloc[0], part["binarisation"].iloc[0]
-    pixels = {"as given": "", "none": ", grey"}.get(kind, f", {kind} binarisation")
+    pixels = {"as given": "", "none": f", {wording.tones_of(part.iloc[0])}"}.get(
+        kind, f", {kind} binarisation"
+    )
     loss = "" if (loss := wording.loss_of(part.iloc[0])) == "clamped" else f": {loss}"
     return plain_text(f"{name}{pixels}{wording.likelihood_of(part.iloc[0])}{loss}")
 

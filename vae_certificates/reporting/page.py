@@ -33,9 +33,9 @@ _CAPTIONS = {
     "certificate's weight noise. A line joins models that differ only in β; baselines are dashed.",
     "curves": "Training curves, with the posterior's steps after the prior's. Solid lines are "
     "means over training batches, under whatever dropout, shifts and weight noise were in use.",
-    "reconstructions": "Pixel probabilities that the certified networks give for test images "
+    "reconstructions": "The images that the certified networks give for test images "
     "(without a test split, for images of the bound set).",
-    "samples": "Pixel probabilities decoded from z ~ N(0, I). No certificate covers sampling.",
+    "samples": "Images decoded from z ~ N(0, I). No certificate covers sampling.",
 }
 
 

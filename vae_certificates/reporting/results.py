@@ -161,6 +161,7 @@ def _description(model: Model) -> dict[str, Any]:
             "loss": name_of_loss(settings),
             "dataset": model.entry["dataset"],
             "binarisation": spec["data"]["binarisation"],
+            "channels": (1, 1, *spec["data"]["shape"])[-3],
             "n": spec["split"]["bound_images"],
             "copies_left_out": spec["split"]["copies_left_out"],
             "sigma": sigmas.pop() if len(sigmas) == 1 else None,

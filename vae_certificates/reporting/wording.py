@@ -92,8 +92,14 @@ def likelihood_of(row: Any) -> str:
     return "" if pd.isna(name := row.get("likelihood")) else f", {name} likelihood"
 
 
+def tones_of(row: Any) -> str:
+    """What images that are not binarised are."""
+    return "colour" if row.get("channels", 1) > 1 else "grey"
+
+
 def data_of(row: Row) -> str:
-    kind = {"as given": "binary", "none": "grey"}.get(row["binarisation"], row["binarisation"])
+    kinds = {"as given": "binary", "none": tones_of(row)}
+    kind = kinds.get(row["binarisation"], row["binarisation"])
     distinct = ", distinct images" if row["copies_left_out"] else ""
     return f"{row['dataset']} ({kind}{distinct}{likelihood_of(row)})"
 

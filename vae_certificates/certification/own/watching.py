@@ -68,8 +68,11 @@ class ForwardPass:
         with suppress(ValueError, TypeError):  # diffusers decodes the mean unless it is told
             if "sample_posterior" in inspect.signature(model.forward).parameters:
                 options = {"sample_posterior": True}
-        calls = [lambda x=x: model(x.clone(), **options) for x in inputs]
-        calls.append(lambda: model({"data": inputs[0].clone()}))  # as pythae's take them
+
+        def run(x: Tensor, in_a_dict: bool = False) -> Any:  # pythae's take a dict
+            return model({"data": x.clone()} if in_a_dict else x.clone(), **options)
+
+        calls = [*(partial(run, x) for x in inputs), partial(run, inputs[0], in_a_dict=True)]
         for number, call in enumerate(calls):
             try:
                 with KnownNoise(0):
