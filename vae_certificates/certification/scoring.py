@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -163,7 +163,7 @@ class _Scorer:
 
     def _log_ratio(self, z: Tensor, noise: Tensor, log_sd: Tensor) -> Tensor:
         """log p(z) - log q(z|x), (B, K), for z (B, K, ...) = mean + sd * noise."""
-        wide = {"device": self.exact, "dtype": torch.float64}
+        wide: dict[str, Any] = {"device": self.exact, "dtype": torch.float64}
         noise, log_sd = (each.reshape(*each.shape[:2], -1).to(**wide) for each in (noise, log_sd))
         ratio = noise.square().sum(-1) / 2 + log_sd.sum(-1)
         if self.log_prior is None:
