@@ -39,6 +39,7 @@ from vae_certificates.training.engines.perceptron import perceptron_sizes
 _BATCH = 500
 _BATCH_PIXELS = 2**22
 _GPU_BLOCK_PIXELS = 2**24
+_DRAWN_AT_ONCE = 2**17  # coordinates of latents
 _ROUNDING = 1e-6  # of the loss's range
 
 
@@ -185,31 +186,38 @@ class _Scorer:
         return _one_for_each(kind, kind.loss(outputs, x), len(x)), rates
 
     def _sampled(self, x: Tensor, mean: Tensor, log_sd: Tensor) -> tuple[np.ndarray, Tensor]:
-        """The same by importance sampling. A block is some images' draws, or some of one's."""
-        kind, draws, pixels = self.loss.likelihood, self.loss.draws, x.shape[1]
-        assert kind is not None
+        """The same by importance sampling. Latents are small, so more are drawn than decoded at
+        once, which spares many small operations."""
+        draws, pixels = self.loss.draws, x.shape[1]
         on_gpu = self.device.type == "cuda"
         block = max(4, _GPU_BLOCK_PIXELS // pixels) if on_gpu else batch_size(pixels)
         x = x.double() if draws == 1 else x.to(self.device)
         log_sums = torch.full((len(x),), -math.inf, dtype=torch.float64, device=self.exact)
-        rates, step = torch.zeros_like(log_sums), max(1, block // draws)
+        rates, drawn = torch.zeros_like(log_sums), max(block, _DRAWN_AT_ONCE // mean[0].numel())
+        for some, part in _tiles(len(x), draws, drawn):
+            centre, log_scale = mean[some, None], log_sd[some, None]
+            noise = self._normal((len(centre), part.stop - part.start, *mean.shape[1:]))
+            z = torch.addcmul(centre, log_scale.exp(), noise)
+            ratio = self._log_ratio(z, noise, log_scale)
+            log_weights = self._log_likelihoods(x[some, None], z, block).to(ratio) + ratio
+            log_sums[some] = torch.logaddexp(log_sums[some], log_weights.logsumexp(1))
+            rates[some] -= ratio.sum(1) / draws
+        return self.loss.mixed(log_sums.cpu().numpy() - math.log(draws), pixels), rates
+
+    def _log_likelihoods(self, x: Tensor, z: Tensor, block: int) -> Tensor:
+        """log p(x|z), (B, K), for x (B, 1, D), from at most `block` latents at a time."""
+        kind = self.loss.likelihood
+        assert kind is not None
         method, log_probs = "decode", partial(self.log_probs, kind)
         squashes = getattr(self.coder, "outputs", "logits") != "logits" and type(kind) is Bernoulli
-        if squashes and draws > 1 and self.device.type == "cpu":
+        if squashes and self.loss.draws > 1 and self.device.type == "cpu":
             method, log_probs = "probabilities", partial(self.log_probs.of_probabilities)
-        for first in range(0, len(x), step):
-            some = slice(first, first + step)
-            centre, log_scale = mean[some, None], log_sd[some, None]
-            for done in range(0, draws, block):
-                shape = len(centre), min(block, draws - done)
-                noise = self._normal((*shape, *mean.shape[1:]))
-                z = centre + log_scale.exp() * noise
-                ratio = self._log_ratio(z, noise, log_scale)
-                outputs = self._decode(z.flatten(0, 1), pixels, method).to(x).unflatten(0, shape)
-                log_weights = log_probs(outputs, x[some, None]).to(ratio) + ratio
-                log_sums[some] = torch.logaddexp(log_sums[some], log_weights.logsumexp(1))
-                rates[some] -= ratio.sum(1) / draws
-        return self.loss.mixed(log_sums.cpu().numpy() - math.log(draws), pixels), rates
+        values = x.new_empty(z.shape[:2])
+        for some, part in _tiles(len(z), z.shape[1], block):
+            codes = z[some, part]
+            outputs = self._decode(codes.flatten(0, 1), x.shape[-1], method).to(x)
+            values[some, part] = log_probs(outputs.unflatten(0, codes.shape[:2]), x[some])
+        return values
 
     def _normal(self, shape: tuple[int, ...]) -> Tensor:
         """By the inverse distribution function, which a GPU can take: the stream's own normal
@@ -217,6 +225,14 @@ class _Scorer:
         uniform = torch.from_numpy(self.stream.random_sample(shape)).to(self.exact)
         centred = uniform.mul_(2).sub_(1 - 2.0**-53)  # exact, and never -1 or 1
         return centred.erfinv_().mul_(math.sqrt(2)).float().to(self.device)
+
+
+def _tiles(images: int, draws: int, size: int) -> Iterator[tuple[slice, slice]]:
+    """Up to `size` pairs of image and draw, in order: some images' draws, or some of one's."""
+    step = max(1, size // draws)
+    for first in range(0, images, step):
+        for done in range(0, draws, size):
+            yield slice(first, first + step), slice(done, min(done + size, draws))
 
 
 def _wide(values: Tensor) -> Tensor:
@@ -255,23 +271,3 @@ def check_range(likelihood: Likelihood, images: Pixels) -> None:
     for outputs in (1e4 * noise, 30 * noise, torch.full(shape, 1e4), torch.full(shape, -1e4)):
         losses = _one_for_each(likelihood, likelihood.loss(outputs, x), len(x))
         _in_range(np.where(np.isnan(losses), 0, losses), Loss("clamped", likelihood), x.shape[1])
-
-
-@torch.no_grad()
-def pictures(
-    vae: VAE, images: Pixels, likelihood: Likelihood, seed: int, device: torch.device
-) -> dict[str, NDArray[np.uint8]]:
-    """`images`, their reconstructions and as many samples, as pixels from 0 to 255."""
-    network = copy.deepcopy(vae).to(device).eval()
-    x = torch.tensor(images).to(device)
-    with full_precision(device):
-        latents = network.encode(x[[0, 0]])[0].shape[1]
-    draws = frozen_stream(seed).standard_normal((2, len(x), latents))
-    noise, codes = torch.from_numpy(draws).float().to(device)
-    with full_precision(device):
-        shown = {
-            "originals": x,
-            "reconstructions": likelihood.mean(network(x, noise).logits),
-            "samples": likelihood.mean(network.decode(codes)),
-        }
-    return {name: (255 * rows.cpu()).round().byte().numpy() for name, rows in shown.items()}

@@ -19,7 +19,7 @@ from vae_certificates.certification.certificate import (
     write_certificate,
 )
 from vae_certificates.certification.identity import seeds_for
-from vae_certificates.certification.scoring import pictures
+from vae_certificates.certification.pictures import pictures
 from vae_certificates.certification.weights import (
     draw_weights,
     load_weights,

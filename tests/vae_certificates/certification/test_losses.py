@@ -133,6 +133,7 @@ def test_neither_batches_nor_blocks_change_a_loss_or_grow_with_the_draws(draws, 
     loss, coder, sizes = Loss("nll", BERNOULLI, 0.01, draws), Linear(), []
     whole = losses(coder, loss, BINARY[:20])
     monkeypatch.setattr(scoring, "_BATCH", 4)
+    monkeypatch.setattr(scoring, "_DRAWN_AT_ONCE", 12)
     coder.decode = lambda z: sizes.append(len(z)) or Linear().decode(z)
     batches = (torch.tensor(part) for part in np.split(BINARY[:20], [1, 1, 12]))
     assert score_batches(coder, batches, loss, 0, CPU).losses == pytest.approx(whole, rel=1e-5)
