@@ -27,6 +27,7 @@ from gibbsvi.runs import InputError, check_number
 from vae_certificates.certification.log_probs import LogProbs
 from vae_certificates.certification.losses import Loss
 from vae_certificates.certification.noisy import add_noise_to_outputs, redrawing
+from vae_certificates.certification.own.spread import SpreadVAE
 from vae_certificates.certification.precision import full_precision
 from vae_certificates.certification.weights import Levels
 from vae_certificates.data.dataset import Pixels
@@ -209,8 +210,13 @@ class _Scorer:
         kind = self.loss.likelihood
         assert kind is not None
         method, log_probs = "decode", partial(self.log_probs, kind)
-        squashes = getattr(self.coder, "outputs", "logits") != "logits" and type(kind) is Bernoulli
-        if squashes and self.loss.draws > 1 and self.device.type == "cpu":
+        squashes = isinstance(self.coder, SpreadVAE) and self.coder.outputs != "logits"
+        if (
+            squashes
+            and type(kind) is Bernoulli
+            and self.loss.draws > 1
+            and self.device.type == "cpu"
+        ):
             method, log_probs = "probabilities", partial(self.log_probs.of_probabilities)
         values = x.new_empty(z.shape[:2])
         for some, part in _tiles(len(z), z.shape[1], block):
