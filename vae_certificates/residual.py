@@ -7,6 +7,7 @@ That is the quick kind, and importance sampling decodes each image hundreds of t
 
 import math
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -27,6 +28,7 @@ class Residual(nn.Sequential):
             self.append(nn.Conv2d(WIDE, WIDE, 3, padding=1))
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last)  # as convolutions read it fastest
         return x + super().forward(x)
 
 

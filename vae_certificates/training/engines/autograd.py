@@ -46,12 +46,16 @@ class AutogradEngine(Engine):
         self.any_frozen = not all(parameter.requires_grad for parameter in vae.parameters())
         self.recurrent = any(isinstance(layer, nn.RNNBase) for layer in vae.modules())
         # Users' code may read values back, and dropout draws numbers: a graph allows neither.
-        ours = all(type(m) in BUILT_IN_LAYERS and not is_altered(m) for m in self.vae.modules())
-        self.capturable = ours and not self.likelihood.code and self.recipe.engine == "auto"
+        ours = _is_built_in(self.vae) and not self.likelihood.code
+        self.capturable = ours and self.recipe.engine == "auto"
+        self.narrows = self.recipe.precision == "bfloat16"  # only if asked: not every network gains
+        self.precision = "bfloat16" if self.narrows else "float32"
 
     @staticmethod
     def obstacle(vae: VAE, recipe: Recipe, device: torch.device) -> str | None:
-        return "has no bfloat16" if recipe.precision == "bfloat16" else None
+        if recipe.precision == "bfloat16" and not _is_built_in(vae):
+            return "has no bfloat16 for your own layers"
+        return None
 
     def buffers(self) -> dict[str, Tensor]:
         return dict(self.vae.named_buffers())
@@ -83,7 +87,9 @@ class AutogradEngine(Engine):
         x, samples = feed.x()[0], recipe.training_samples
         latent_noise = feed.draw(LATENTS, feed.batch * samples, self.latents)[0]
         parameters = state.layout.unflatten(weights)
-        logits, mean, log_sd, z = functional_call(self.vae, parameters, (x, latent_noise))
+        with _in_bfloat16(feed.device) if self.narrows else nullcontext():
+            outputs = functional_call(self.vae, parameters, (x, latent_noise))
+        logits, mean, log_sd, z = (each.float() for each in outputs)
         x = for_each_draw(x, len(z))
         losses = self.likelihood.training_loss(logits, x, recipe.clamp_rule)
 
@@ -109,6 +115,15 @@ class AutogradEngine(Engine):
                 values = [shown, loss, rate(mean, log_sd).mean(), kl.sum(), *state.noise()[0]]
                 self.measures.copy_(torch.stack(values))
         return objective
+
+
+def _is_built_in(vae: VAE) -> bool:
+    return all(type(m) in BUILT_IN_LAYERS and not is_altered(m) for m in vae.modules())
+
+
+def _in_bfloat16(device: torch.device) -> torch.autocast:
+    """Autocast's cache of narrowed weights must not outlive a step, nor enter a CUDA graph."""
+    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
 
 
 @contextmanager
