@@ -2,7 +2,7 @@
 
     python studies/vae_losses.py [PART ...] [--data-dir DIR] [--out DIR] [--results DIR]
 
-mnist-reconstruction, mnist-residual, mnist-nll, omniglot-nll, fashion
+mnist-reconstruction, mnist-nll, omniglot-nll, fashion
                  the presets record-PART
 rate-distortion  the preset of that name, a sweep over beta
 summary          the table of records and the rate-distortion figure, from the parts' tables
@@ -16,7 +16,6 @@ from __future__ import annotations
 
 import argparse
 import shutil
-import time
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,7 @@ from gibbsvi.bounds import format_up
 from gibbsvi.report import COLOURS, paper_style, print_table, save_figure, write_table
 from gibbsvi.runs import Execution, RunError, say
 
-RECORDS = ("mnist-reconstruction", "mnist-residual", "mnist-nll", "omniglot-nll", "fashion")
+RECORDS = ("mnist-reconstruction", "mnist-nll", "omniglot-nll", "fashion")
 SWEEP = "rate-distortion"
 PRESETS = {name: f"record-{name}" for name in RECORDS} | {SWEEP: SWEEP}
 PARTS = (*PRESETS, "summary")
@@ -37,7 +36,7 @@ PARTS = (*PRESETS, "summary")
 
 def certify(name: str, args: argparse.Namespace) -> None:
     """Run a preset, and keep its rows and certificates only if `verify` confirms them."""
-    folder, started = args.out / name, time.monotonic()
+    folder = args.out / name
     settings = vae_certificates.read_preset(PRESETS[name]) | args.changes
     execution = Execution(device=args.device, jobs=1, threads=args.threads)
     table = vae_certificates.run(
@@ -56,7 +55,7 @@ def certify(name: str, args: argparse.Namespace) -> None:
         copy = args.results / "certificates" / f"{name}.{which}.json"
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(folder / row["folder"] / "certificate.json", copy)
-    say(f"{name}: trained, certified and verified in {time.monotonic() - started:.0f} s.")
+    say(f"{name}: trained, certified and verified.")
 
 
 def record_row(row: dict[str, Any]) -> dict[str, str]:

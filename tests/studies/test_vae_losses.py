@@ -31,12 +31,12 @@ def run(tmp_path, no_figures):
 def test_every_part_leaves_its_certificates_and_the_summary_shows_them(run, tmp_path):
     run()
     results = tmp_path / "tables"
-    assert len(list(results.glob("certificates/*.json"))) == 6 + 8
+    assert len(list(results.glob("certificates/*.json"))) == 5 + 5
     table = (results / "records.md").read_text("utf-8").splitlines()
     for line, name, field in (
-        (4, "mnist-nll.nll", "certificate_nats"),
-        (6, "fashion.nll", "certificate_bits_per_dim"),
-        (7, "fashion.squared-error", "certificate_mse"),
+        (3, "mnist-nll.nll", "certificate_nats"),
+        (5, "fashion.nll", "certificate_bits_per_dim"),
+        (6, "fashion.squared-error", "certificate_mse"),
     ):
         value = json.loads((results / "certificates" / f"{name}.json").read_text())[field]
         assert value <= float(table[line].split("|")[6]) < 1.005 * value
