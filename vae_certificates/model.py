@@ -20,11 +20,12 @@ from torch import Tensor, nn
 from gibbsvi.runs import InputError, check_choice, check_number, derive_seed
 from vae_certificates.devices import CPU, own_random_state
 from vae_certificates.likelihoods import LIKELIHOODS, Bernoulli, Likelihood
+from vae_certificates.residual import Residual, ResidualDecoder, ResidualEncoder
 
 __all__ = ["VAE", "build_vae", "clamped_normal_weights", "rate", "zero_weights"]
 
-ARCHITECTURES = ("mlp", "conv")
-ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh}
+ARCHITECTURES = ("mlp", "conv", "residual")
+ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh, "silu": nn.SiLU}
 MAX_WIDTH = 16_384
 CHANNELS = (16, 32)
 
@@ -50,14 +51,37 @@ class VAE(nn.Module):
         self.decoder = decoder
 
     def forward(self, x: Tensor, noise: Tensor) -> Pass:
-        """Reconstruct `x` through z = mean + sd * noise, for standard normal `noise` (B, L)."""
-        mean, second = self.encoder(x.clone())  # an encoder may work in place
-        log_sd = self._log_sd(second)
+        """Reconstruct `x` through z = mean + sd * noise, for standard normal `noise` (B, L).
+
+        With K rows of noise for each image, one after another, every result has those K rows.
+        """
+        mean, log_sd = self.encode(x)
+        if torch.as_tensor(noise).ndim == mean.ndim:  # other noise is only broadcast
+            mean, log_sd = (for_each_draw(part, len(noise)) for part in (mean, log_sd))
         z = mean + log_sd.exp() * noise
-        return Pass(self.decoder(z.clone()), mean, log_sd, z)
+        return Pass(self.decode(z), mean, log_sd, z)
+
+    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the log standard deviation of q(z|x)."""
+        mean, second = self.encoder(self._input(x))
+        return mean, self._log_sd(second)
+
+    def decode(self, z: Tensor) -> Tensor:
+        """The parameters of p(x|z)."""
+        return self.decoder(z.clone())
+
+    def _input(self, x: Tensor) -> Tensor:
+        return x.clone()  # an encoder may work in place
 
     def _log_sd(self, second: Tensor) -> Tensor:
         return second
+
+
+def for_each_draw(rows: Tensor, draws: int) -> Tensor:
+    """Each of an image's `rows`, repeated in place so that there are `draws` in all."""
+    if len(rows) >= draws:
+        return rows
+    return rows.unsqueeze(1).expand(-1, draws // len(rows), *rows.shape[1:]).flatten(0, 1)
 
 
 def rate(mean: Tensor, log_sd: Tensor) -> Tensor:
@@ -140,6 +164,7 @@ class Upsampler(nn.Module):
 
 
 BUILT_IN_LAYERS = (
+    *(Residual, ResidualEncoder, ResidualDecoder, nn.PixelShuffle),
     *(VAE, GaussianEncoder, Perceptron, Downsampler, Upsampler, *ACTIVATIONS.values()),
     *(
         nn.Sequential,
@@ -196,10 +221,14 @@ def build_vae(
             encoder = GaussianEncoder(Perceptron(pixels, hidden, 2 * latents, activation))
             return VAE(encoder, Perceptron(latents, hidden, planes * pixels, activation))
         picture = picture_shape(sides, "The convolutional architecture")
+        outputs = (planes * picture[0], *picture[1:])
+        if architecture == "residual":
+            return VAE(
+                ResidualEncoder(picture, hidden, latents, ACTIVATIONS[activation]),
+                ResidualDecoder(latents, hidden, outputs, ACTIVATIONS[activation]),
+            )
         encoder = GaussianEncoder(Downsampler(picture, hidden, 2 * latents, activation))
-        return VAE(
-            encoder, Upsampler(latents, hidden, (planes * picture[0], *picture[1:]), activation)
-        )
+        return VAE(encoder, Upsampler(latents, hidden, outputs, activation))
 
 
 def latent_size(vae: VAE, pixels: int, likelihood: Likelihood, device: torch.device = CPU) -> int:

@@ -25,6 +25,7 @@ from vae_certificates.training.engines import fast
 DOCS = Path(__file__).parents[2] / "docs"
 GUIDE = (DOCS / "certificates.md").read_text("utf-8")
 REFERENCE = (DOCS / "vae-reference.md").read_text("utf-8")
+LOSSES = (DOCS / "losses.md").read_text("utf-8")
 TRAINING = (DOCS / "vae-training.md").read_text("utf-8")
 TOLERANCE = 0.06  # CPUs round differently, so their trainings drift apart
 DECIMAL = re.compile(r"(-?\d+\.\d+)")
@@ -115,6 +116,11 @@ def test_the_own_vae_example(run_example):
     assert result["empirical_nats"] < result["certificate_nats"] < result["constant_decoder_nats"]
 
 
+def test_the_whole_model_example(run_example):
+    result = run_example((DOCS / "own-models.md").read_text("utf-8"))["result"]
+    assert result["empirical_nats"] < result["certificate_nats"] < result["constant_decoder_nats"]
+
+
 def test_the_references_example(run_example):
     table = run_example(REFERENCE)["table"]
     plain, noisy, best = table["certificate_nats"]
@@ -122,6 +128,10 @@ def test_the_references_example(run_example):
     described = REFERENCE.partition("## bounds.csv")[2].partition("## Python")[0]
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", described, re.MULTILINE))
     assert set(re.findall(r"`(\w+)`", first_cells)) <= set(table)
+
+
+def test_the_losses_example(run_example):
+    run_example(LOSSES)
 
 
 def test_the_training_example(run_example):
@@ -140,7 +150,7 @@ def test_the_size_and_the_labels_of_the_papers_grid():
 @pytest.mark.parametrize("field", fields(Settings), ids=lambda field: field.name)
 def test_every_setting_has_its_default_in_the_reference(field):
     (text,) = re.findall(
-        rf"^\| `{field.name}` \| ?(?:`([\"\d][^`]*)` )?\|", REFERENCE, re.MULTILINE
+        rf"^\| `{field.name}` \| ?(?:`([\"\d[][^`]*)` )?\|", REFERENCE, re.MULTILINE
     )
     check = field.metadata.get("check", lambda name, value: value)
     assert (check(field.name, json.loads(text)) if text else None) == field.default

@@ -10,13 +10,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from gibbsvi.runs import derive_seed, digest
+from vae_certificates.certification.losses import LOSS_SETTINGS
 
 IDENTITY = ("settings", "data", "split", "own_model")
 SPREADS = ("log-sd", "log-variance", "sd", "variance")
+OUTPUTS = ("logits", "probabilities", "values")
+READING = ("spread", "outputs", "pixel_range")  # the settings that say how to read own modules
 _SETTINGS_OF_FORMAT = {
     2: ["spread"],
     3: ["activation", "posterior_noise", "baseline_fraction"],
     4: ["likelihood"],
+    5: ["outputs", "pixel_range", *LOSS_SETTINGS],
 }
 
 
@@ -47,8 +51,9 @@ def layers_of(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def draw_key(identity: Mapping[str, Any]) -> str:
-    """Names a model's draw. Asking for other bounds on the same model does not draw again."""
-    settings = {name: value for name, value in identity["settings"].items() if name != "bound"}
+    """Names a model's draw. Asking for other bounds or losses does not draw again."""
+    apart = ("bound", *LOSS_SETTINGS)
+    settings = {name: value for name, value in identity["settings"].items() if name not in apart}
     return digest(identity_of(identity) | {"settings": settings})
 
 

@@ -17,14 +17,16 @@ import torch
 
 from gibbsvi.runs import InputError, derive_seed, digest
 from vae_certificates.certification.certificate import baseline_indices
-from vae_certificates.certification.identity import layers_of
+from vae_certificates.certification.identity import READING, layers_of
+from vae_certificates.certification.losses import loss_for
+from vae_certificates.certification.own.sources import in_unit_range
 from vae_certificates.certification.scoring import check_range, score
 from vae_certificates.data.images import Images, Location, resolve
 from vae_certificates.data.split import NO_INDICES, Indices, Split, fingerprints, make_split
 from vae_certificates.devices import CPU
 from vae_certificates.experiment.grid import Grid
 from vae_certificates.experiment.own_model import OwnModel, check_use, prepare
-from vae_certificates.experiment.settings import ANY_TRAINING, BETA_VAE, Settings
+from vae_certificates.experiment.settings import ANY_TRAINING, BETA_VAE, FOR_LIKELIHOOD, Settings
 from vae_certificates.likelihoods import Likelihood, likelihood_for
 from vae_certificates.model import VAE, build_vae, clamped_normal_weights, zero_weights
 from vae_certificates.training import Recipe, train
@@ -48,6 +50,8 @@ class Candidate:
     def identity(self) -> dict[str, Any]:
         """What decides the certificate. It is stored there, and the seeds derive from it."""
         model = self.own and {"digest": self.own.digest, "seen_images": len(self.own.seen)}
+        if model and self.own and self.own.wiring:
+            model["wiring"] = self.own.wiring
         return {
             "settings": self.settings.in_effect() | self.likelihood.code,
             "data": self.images.identity(),
@@ -59,8 +63,8 @@ class Candidate:
     def network_identity(self) -> dict[str, Any]:
         """What decides the layers of `network`."""
         if self.own:
-            spread = self.identity["settings"].get("spread")
-            return {"own": self.own.digest} | ({"spread": spread} if spread else {})
+            settings = self.identity["settings"]
+            return {"own": self.own.digest} | {k: settings[k] for k in READING if k in settings}
         return layers_of(self.identity["settings"])
 
     def training_indices(self, stage: str) -> Indices | None:
@@ -92,10 +96,11 @@ class Candidate:
         in_effect, names = self.identity["settings"], [*ANY_TRAINING, "p_min", "likelihood"]
         values: dict[str, Any]
         if stage == "prior" or s.is_baseline:
-            names += [*BETA_VAE, "shift_probability"]
+            names += [*BETA_VAE, *FOR_LIKELIHOOD, "shift_probability"]
             values = {"objective": s.objective if s.is_baseline else "beta-vae"}
         else:
-            names += ["objective", "delta", "attenuation", *LATER_FIELDS]
+            names += ["objective", "delta", "attenuation"]
+            names += [name for name in LATER_FIELDS if name not in FOR_LIKELIHOOD]
             others = len(self.split.prior) + self.split.copies if s.objective_n == "all" else 0
             values = {
                 "learning_rate": s.posterior_learning_rate,
@@ -143,12 +148,21 @@ class _Builder:
         return self.made[key]
 
     def candidate(self, s: Settings) -> Candidate:
-        images = self.once(
-            lambda: self.images(s), "images", s.dataset, s.test_images, s.size, s.binarisation
-        )
+        read = s.dataset, s.test_images, s.size, s.binarisation, *s.pixel_range
+        images = self.once(lambda: self.images(s), "images", *read)
         own = None
         if s.model is not None:
-            key = "own", s.model, s.seen, s.spread, s.seed, s.copies, s.likelihood, images
+            key = (
+                "own",
+                s.model,
+                s.seen,
+                s.spread,
+                s.outputs,
+                s.seed,
+                s.copies,
+                s.likelihood,
+                images,
+            )
             own = self.once(lambda: prepare(s, images, self.base, self.data_dir, self.device), *key)
             # A candidate travels to workers, and the user's own objects need not.
             s = replace(
@@ -164,6 +178,7 @@ class _Builder:
         likelihood = self.once(lambda: likelihood_for(vars(s)), "likelihood", s.likelihood, s.p_min)
         candidate = Candidate(s, images, split, likelihood, own)
         _check_network(candidate)
+        self.once(lambda: _check_loss(candidate), "loss", s.loss, s.likelihood, images)
         if likelihood.code:
             _check_own_likelihood(candidate)
         candidate.training_indices("posterior")  # which refuses a fraction that leaves no images
@@ -171,11 +186,12 @@ class _Builder:
             demands = recipe.dropout > 0, recipe.shift, recipe.engine, recipe.precision
             rehearse = partial(_rehearse, candidate, recipe, self.device if own else CPU)
             layers = s.architecture, s.activation, s.likelihood, recipe.per_weight
-            self.once(rehearse, own, images, *layers, *demands)
+            self.once(rehearse, own, images, *layers, *demands, recipe.training_samples)
         return candidate
 
     def images(self, s: Settings) -> Images:
-        source, test = resolve(s.dataset, self.base), resolve(s.test_images, self.base)
+        given = (in_unit_range(each, s.pixel_range) for each in (s.dataset, s.test_images))
+        source, test = (resolve(each, self.base) for each in given)
         return Images(source, test, s.size, s.binarisation, self.data_dir)
 
 
@@ -183,6 +199,15 @@ def _rehearse(candidate: Candidate, recipe: Recipe, device: torch.device) -> Non
     """Take no steps, so that the trainer refuses now what it would refuse in mid-run."""
     images, nothing = candidate.images.dataset.train[:2], replace(recipe, steps=0)
     train(candidate.network(), images, nothing, shape=candidate.images.shape, device=device)
+
+
+def _check_loss(candidate: Candidate) -> None:
+    """Refuse a loss that the likelihood does not give on these images."""
+    loss, images = loss_for(candidate.identity["settings"]), candidate.images
+    if images.binarisation == "none":  # or else they are binary, which suits every likelihood
+        loss.check(images.dataset.train)
+        if images.dataset.test is not None:
+            loss.check(images.dataset.test)
 
 
 def _check_own_likelihood(candidate: Candidate) -> None:
@@ -199,13 +224,15 @@ def _check_own_likelihood(candidate: Candidate) -> None:
 
 def _check_network(candidate: Candidate) -> None:
     s, images = candidate.settings, candidate.images
-    convolves = candidate.own is None and s.architecture == "conv"
+    convolves = candidate.own is None and s.architecture != "mlp"
     if len(images.shape) == 1 and (convolves or candidate.identity["settings"].get("shift")):
         raise InputError(
             f"Shifts and convolutions need pictures, but the images of {images.name} are flat "
             "and not square. Save them with shape (images, height, width)."
         )
-    per_pixel = 4 if convolves else 1 + candidate.likelihood.outputs_per_pixel
+    per_pixel = 1 + candidate.likelihood.outputs_per_pixel
+    if convolves:
+        per_pixel = 4 if s.architecture == "conv" else 8
     weights = s.hidden * (per_pixel * math.prod(images.shape) + 2 * s.hidden + 3 * s.latents)
     if candidate.own is None and weights > MAX_WEIGHTS:
         raise InputError(

@@ -10,14 +10,17 @@ from dataclasses import MISSING, dataclass, field
 from functools import partial
 from typing import Any
 
-from gibbsvi.runs import InputError, check_choice
+from gibbsvi.runs import InputError, check_choice, check_number
 from vae_certificates.certification.claims import BOUNDS
-from vae_certificates.certification.identity import SPREADS
+from vae_certificates.certification.identity import OUTPUTS, SPREADS
+from vae_certificates.certification.losses import LOSSES, MIXTURE, SETTINGS_OF_LOSS
+from vae_certificates.likelihoods import DiscretisedLogistic
 from vae_certificates.training.fields import check_fields, choice, later_defaults, number, setting
 from vae_certificates.training.recipe import PRIOR_OBJECTIVES, Recipe
 
 SMALLEST_SIGMA = 1e-6  # below it, float32 weights would round much of the noise away
 BETA_VAE = ("beta", "dropout", "learning_rate", "shift", "weight_noise", "clamp")
+FOR_LIKELIHOOD = ("warm_up", "training_samples", "early_stopping")  # also of a beta-VAE
 _POSTERIOR = ("posterior_learning_rate", "posterior_dropout", "attenuation")
 ANY_TRAINING = ("batch_size", "decay", "engine", "precision")
 
@@ -36,6 +39,14 @@ def _bounds(name: str, value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(check_choice(name, each, BOUNDS) for each in names))
 
 
+def check_pixel_range(name: str, value: Any) -> tuple[float, float]:
+    if isinstance(value, list | tuple) and len(value) == 2:
+        low, high = (float(check_number(name, end, low=-1e9, high=1e9)) + 0.0 for end in value)
+        if low < high:
+            return low, high
+    raise InputError(f"{name} must be the values of black and white, such as [-1, 1]: {value!r}.")
+
+
 _width = partial(number, low=1, high=16_384, integer=True)
 _sigma = partial(number, low=0, high=100)
 _seed = partial(number, low=0, high=2**63 - 1, integer=True)
@@ -51,14 +62,16 @@ class Settings:
     binarisation: str = choice("dynamic", "static", "none")
     copies: str = choice("drop", "keep")
     # The network
-    architecture: str = choice("mlp", "conv")
-    activation: str = choice("relu", "tanh", later=True)
+    architecture: str = choice("mlp", "conv", "residual")
+    activation: str = choice("relu", "tanh", "silu", later=True)
     hidden: int = _width(400)
     latents: int = _width(50)
     start: str = choice("uniform", "clamped-normal")
     model: Any = None
     seen: Any = None
     spread: str | None = setting(None, partial(check_choice, choices=SPREADS))
+    outputs: str | None = setting(None, partial(check_choice, choices=OUTPUTS))
+    pixel_range: tuple[float, float] = setting((0.0, 1.0), check_pixel_range)
     likelihood: str = _as_in_recipe("likelihood")
     p_min: float = _as_in_recipe("p_min")
     # Step 1: the prior
@@ -72,6 +85,9 @@ class Settings:
     shift_probability: float = _as_in_recipe("shift_probability")
     weight_noise: float = _sigma(0.0)
     clamp: str = _as_in_recipe("clamp")
+    warm_up: float = _as_in_recipe("warm_up")
+    training_samples: int = _as_in_recipe("training_samples")
+    early_stopping: float = _as_in_recipe("early_stopping")
     # Step 2: the posterior
     objective: str = _as_in_recipe("objective", "two-roots")
     posterior_steps: int = _as_in_recipe("steps", 250_000)
@@ -84,6 +100,9 @@ class Settings:
     zero_start: str = _as_in_recipe("zero_start")
     baseline_fraction: float = number(1, low=0, high=1, low_open=True, later=True)
     # Step 3: the certificate
+    loss: str = choice(*LOSSES)
+    mixture: float = number(MIXTURE, low=0, high=1, low_open=True, high_open=True)
+    importance_samples: int = number(1, low=1, high=10**7, integer=True)
     bound: tuple[str, ...] = setting(("kl",), _bounds)
     delta: float = _as_in_recipe("delta")
     sigma: float = _sigma(0.01)
@@ -105,6 +124,10 @@ class Settings:
             # less than they do, and at that step size Adam's jitter alone would cost several nats.
             step_size = 1e-4 if self.objective == "product" else 1e-3
             object.__setattr__(self, "posterior_learning_rate", step_size)
+        if self.likelihood == DiscretisedLogistic.name:  # it is for the grey levels themselves
+            if self.binarisation == "static":
+                raise InputError(f"The likelihood {self.likelihood!r} takes no `binarisation`.")
+            object.__setattr__(self, "binarisation", "none")
         self._check_sigmas()
         if self.model is not None and self.seen is None:
             raise InputError(
@@ -120,6 +143,10 @@ class Settings:
             raise InputError("`seen` describes your own `model`, and none is given.")
         if self.model is None and self.spread not in (None, "log-sd"):
             raise InputError("`spread` describes your own `model`, and none is given.")
+        if self.model is None and self.outputs not in (None, "logits"):
+            raise InputError("`outputs` describes your own `model`, and none is given.")
+        if self.model is None and self.pixel_range != (0, 1):
+            raise InputError("`pixel_range` describes your own `model`, and none is given.")
 
     def _check_sigmas(self) -> None:
         if any(0 < sigma < SMALLEST_SIGMA for sigma in self.sigmas):
@@ -167,12 +194,15 @@ class Settings:
     def in_effect(self) -> dict[str, Any]:
         """The settings that bear on this model, as JSON. Candidates that agree on them are one."""
         names = {"p_min", "bound", "delta", "seed", "prior_steps", "posterior_steps"}
+        names.update(SETTINGS_OF_LOSS[self.loss])
         if self.copies == "keep":
             names.add("copies")
         if self.model is None:
             names |= {"architecture", "hidden", "latents"}
         if self.spread not in (None, "log-sd"):
             names.add("spread")
+        if self.model is not None and self.outputs:
+            names.add("outputs")
         if self.starts_clamped:
             names.add("start")
         if not self.is_baseline:
@@ -186,6 +216,7 @@ class Settings:
         elif self.posterior_steps:
             names |= {"objective", *_POSTERIOR, *ANY_TRAINING}
         later = ["likelihood", *later_settings_for({name: getattr(self, name) for name in names})]
+        later += FOR_LIKELIHOOD if "beta" in names else ()
         names |= {name for name in later if getattr(self, name) != LATER_SETTINGS[name]}
         if "baseline_fraction" in names:
             names.add("split_seed")
@@ -195,6 +226,7 @@ class Settings:
             "bound": list(self.bound),
             "sigma_encoder": self.sigmas[0],
             "sigma_decoder": self.sigmas[1],
+            **({} if self.pixel_range == (0, 1) else {"pixel_range": list(self.pixel_range)}),
         }
 
 
