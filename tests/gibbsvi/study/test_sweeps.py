@@ -249,6 +249,6 @@ def test_a_formula_that_had_to_be_whole_says_how_to_round_it():
 
 def test_a_study_is_pickled_and_built_from_its_released_fields():
     whole = pickle.loads(pickle.dumps(study("gaussian-location", [20, 40])))
-    assert len(whole.replicates) == 10 * len(whole.headings)
+    assert len(whole.replicates) == 5 * len(whole.summary)
     bare = gibbsvi.Study(whole.summary, whole.rates, whole.diagnostics, (), 0, 0.0, None)
     assert f"{whole.summary['mean'][0]:.4g}" in repr(bare)
