@@ -67,8 +67,11 @@ def _of_builtin(source: Mapping[str, Any], swept: Mapping[str, Any]) -> _Maker:
 
 
 def _of_function(build: Callable[..., Any], swept: Mapping[str, Any]) -> _Maker:
-    name, parameters = name_of(build), inspect.signature(build).parameters
-    takes_n = "n" in keywords_of(build)
+    name, takes_n = name_of(build), "n" in keywords_of(build)
+    try:
+        parameters = inspect.signature(build).parameters
+    except ValueError as error:  # options that it does not take, whose name is in the cause
+        raise InputError(f"{name} cannot build a problem: {error.__cause__ or error}") from None
     try:
         inspect.signature(build).bind(**dict.fromkeys(["n"] * takes_n + list(swept)))
     except TypeError as error:

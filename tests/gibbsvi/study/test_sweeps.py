@@ -252,3 +252,11 @@ def test_a_study_is_pickled_and_built_from_its_released_fields():
     assert len(whole.replicates) == 5 * len(whole.summary)
     bare = gibbsvi.Study(whole.summary, whole.rates, whole.diagnostics, (), 0, 0.0, None)
     assert f"{whole.summary['mean'][0]:.4g}" in repr(bare)
+
+
+def test_a_mistyped_option_of_a_swept_builder_is_named(tmp_path):
+    (tmp_path / "mine.py").write_text("def build(p, sd=1): ...")
+    text = 'problem = "mine.py:build"\nn = [9]\n[options]\nsdd = 2\n[sweep]\np = [1, 2]'
+    (tmp_path / "study.toml").write_text(text)
+    with pytest.raises(gibbsvi.InputError, match=r"build cannot .* 'sdd'"):
+        gibbsvi.run_study(tmp_path / "study.toml", tmp_path / "out")
