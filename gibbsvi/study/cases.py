@@ -9,7 +9,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from gibbsvi.core.losses.checks import OWN_COLUMN, check_pointwise
+import numpy as np
+import torch
+
+from gibbsvi.core.losses.checks import OWN_COLUMN, POINTS, ROWS, check_pointwise
 from gibbsvi.core.problem import Problem, simulate
 from gibbsvi.evaluation.catalogue import METRICS
 from gibbsvi.evaluation.distances import VARIANCE
@@ -35,12 +38,17 @@ MAX_VALUES = 10**9  # n * k, the size of one data set
 BLOCK_VALUES = 2**23  # of data or draws, held by one task
 
 
-def _examine(problem: Problem, settings: Settings, needs_risk: bool) -> tuple[bool, int]:
-    """Try the problem's functions. Returns whether the loss is continuous, and the data's width."""
-    name, prior, star = derive_seed("probe", settings.seed), problem.free_prior, problem.theta_star
-    largest = settings.n[-1]
+def _probe(problem: Problem, settings: Settings) -> tuple[int, int]:
+    """The seed and the size of the data set on which a problem is tried."""
     # What is built for one n, or takes the sample as a whole, may not make sense at another size.
     size = settings.n[0] if settings.grows or problem.why_not_a_sum() else 203
+    return derive_seed("probe", settings.seed), size
+
+
+def _examine(problem: Problem, settings: Settings, needs_risk: bool) -> tuple[bool, int]:
+    """Try the problem's functions. Returns whether the loss is continuous, and the data's width."""
+    prior, star, largest = problem.free_prior, problem.theta_star, settings.n[-1]
+    name, size = _probe(problem, settings)
     try:
         data, again = simulate(problem, name, size), simulate(problem, name, size)
     except InputError:
@@ -145,6 +153,16 @@ class SimulatedCase:
         self._reference = {"reference_size": settings.reference_size} if estimated else {}
         searched = self._has_risk and problem.theta_star is None
         self.minimiser = self._spec({"task": "minimiser"}) if searched else None
+
+    def behaviour(self) -> np.ndarray:
+        """A few numbers from each of the problem's functions, which show if it has changed."""
+        problem, prior = self.problem, self.problem.free_prior
+        data = simulate(problem, *_probe(problem, self.settings))
+        theta = prior.to_theta(prior.sample(np.random.default_rng(0), POINTS))[0]
+        excess = 0.0 if problem.excess_risk is None else problem.excess_risk(theta)
+        risk = problem.empirical_risk(theta, data if problem.why_not_a_sum() else data[:ROWS])
+        numbers = data.sum(), np.abs(data).sum(), risk, excess
+        return np.array([torch.as_tensor(number).item() for number in numbers])
 
     def _spec(self, spec: Spec) -> Spec:
         keys = [f"method {spec.get('method')}", *(f"metric {m}" for m in spec.get("metrics", ()))]

@@ -5,10 +5,12 @@ fits are seeded as if it were studied alone, so every value of a sweep sees the 
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
+
+import numpy as np
 
 from gibbsvi.core.problem import Problem
 from gibbsvi.inference.own import blamed, name_of
@@ -111,17 +113,16 @@ def _maker(problem: Any, swept: Mapping[str, Any]) -> _Maker:
     return _of_builtin(source, swept)
 
 
-def _cases_at(maker: _Maker, point: Mapping[str, Level], settings: Settings) -> list[Case]:
+def _cases_at(maker: _Maker, point: Mapping[str, Level], settings: Settings) -> Iterator[Case]:
     labels = {name: level.label for name, level in point.items()}
     grows = maker.takes_n or any(level.formula for level in point.values())
-    cases = []
     for sizes in [[n] for n in settings.n] if grows else [list(settings.n)]:
         size = {"n": sizes[0]} if grows else {}
         values: dict[str, Any] = {}
         try:
             values = {key: level.at(sizes[0], key in maker.whole) for key, level in point.items()}
             problem = maker.make(**values, **(size if maker.takes_n else {}))
-            cases.append(case_of(problem, settings.at(sizes, labels, values, grows)))
+            yield case_of(problem, settings.at(sizes, labels, values, grows))
         except InputError as error:
             hints = [
                 f". {key} was {value:g}: to have it rounded, declare it as `{key}: int`"
@@ -131,6 +132,24 @@ def _cases_at(maker: _Maker, point: Mapping[str, Level], settings: Settings) -> 
                 and isinstance(error.__cause__, TypeError)
             ]
             raise InputError(f"at {described(labels | size)}: {error}{''.join(hints)}") from error
+
+
+def _each_its_own(name: str, built: Iterator[Case]) -> list[Case]:
+    """All are built before any is fitted, so those that share a variable would all be the last."""
+    cases, before = [], []
+    for case in built:
+        cases.append(case)
+        if isinstance(case, SimulatedCase) and case.problem.closed_forms.source is None:
+            before.append((case, case.behaviour()))
+    for case, then in before[:-1]:
+        where = described(case.settings.labels) or f"n = {case.settings.n[0]}"
+        with blamed(f"the problem at {where}, once {name} had built the others,"):
+            now = case.behaviour()
+        if not np.allclose(now, then, rtol=1e-6, atol=0, equal_nan=True):
+            raise InputError(
+                f"the problem at {where} changed when {name} built the others: they share a "
+                "variable or an object that it sets. Make each problem's values local."
+            )
     return cases
 
 
@@ -143,7 +162,8 @@ def design_of(problem: Any, settings: Settings) -> Design:
         case = case_of(made, settings)
         return Design(case.name, [case])
     points = [dict(zip(axes, levels, strict=True)) for levels in product(*axes.values())]
-    cases = [case for point in points for case in _cases_at(maker, point, settings)]
+    built = (case for point in points for case in _cases_at(maker, point, settings))
+    cases = _each_its_own(maker.name, built)
     if len({tuple(metric.name for metric in case.shown) for case in cases}) > 1:
         raise InputError(
             f"the problems of {maker.name} do not all support the same metrics: name them"

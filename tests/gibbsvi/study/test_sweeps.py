@@ -260,3 +260,20 @@ def test_a_mistyped_option_of_a_swept_builder_is_named(tmp_path):
     (tmp_path / "study.toml").write_text(text)
     with pytest.raises(gibbsvi.InputError, match=r"build cannot .* 'sdd'"):
         gibbsvi.run_study(tmp_path / "study.toml", tmp_path / "out")
+
+
+@pytest.mark.parametrize("shared", ["noise", "scale"])
+def test_problems_that_share_a_swept_variable_are_refused(shared):
+    """Every cell would else show the last value's results."""
+    config = {"noise": 1.0, "scale": 1.0}
+
+    def build(sd):
+        config[shared] = sd
+        return gibbsvi.Problem(
+            lambda t, x: ((x[:, 0] - t[0]) / config["scale"]) ** 2,
+            torch.distributions.Normal(0.0, 1.0),
+            lambda rng, n: rng.normal(0, config["noise"], n),
+        )
+
+    with pytest.raises(gibbsvi.InputError, match="at sd = 1 changed when build built"):
+        study(build, 20, sweep={"sd": [1, 2]}, metrics="variance")
