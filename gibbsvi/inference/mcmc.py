@@ -50,7 +50,8 @@ def _log_densities(target: Target, points: Tensor, least: int) -> Tensor:
     target.clock.at("sampling")
     if target.clock.left == np.inf:
         return target.log_density(points)
-    size, found = max(least, points.shape[1] // (PIECES * least) * least), []
+    size = max(least, points.shape[1] // (PIECES * least) * least)
+    found: list[Tensor] = []
     for some in points.split(size, 1):
         if found and target.clock.is_up():
             break

@@ -59,7 +59,8 @@ class MeanFields:
         return MeanFields(mean.numpy().copy(), (FIRST_SD * spread).expand_as(mean).numpy().copy())
 
     def take(self, rows: np.ndarray) -> "MeanFields":
-        return MeanFields(*(None if part is None else part[rows] for part in vars(self).values()))
+        known = (None if part is None else part[rows] for part in (self.root, self.correlation))
+        return MeanFields(self.mean[rows], self.sd[rows], *known)
 
     def moved(self, mean: np.ndarray, sd: np.ndarray) -> "MeanFields":
         return MeanFields(mean, sd, self.root, self.correlation)

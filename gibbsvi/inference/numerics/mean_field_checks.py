@@ -45,17 +45,17 @@ def assess(
 
     Given each `drift`, a settled fit whose error is over its limit is assessed anew, at length.
     """
-    clock = score.target.clock
+    clock, (count, p) = score.target.clock, q.mean.shape
     found: list[tuple[np.ndarray, np.ndarray]] = []
     while len(found) < rounds and (len(found) < 4 or not clock.is_up()):
         clock.at("checking", len(found) / rounds)
-        found.append(estimates(score, q, paired_nodes(rng, *q.mean.shape, repeats))[:2])
+        found.append(estimates(score, q, paired_nodes(rng, count, p, repeats))[:2])
     values, slopes = (np.array(part) for part in zip(*found, strict=True))
     sure = np.abs(slopes.mean(0)) - 3 * slopes.std(0, ddof=1) / math.sqrt(len(found))
     error = np.sqrt(values.var(0, ddof=1) / len(found) + score.anchor_variance)
     objective, error = (np.nan_to_num(part, nan=np.inf) for part in (values.mean(0), error))
     if drift is not None and not clock.ran_out:
-        needed = (error / error_limit(q.mean.shape[1])) ** 2
+        needed = (error / error_limit(p)) ** 2
         near = (drift <= MAX_DRIFT) & (needed > 1) & (needed < MORE_ROUNDS)
         if near.any():
             more = math.ceil(rounds * min(MORE_ROUNDS, 3 * needed[near].max()))
