@@ -249,6 +249,31 @@ def test_a_formula_that_had_to_be_whole_says_how_to_round_it():
 
 def test_a_study_is_pickled_and_built_from_its_released_fields():
     whole = pickle.loads(pickle.dumps(study("gaussian-location", [20, 40])))
-    assert len(whole.replicates) == 10 * len(whole.headings)
+    assert len(whole.replicates) == 5 * len(whole.summary)
     bare = gibbsvi.Study(whole.summary, whole.rates, whole.diagnostics, (), 0, 0.0, None)
     assert f"{whole.summary['mean'][0]:.4g}" in repr(bare)
+
+
+def test_a_mistyped_option_of_a_swept_builder_is_named(tmp_path):
+    (tmp_path / "mine.py").write_text("def build(p, sd=1): ...")
+    text = 'problem = "mine.py:build"\nn = [9]\n[options]\nsdd = 2\n[sweep]\np = [1, 2]'
+    (tmp_path / "study.toml").write_text(text)
+    with pytest.raises(gibbsvi.InputError, match=r"build cannot .* 'sdd'"):
+        gibbsvi.run_study(tmp_path / "study.toml", tmp_path / "out")
+
+
+@pytest.mark.parametrize("shared", ["noise", "scale"])
+def test_problems_that_share_a_swept_variable_are_refused(shared):
+    """Every cell would else show the last value's results."""
+    config = {"noise": 1.0, "scale": 1.0}
+
+    def build(sd):
+        config[shared] = sd
+        return gibbsvi.Problem(
+            lambda t, x: ((x[:, 0] - t[0]) / config["scale"]) ** 2,
+            torch.distributions.Normal(0.0, 1.0),
+            lambda rng, n: rng.normal(0, config["noise"], n),
+        )
+
+    with pytest.raises(gibbsvi.InputError, match="at sd = 1 changed when build built"):
+        study(build, 20, sweep={"sd": [1, 2]}, metrics="variance")
