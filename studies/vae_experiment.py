@@ -94,7 +94,7 @@ def experiment(
     data_dir
         Where the data sets are, or are downloaded to.
     stack
-        Models to train as one batched network. Default: 16 on a GPU, 1 on a CPU.
+        Models to train as one batched network. Default: 32 on a GPU, 1 on a CPU.
     """
     execution = execution or Execution()
     if len({Path(name).stem for name in dataset}) < len(dataset):

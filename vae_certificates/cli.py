@@ -41,7 +41,7 @@ def run(
     budget
         Multiply every number of steps by this: 0.04 turns the paper's 500,000 into 20,000.
     stack
-        Models to train as one batched network. Default: 16 on a GPU, 1 on a CPU.
+        Models to train as one batched network. Default: 32 on a GPU, 1 on a CPU.
     """
     from vae_certificates.api import compute
     from vae_certificates.experiment.grid import read_grid

@@ -116,6 +116,22 @@ def test_bfloat16_products_keep_gradients_and_final_loss(vae, bars, objective):
     assert losses[0]["loss"][-1] < 0.9 * losses[0]["loss"][0]
 
 
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [("residual", {"training_samples": 3}), ("conv", {"objective": "quadratic"})],
+)
+def test_autograd_in_bfloat16_keeps_the_gradients(bars, architecture, changes):
+    vae = build_vae((5, 6), architecture, hidden=8, latents=3, activation="silu")
+    narrow, wide = (
+        prepared(vae, bars, replace(BASE, precision=precision, **changes))
+        for precision in ("bfloat16", "auto")
+    )
+    assert_same_step(narrow, wide, tolerance=0.05)
+    assert not torch.equal(narrow.state.gradients[0], wide.state.gradients[0])
+    assert narrow.describe().startswith("autograd engine, bfloat16")
+    assert wide.describe().startswith("autograd engine, float32")
+
+
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_both_engines_end_at_the_same_loss(vae, bars, objective):
     recipe = replace(BASE, objective=objective, steps=120, shift=1, decay="cosine")
