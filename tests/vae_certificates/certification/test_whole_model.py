@@ -396,3 +396,33 @@ def test_probabilities_are_scored_as_pytorchs_cross_entropy_does():
     found = LogProbs().of_probabilities(p, x)
     torch.testing.assert_close(found[:, :2], -own)
     assert found[:, 2:].isnan().all()
+
+
+def rescaling(inside, finish, error=F.mse_loss):
+    """A model that rescales its pixels itself, and takes its own error on that scale."""
+    return make(
+        encode=lambda self, x: Tutorial.encode(self, inside(x)),
+        decode=lambda self, z: finish(logits(self, z)),
+        forward=then(lambda y, x: error(y, inside(x))),
+    )
+
+
+@pytest.mark.parametrize("error", [F.mse_loss, lambda y, x: F.mse_loss(x, y)])
+def test_a_model_on_bytes_that_reconstructs_them_on_the_unit_scale(certified, same_draws, error):
+    model, x = rescaling(lambda x: x / 255, torch.sigmoid, error), (255 * GREY).round()
+    result = certified(model, x, loss="squared-error", pixel_range=[0, 255])
+    same_draws(result)
+    assert result["empirical_mse"] == pytest.approx(model(x).item(), rel=2e-5)
+
+
+@pytest.mark.parametrize("finish", [torch.tanh, torch.clone])
+@pytest.mark.parametrize("outputs", [None, "values"])
+def test_outputs_on_another_scale_are_not_taken_for_pixels(finish, outputs):
+    with pytest.raises(InputError, match="undo the rescaling"):
+        reading(rescaling(lambda x: 2 * x - 1, finish), outputs=outputs)
+
+
+def test_a_declared_mean_on_another_scale_is_no_evidence():
+    model = make(forward=then(lambda y, _: distributions.Normal(y, 1)))
+    with pytest.raises(InputError, match=r"confined to \[0, 1\], but `pixel_range`"):
+        reading(model, 255 * GREY, pixel_range=(0, 255))

@@ -11,7 +11,6 @@ Names of variables prove nothing, nor does a good fit to the images. Without evi
 must be given. Against the evidence, it is refused.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,7 +26,13 @@ from vae_certificates.certification.own.copying import private_copy
 from vae_certificates.certification.own.readings import Finish, Reading, gap, slack
 from vae_certificates.certification.own.sources import UNIT_RANGE
 from vae_certificates.certification.own.spread import log_sd_from
-from vae_certificates.certification.own.watching import ForwardPass, known_noise, limits_of
+from vae_certificates.certification.own.watching import (
+    AGAINST_OTHER,
+    AGAINST_UNIT,
+    ForwardPass,
+    known_noise,
+    limits_of,
+)
 from vae_certificates.certification.own.whole import DECODERS, ENCODERS, Whole, as_passed
 from vae_certificates.certification.precision import full_precision
 from vae_certificates.devices import CPU, own_random_state
@@ -69,11 +74,12 @@ def establish(
     _check_module(model)
     low, high = pixel_range
     chosen = np.linspace(0, len(images) - 1, _PROBES).round().astype(int)
-    x = as_passed(low + (high - low) * torch.tensor(images[chosen]), shapes[0])
+    unit = torch.tensor(images[chosen])
+    x = as_passed(low + (high - low) * unit, shapes[0])
     inputs = [x.reshape(_PROBES, *shape) for shape in dict.fromkeys([*shapes, (x[0].numel(),)])]
     probe, ends = private_copy(model), readings.finishes(low, high)
     with own_random_state(CPU, 0), full_precision(CPU), torch.no_grad():
-        forward = ForwardPass(probe, inputs)
+        forward = ForwardPass(probe, inputs, unit)
         shown = readings.pictures_among(forward.tensors(0), x, planes)
         possible = readings.readings(probe, inputs, planes, forward.decoder_takes)
         if shown:
@@ -215,7 +221,8 @@ def _settle_outputs(
         if given != "logits":
             raise InputError(
                 f"This likelihood reads {planes} parameters for each pixel, and the model cannot "
-                'show that its decoder returns those. If it does, set outputs = "logits".'
+                'show that its decoder returns those. If it does, set outputs = "logits". They '
+                "describe pixels on the scale [0, 1], whatever `pixel_range` is."
             )
         return given, _GIVEN
     limits = (-1.0, 1.0) if tanh else limits_of(lambda: reading.decode(reading.mean))
@@ -228,6 +235,13 @@ def _settle_outputs(
         raise InputError(
             f'outputs = "{given}" contradicts the model: they are "{names[0]}", since '
             f"{evidence[names[0]]}."
+        )
+    rescales = any(path.endswith((AGAINST_UNIT, AGAINST_OTHER)) for path, _ in reading.links)
+    if rescales and given in (None, "values"):
+        raise InputError(
+            "The model's own loss compares its decoder's outputs with other numbers than the "
+            "pixels that it is given, so those `outputs` are not values in `pixel_range`. Give the "
+            "images on the decoder's scale, or let `decode` undo the rescaling."
         )
     confined = limits and f"confined to {_interval(limits)}"
     if given == "logits" and limits and max(map(abs, limits)) <= 1:
@@ -248,16 +262,19 @@ def _settle_outputs(
 def _evidence(
     reading: Reading, limits: tuple[float, float] | None, pixel_range: tuple[float, float]
 ) -> Iterator[tuple[str, str]]:
-    low, high = pixel_range
-    if limits and all(
-        math.isclose(*ends, abs_tol=2e-3 * (high - low))
-        for ends in zip(limits, pixel_range, strict=True)
-    ):
+    fits = _reaches(limits, pixel_range)
+    if fits:
         kind = "probabilities" if pixel_range == UNIT_RANGE else "values"
         yield kind, f"the model's last step confines them to {_interval(pixel_range)}"
     for path, end in [(reading.wiring.picture, "nothing"), *reading.links]:
-        declared = _DECLARED.get(path.rpartition(".")[2])
-        if end == "sigmoid" and (pixel_range == UNIT_RANGE or declared):
+        ending = path.rpartition(".")[2]
+        declared = _DECLARED.get(ending)
+        if ending == "<mean>" and limits and not fits:  # of pixels on some other scale
+            declared = None
+        elif ending == AGAINST_UNIT and (end == "sigmoid" or _reaches(limits, UNIT_RANGE)):
+            declared = "probabilities", "its own loss compares them with the pixels on [0, 1]"
+        on_unit_scale = pixel_range == UNIT_RANGE or (declared and declared[0] != "values")
+        if end == "sigmoid" and on_unit_scale:
             yield "logits", "the model's forward pass takes their sigmoid"
         elif end == "clip":
             yield "values", "the model's forward pass clips them to the pixels' range"
@@ -265,6 +282,11 @@ def _evidence(
             yield declared
     if reading.library == "diffusers":
         yield "values", "a diffusers decoder returns the image itself"
+
+
+def _reaches(limits: tuple[float, float] | None, ends: tuple[float, float]) -> bool:
+    room = 2e-3 * (ends[1] - ends[0])
+    return limits is not None and np.allclose(limits, ends, rtol=0, atol=room)
 
 
 def _either(names: Sequence[str]) -> str:

@@ -19,9 +19,12 @@ from torch.overrides import TorchFunctionMode
 from vae_certificates.certification.own.whole import DECODERS, tensors_in
 
 _SQUASHES = ("sigmoid", "expit", "tanh", "hardtanh", "hardsigmoid", "clamp", "clip")
-_LOSSES = ("binary_cross_entropy_with_logits", "binary_cross_entropy", "mse_loss", "l1_loss")
+_ERRORS = ("mse_loss", "l1_loss")
+_LOSSES = ("binary_cross_entropy_with_logits", "binary_cross_entropy", *_ERRORS)
 _FAR = 1e4
 DECODED = "decoded"  # begins the path of what a decoder returned within `forward`
+# These end the path of what an error compares with the pixels on [0, 1], or with anything else.
+AGAINST_UNIT, AGAINST_OTHER = "<error on unit scale>", "<error against others>"
 
 
 def known_noise(shape: torch.Size, strength: float) -> Tensor:
@@ -36,14 +39,14 @@ class KnownNoise(TorchFunctionMode):
     def __init__(self, strength: float) -> None:
         super().__init__()
         self.strength = strength
-        self.scored: dict[str, Tensor] = {}  # each loss function's first argument
+        self.scored: list[tuple[str, Tensor, Tensor]] = []  # each loss function and its arguments
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if "dropout" in name:
             return args[0] if args else kwargs["input"]
-        if name in _LOSSES and args:
-            self.scored[f"{len(self.scored)}.<{name}>"] = args[0].clone()
+        if name in _LOSSES and len(args) > 1:
+            self.scored.append((name, args[0].clone(), args[1].clone()))
         result = func(*args, **kwargs)
         if name in ("randn", "randn_like"):
             result.copy_(known_noise(result.shape, self.strength))
@@ -57,7 +60,9 @@ class KnownNoise(TorchFunctionMode):
 class ForwardPass:
     """A module's own `forward` on a few images, in whichever of the usual ways it takes them."""
 
-    def __init__(self, model: nn.Module, inputs: list[Tensor]) -> None:
+    def __init__(self, model: nn.Module, inputs: list[Tensor], unit: Tensor) -> None:
+        """`inputs` are the images in each shape to try, and `unit` is them on the scale [0, 1]."""
+        self.passed, self.unit = inputs[0], unit
         self.model, self.failure = model, "it has no `forward`"
         self.call: Callable[[], Any] | None = None
         self.decoder_takes: tuple[int, ...] | None = None  # one latent's shape, once it has run
@@ -103,8 +108,21 @@ class ForwardPass:
         except Exception as error:
             self.failure = f"its `forward` failed with {error!r}"
             return {}
-        found = tensors_in({"returned": returned}) | mode.scored
+        found = tensors_in({"returned": returned})
+        for number, arguments in enumerate(mode.scored):
+            ending, scored = self._what_is_scored(*arguments)
+            found[f"{number}.{ending}"] = scored
         return found | {f"{DECODED}.{path}": each for path, each in decoded.items()}
+
+    def _what_is_scored(self, name: str, first: Tensor, second: Tensor) -> tuple[str, Tensor]:
+        """An error shows that outputs are pixels only if it compares them with those passed."""
+        if name not in _ERRORS:
+            return f"<{name}>", first
+        for ending, pixels in ((f"<{name}>", self.passed), (AGAINST_UNIT, self.unit)):
+            for scored, target in ((first, second), (second, first)):
+                if _same_values(target, pixels):
+                    return ending, scored
+        return AGAINST_OTHER, first
 
     @contextmanager
     def _recording(self, decoded: dict[str, Tensor]) -> Iterator[None]:
@@ -127,6 +145,13 @@ class ForwardPass:
                     vars(owner)[key] = partial(record, name, getattr(owner, key))
                     restore.callback(vars(owner).pop, key)
             yield
+
+
+def _same_values(found: Tensor, pixels: Tensor) -> bool:
+    """In any layout."""
+    theirs, ours = (each.flatten().float().sort().values for each in (found, pixels))
+    rounding = 1e-5 * ours.abs().max().item()
+    return theirs.shape == ours.shape and torch.allclose(theirs, ours, rtol=0, atol=rounding)
 
 
 @contextmanager
