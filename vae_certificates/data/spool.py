@@ -7,6 +7,7 @@ works too, as on an array, but first reads them all.
 
 import math
 import tempfile
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
@@ -33,6 +34,7 @@ class Spool(NDArrayOperatorsMixin):
 
     def __init__(self, batches: Iterable[np.ndarray]) -> None:
         self._file: IO[bytes] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
         self._each: tuple[int, ...] = ()
         count = 0
         for batch in batches:
@@ -77,7 +79,7 @@ class Spool(NDArrayOperatorsMixin):
 
     def _view(self) -> "Spool":
         view = object.__new__(Spool)
-        vars(view).update(vars(self))
+        vars(view).update(vars(self), _keeps_open=self)
         return view
 
     def reshape(self, *shape: int) -> Any:

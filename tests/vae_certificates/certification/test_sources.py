@@ -158,3 +158,12 @@ def test_memory_does_not_grow_with_the_images(tmp_path, no_figures):
 
     fewer, more = peak(1000), peak(2000)
     assert more - fewer < 0.2 * 1000 * 64 * 64 * 4
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_spools_file_is_closed_with_its_last_view():
+    view = Spool([X.numpy()]).reshape(150, -1)
+    np.testing.assert_array_equal(view[3], X[3].flatten())
+    file = view._file
+    del view
+    assert file.closed
