@@ -190,8 +190,8 @@ class _Builder:
         return candidate
 
     def images(self, s: Settings) -> Images:
-        given = (in_unit_range(each, s.pixel_range) for each in (s.dataset, s.test_images))
-        source, test = (resolve(each, self.base) for each in given)
+        given = (resolve(each, self.base) for each in (s.dataset, s.test_images))
+        source, test = (in_unit_range(each, s.pixel_range) for each in given)
         return Images(source, test, s.size, s.binarisation, self.data_dir)
 
 

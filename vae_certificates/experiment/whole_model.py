@@ -4,7 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from vae_certificates.certification.own.establishing import establish
-from vae_certificates.certification.own.sources import is_stored, read_passed, read_seen_images
+from vae_certificates.certification.own.sources import (
+    is_stored,
+    opened,
+    read_passed,
+    read_seen_images,
+)
 from vae_certificates.data import load_dataset
 from vae_certificates.data.images import Location, resolve
 from vae_certificates.experiment.settings import Settings
@@ -14,6 +19,7 @@ from vae_certificates.likelihoods import likelihood_for
 def settings_for(s: Settings, images: Any, data_dir: Location | None) -> dict[str, Any]:
     """The images spooled, the module as a pair, and the settings that were established."""
     pixels: Any
+    images = opened(images, s.pixel_range)
     if is_stored(images):  # nobody has said in which shape, so the usual ones are tried
         dataset = load_dataset(resolve(images, Path.cwd()), data_dir, size=s.size)
         source, pixels, ordered = images, dataset.train, True

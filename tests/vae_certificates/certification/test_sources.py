@@ -12,7 +12,7 @@ from torch.utils import data
 
 from gibbsvi.runs import Execution, InputError
 from vae_certificates import certify_model
-from vae_certificates.certification.own.sources import read_passed, read_seen_images
+from vae_certificates.certification.own.sources import in_unit_range, read_passed, read_seen_images
 from vae_certificates.data import load_dataset
 from vae_certificates.data.spool import Spool
 
@@ -167,3 +167,18 @@ def test_a_spools_file_is_closed_with_its_last_view():
     file = view._file
     del view
     assert file.closed
+
+
+@pytest.mark.parametrize(
+    ("stored", "pixel_range"),
+    [(2 * X - 1, (-1, 1)), (16 * X, (0, 16)), (X, (-1, 1)), (255 * X, (-1, 1))],
+)
+def test_a_file_is_in_the_pixel_range_or_in_a_usual_one(tmp_path, stored, pixel_range):
+    np.save(tmp_path / "images.npy", stored.numpy())
+    found = load_dataset(in_unit_range(tmp_path / "images.npy", pixel_range)).train
+    np.testing.assert_allclose(found, X.flatten(1), atol=1e-4)
+
+
+def test_a_run_takes_no_images_whose_indices_mean_nothing():
+    with pytest.raises(InputError, match="indices do not say"):
+        in_unit_range(Stream(np.random.permutation), (-1, 1))

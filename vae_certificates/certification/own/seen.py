@@ -65,7 +65,7 @@ def read_seen(
             "as indices."
         )
     try:
-        shown = load_dataset(resolve(in_unit_range(seen, pixel_range), base), data_dir)
+        shown = load_dataset(in_unit_range(resolve(seen, base), pixel_range), data_dir)
     except InputError as error:
         raise InputError(f"In `seen`: {error}") from error
     _check_matchable(shown, images.dataset)

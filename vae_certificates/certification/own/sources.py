@@ -9,6 +9,7 @@ a random augmentation the model would be certified on images that nobody can pro
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -57,8 +58,30 @@ def is_stored(source: Any) -> bool:
 
 def in_unit_range(source: Any, pixel_range: Range) -> Any:
     """An array in another `pixel_range`, rescaled. Other sources of images stay as they are."""
+    source = opened(source, pixel_range)
     plain = tuple(pixel_range) == UNIT_RANGE or source is None or isinstance(source, Spool)
-    return source if plain or is_stored(source) else read_passed(source, pixel_range).pixels
+    if plain or is_stored(source):
+        return source
+    passed = read_passed(source, pixel_range)
+    if not passed.ordered:
+        raise InputError(
+            "These images shuffle themselves or leave out part of their dataset, so indices do not "
+            "say which are meant. Give an array, or use certify_model."
+        )
+    return passed.pixels
+
+
+def opened(source: Any, pixel_range: Range) -> Any:
+    """The array in a .npy file whose pixels are in `pixel_range`, and not in 0-1 or 0-255."""
+    usual = tuple(pixel_range) in (UNIT_RANGE, (0, 255))
+    if usual or not is_stored(source) or not str(source).endswith(".npy"):
+        return source
+    with suppress(OSError, ValueError, TypeError, EOFError):  # the usual reader names the fault
+        array = np.load(source, mmap_mode="r", allow_pickle=False)
+        least, most = float(array.min()), float(array.max())
+        if least < 0 or 1 < most <= pixel_range[1] * (1 + _ROUNDING):
+            return array
+    return source
 
 
 def channels_are_last(shape: Sequence[int]) -> bool:
