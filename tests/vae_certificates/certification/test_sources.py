@@ -182,3 +182,12 @@ def test_a_file_is_in_the_pixel_range_or_in_a_usual_one(tmp_path, stored, pixel_
 def test_a_run_takes_no_images_whose_indices_mean_nothing():
     with pytest.raises(InputError, match="indices do not say"):
         in_unit_range(Stream(np.random.permutation), (-1, 1))
+
+
+def test_a_loader_that_changes_its_batches_is_read_as_it_gives_them():
+    class Inverting(data.DataLoader):
+        def __iter__(self):
+            return ((1 - x, labels) for x, labels in super().__iter__())
+
+    passed = read_passed(Inverting(LABELLED, 32), (0, 1))
+    np.testing.assert_array_equal(passed.pixels, 1 - X)

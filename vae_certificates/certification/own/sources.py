@@ -132,6 +132,8 @@ def _reader(source: Any, what: str) -> tuple[Callable[[], Iterator[np.ndarray]],
             raise InputError(f"{what} must have a value for every pixel of each image.")
         return lambda: map(_as_array, blocks(source)), True
     if isinstance(source, data.DataLoader):
+        if type(source).__iter__ is not data.DataLoader.__iter__:  # which may change the images
+            return lambda: (_image_in(batch, what) for batch in source), False
         if source.batch_sampler is None:
             raise InputError(f"{what} is a DataLoader with no batch_size. Give its dataset.")
         options: dict[str, Any] = {"batch_size": _BATCH}
