@@ -19,7 +19,7 @@ from vae_certificates.certification.own.whole import Whole
 from vae_certificates.data.images import Images, Location
 from vae_certificates.data.split import Indices
 from vae_certificates.experiment.settings import Settings
-from vae_certificates.likelihoods import likelihood_for
+from vae_certificates.likelihoods import Bernoulli, likelihood_for
 from vae_certificates.model import VAE, latent_size
 
 _UNSTATED_SPREAD = (
@@ -30,6 +30,14 @@ _UNSTATED_SPREAD = (
 _NONE_NEGATIVE = (
     "pixel_range = {}, but no pixel is negative. Give the images as the model takes them, in that "
     "range. If they lie in [0, 1], the certificate is about other images than you mean."
+)
+_NEARLY_BLACK = (
+    "pixel_range = {}, but no pixel reaches a tenth of the way to white. If the images are in "
+    "another range, such as [0, 1], the certificate is about nearly black ones, and far too low."
+)
+_UNSTATED_OUTPUTS = (
+    "`outputs` is not set, so the decoder's outputs are read as logits and given a sigmoid. If they "
+    'are pixels, set outputs = "values", or the certificate is about another network than yours.'
 )
 
 
@@ -79,17 +87,31 @@ def prepare(
     code = code_digest((vae.encoder, vae.decoder))
     seen = read_seen(s.seen, images, base, data_dir, s.copies, s.pixel_range)
     doubts = seen.doubts if s.spread else (_UNSTATED_SPREAD, *seen.doubts)
-    doubts += tuple(probes.bypassed_methods(found, likelihood, train))
-    if s.pixel_range[0] < 0 and train.min() >= -s.pixel_range[0] / np.ptp(s.pixel_range):
-        doubts += (_NONE_NEGATIVE.format(list(s.pixel_range)),)
+    doubts += (*probes.bypassed_methods(found, likelihood, train), *_range_doubts(s, train))
     whole = found if isinstance(found, Whole) else None
-    notices = (*(whole.notices if whole else ()), *_notices(s))
+    notices = whole.notices if whole else ()
     wiring = whole.encoder.wiring.stored() if whole else None
     identity = digest([code, weights])
     return OwnModel(vae, identity, seen.indices, doubts, tuple(outside), notices, wiring)
 
 
-def _notices(s: Settings) -> Iterator[str]:
+def _range_doubts(s: Settings, train: np.ndarray) -> Iterator[str]:
+    low, high = s.pixel_range
+    if low < 0 and train.min() >= -low / (high - low):
+        yield _NONE_NEGATIVE.format([low, high])
+    if high > 1 and train.max() < 0.1:
+        yield _NEARLY_BLACK.format([low, high])
+
+
+def loss_doubts(s: Settings) -> Iterator[str]:
+    """A model for the squared error, or for another range of pixels, seldom returns logits."""
+    unusual = s.loss == "squared-error" or s.pixel_range != (0, 1)
+    if unusual and s.outputs is None and s.likelihood == Bernoulli.name:
+        yield _UNSTATED_OUTPUTS
+
+
+def loss_notices(s: Settings) -> Iterator[str]:
+    """How a candidate's loss reads the user's modules, which candidates on other losses share."""
     if s.outputs == "values" and s.loss != "squared-error":
         yield (
             "The decoder returns pixel values, which this loss reads as probabilities once they "

@@ -10,6 +10,7 @@ from gibbsvi.runs import digest
 from vae_certificates.certification.identity import format_of
 from vae_certificates.certification.losses import loss_for
 from vae_certificates.experiment.candidate import Candidate
+from vae_certificates.experiment.own_model import loss_doubts, loss_notices
 from vae_certificates.experiment.tried import pair_names
 
 Spec = dict[str, Any]
@@ -73,7 +74,12 @@ def make_plan(title: str, candidates: list[Candidate]) -> dict[str, Any]:
 
 def doubts_about(candidates: list[Candidate]) -> list[str]:
     """What the user must be warned of before the work starts."""
-    own = (doubt for each in candidates if each.own for doubt in each.own.doubts)
+    own = (
+        doubt
+        for each in candidates
+        if each.own
+        for doubt in (*each.own.doubts, *loss_doubts(each.settings))
+    )
     data = (doubt for each in candidates for doubt in each.images.doubts[each.settings.copies])
     return list(dict.fromkeys([*own, *data]))
 
@@ -105,7 +111,7 @@ def notices_of(candidate: Candidate) -> list[str]:
             "the clamped cross-entropy. The certificate rests on the range that the class states."
         )
     if own := candidate.own:
-        notices += own.notices
+        notices += [*own.notices, *loss_notices(candidate.settings)]
         notices.append(
             f"The certificate rests on your statement that the model saw {len(own.seen):,} of "
             f"the images of {name}, and no altered version of the others. The bound leaves out "

@@ -12,7 +12,7 @@ from torch import distributions, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from gibbsvi.runs import Execution, InputError
-from vae_certificates import certify, certify_model, load, verify
+from vae_certificates import certify, certify_model, load, run, verify
 from vae_certificates.certification.log_probs import LogProbs
 from vae_certificates.certification.own.establishing import establish
 from vae_certificates.data import strokes
@@ -72,12 +72,12 @@ def make(kind=Tutorial, **methods):
 
 @pytest.fixture
 def certified(tmp_path):
-    def run(model, images, **settings):
+    def call(model, images, **settings):
         serial = Execution(jobs=1, threads=1, device="cpu")
         given = {"seen": "none", "out": tmp_path / "out", "execution": serial} | settings
         return certify_model(model, images, **given)
 
-    return run
+    return call
 
 
 @pytest.fixture
@@ -426,3 +426,26 @@ def test_a_declared_mean_on_another_scale_is_no_evidence():
     model = make(forward=then(lambda y, _: distributions.Normal(y, 1)))
     with pytest.raises(InputError, match=r"confined to \[0, 1\], but `pixel_range`"):
         reading(model, 255 * GREY, pixel_range=(0, 255))
+
+
+def test_images_far_darker_than_their_pixel_range_are_doubted(certified):
+    model = make(decode=logits)
+    with pytest.warns(UserWarning, match="nearly black"):
+        certified(model, 20 * GREY, loss="squared-error", outputs="values", pixel_range=[0, 255])
+
+
+def test_each_loss_of_a_list_says_how_it_reads_a_pair(tmp_path):
+    class Encoder(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).chunk(2, 1)
+
+    np.save(tmp_path / "images.npy", COLOUR.numpy())
+    pair = {"model": (Encoder(192, 4), nn.Linear(2, 192)), "seen": "none", "spread": "log-sd"}
+    config = pair | SIGNED | {"prior_steps": 0, "posterior_steps": 0, "sigma": 0}
+    config |= {"dataset": tmp_path / "images.npy", "loss": ["squared-error", "nll"]}
+    with pytest.warns(UserWarning, match="`outputs` is not set"):
+        table = run(config, tmp_path / "out", execution=Execution(jobs=1, device="cpu"))
+    for row in table.to_dict("records"):
+        content = json.loads((tmp_path / "out" / row["folder"] / "certificate.json").read_text())
+        assert any("N(0, I)" in each for each in content["notices"]) == (row["loss"] == "nll")
+    assert verify(tmp_path / "out", images=tmp_path / "images.npy", model=pair["model"])
