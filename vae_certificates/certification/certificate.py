@@ -24,7 +24,7 @@ import torch
 from gibbsvi.runs import InputError, atomic_write, file_checksum
 from vae_certificates.certification.claims import BOUNDS, Losses, claim
 from vae_certificates.certification.identity import format_of, seeds_for, sigmas_of, spread_of
-from vae_certificates.certification.losses import loss_for, name_of_loss, reported
+from vae_certificates.certification.losses import coded_pixels, loss_for, name_of_loss, reported
 from vae_certificates.certification.own.probes import check_independence
 from vae_certificates.certification.scoring import Scores, score
 from vae_certificates.certification.weights import (
@@ -197,7 +197,7 @@ def statement(
     """The computed part of certificate.json. The first bound asked for stands at the top level."""
     settings = identity["settings"]
     claims = [claim(bound, evidence, facts, settings["delta"]) for bound in settings["bound"]]
-    named = partial(reported, name_of_loss(settings), pixels=math.prod(identity["data"]["shape"]))
+    named = partial(reported, name_of_loss(settings), pixels=coded_pixels(identity))
     return {
         **named(claims[0]),
         "valid_for": "this model and bound alone",

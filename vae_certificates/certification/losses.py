@@ -146,7 +146,7 @@ class Loss:
         cells = (x * (self.levels - 1)).round().astype(int) + self.levels * np.arange(x.shape[1])
         return np.bincount(cells.ravel(), minlength=self.levels * x.shape[1])
 
-    def notices(self) -> list[str]:
+    def notices(self, binary: bool = True) -> list[str]:
         """What a reader of a certificate on this loss must be told."""
         if self.name == "squared-error":
             return [
@@ -155,6 +155,12 @@ class Loss:
             ]
         if not self.is_mixed:
             return []
+        if self.levels == 2 and not binary:
+            return [
+                "Bernoulli gives grey pixels no probability, so `reconstruction` is here their "
+                f"cross-entropy, softly capped at D log 2 + log(1/{self.mixture:g}). It is no "
+                "likelihood, and an image's uncapped cross-entropy can be higher."
+            ]
         what = "negative log-likelihood" if self.name == "nll" else "reconstruction loss"
         return [
             f"The certificate on `{self.name}` bounds the {what} of the model mixed with "
@@ -195,7 +201,14 @@ def field_of(loss: str, name: str) -> str:
     return name.removesuffix("_nats") + "_mse" if renamed else name
 
 
-def reported(loss: str, fields: Mapping[str, Any], pixels: int) -> dict[str, Any]:
+def coded_pixels(identity: Mapping[str, Any]) -> int | None:
+    """D, or None for grey pixels under Bernoulli, whose cross-entropy is no length of a code."""
+    data = identity["data"]
+    uncoded = data["binarisation"] == "none" and "likelihood" not in identity["settings"]
+    return None if uncoded else math.prod(data["shape"])
+
+
+def reported(loss: str, fields: Mapping[str, Any], pixels: int | None) -> dict[str, Any]:
     """`fields` under the names of `field_of`, with the headline figures in their usual units too.
 
     Bits per dimension are rounded upward and the PSNR downward, so that a bound stays one.
@@ -210,7 +223,7 @@ def reported(loss: str, fields: Mapping[str, Any], pixels: int) -> dict[str, Any
         value = fields[f"{stem}_nats"]
         if loss == "squared-error":
             named[f"{stem}_psnr"] = abs(10 * math.log10(value)) / _UPWARD if value else None
-        else:
+        elif pixels:
             bits = None if value is None else _UPWARD * value / (pixels * math.log(2))
             named[f"{stem}_bits_per_dim"] = bits
     return named

@@ -87,7 +87,8 @@ def doubts_about(candidates: list[Candidate]) -> list[str]:
 def notices_of(candidate: Candidate) -> list[str]:
     """What a reader of this candidate's certificate must be told."""
     notices, name = list(candidate.images.notices), candidate.images.name
-    notices += loss_for(candidate.identity["settings"]).notices()
+    binary = candidate.images.binarisation != "none"
+    notices += loss_for(candidate.identity["settings"]).notices(binary)
     drawn = candidate.images.binarisation in ("static", "dynamic")
     if drawn and candidate.settings.loss == "squared-error":
         notices.append(

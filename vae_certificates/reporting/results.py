@@ -19,7 +19,7 @@ import pandas as pd
 from gibbsvi.bounds import format_up
 from gibbsvi.runs import Record, Store, digest
 from vae_certificates.certification.claims import BOUNDS, claim
-from vae_certificates.certification.losses import field_of, name_of_loss, reported
+from vae_certificates.certification.losses import coded_pixels, field_of, name_of_loss, reported
 from vae_certificates.experiment.folder import STAGES
 from vae_certificates.experiment.labels import BASELINES, label_models
 from vae_certificates.experiment.settings import LATER_SETTINGS, later_settings_for
@@ -193,7 +193,7 @@ def _row(model: Model, claimed: dict[str, Any]) -> dict[str, Any]:
         "delta_in_all": claimed["delta"],
         "status": "done",
     }
-    return _description(model) | reported(loss, figures, math.prod(content["data"]["shape"]))
+    return _description(model) | reported(loss, figures, coded_pixels(content))
 
 
 def _as_if_nats(fields: dict[str, Any]) -> dict[str, Any]:

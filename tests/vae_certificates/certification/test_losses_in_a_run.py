@@ -143,3 +143,11 @@ def test_load_gives_the_drawn_network(stored):
         load(folder)
     with pytest.raises(InputError, match="several networks"):
         load(stored)
+
+
+def test_a_cross_entropy_of_grey_pixels_is_not_given_in_bits_per_dimension(run_tiny):
+    results = run_tiny(**OWN_IMAGES, loss="reconstruction", binarisation=["none", "static"])
+    rows = results.table[results.table["row"] == "model"].set_index("binarisation")
+    assert rows["certificate_bits_per_dim"].isna().to_dict() == {"none": True, "static": False}
+    assert any("It is no likelihood" in notice for notice in results.notices)
+    assert verify(results.store.folder, images=GREY).problems == ()
