@@ -36,8 +36,8 @@ _NEARLY_BLACK = (
     "another range, such as [0, 1], the certificate is about nearly black ones, and far too low."
 )
 _UNSTATED_OUTPUTS = (
-    "`outputs` is not set, so the decoder's outputs are read as logits and given a sigmoid. If they "
-    'are pixels, set outputs = "values", or the certificate is about another network than yours.'
+    "`outputs` is not set, so the decoder's outputs are read as logits and given a sigmoid. If "
+    'they are pixels, set outputs = "values", or the certificate is about another network.'
 )
 
 
