@@ -449,3 +449,12 @@ def test_each_loss_of_a_list_says_how_it_reads_a_pair(tmp_path):
         content = json.loads((tmp_path / "out" / row["folder"] / "certificate.json").read_text())
         assert any("N(0, I)" in each for each in content["notices"]) == (row["loss"] == "nll")
     assert verify(tmp_path / "out", images=tmp_path / "images.npy", model=pair["model"])
+
+
+def test_of_a_decoders_mean_and_variance_the_mean_is_scored(certified, same_draws):
+    model = make(decode=lambda self, z: {"logvar": logits(self, z) - 3, "mean": logits(self, z)})
+    result = certified(model, GREY, loss="squared-error", outputs="values")
+    assert any("at 'mean' is taken" in notice for notice in result["notices"])
+    same_draws(result)
+    own = F.mse_loss(model(GREY)[0]["mean"].clamp(0, 1), GREY.flatten(1)).item()
+    assert result["empirical_mse"] == pytest.approx(own, rel=2e-5)

@@ -92,6 +92,11 @@ def establish(
         outputs, why_outputs = _settle_outputs(reading, tanh, outputs, pixel_range, planes)
     wiring = replace(reading.wiring, spread=path, tanh=tanh)
     notices = [f'spread = "{spread}": {why_spread}.', f'outputs = "{outputs}": {why_outputs}.']
+    if reading.has_rivals:
+        notices.append(
+            f"`{wiring.decoder}` returns several tensors of an image's size. The one at "
+            f"{wiring.picture!r} is taken as the image, and the others are not used."
+        )
     if not shown:
         notices.append(
             f"The certificate is for `{wiring.decoder}` applied to a draw from `{wiring.encoder}`. "

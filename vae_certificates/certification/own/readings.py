@@ -43,6 +43,7 @@ class Reading:
     mean: Tensor
     spreads: dict[str, Tensor]  # the other tensors of the mean's shape, by path
     is_plain: bool  # whether nothing but this could be meant, so that it needs no confirming
+    has_rivals: bool = False  # whether the decoder returns other tensors of the picture's shape
     library: str = ""  # the package that defines what the decoder returns
     # What `forward` computes from the decoder's output: its path, and by which function.
     links: tuple[tuple[str, str], ...] = ()
@@ -168,6 +169,7 @@ def _pictures(
         parts = tensors_in(returned)
         paths = [k for k, v in parts.items() if _is_picture(v, count, image, planes)]
         paths = [path for path in paths if not path.endswith("<sd>")]
+        paths.sort(key=lambda path: not _names_a_mean(path))
         if not paths:
             wanted = f"an image of shape {image}" if planes == 1 else f"{planes} values a pixel"
             faults.append(
@@ -179,6 +181,7 @@ def _pictures(
                 start,
                 wiring=replace(wiring, picture=path),
                 is_plain=start.is_plain and len(paths) == 1 and not wiring.stem,
+                has_rivals=len(paths) > 1,
                 library=type(returned).__module__.partition(".")[0],
             )
 
