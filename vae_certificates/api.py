@@ -22,6 +22,7 @@ from gibbsvi.runs import (
     time_limit,
 )
 from gibbsvi.runs.store import MANIFEST
+from vae_certificates.certification.losses import NATS
 from vae_certificates.experiment.grid import NOT_AXES, Config, Grid, read_grid
 from vae_certificates.experiment.settings import KEYS
 
@@ -190,7 +191,8 @@ def verify(
     claims = {
         f"{name}/{b}": nats for name, each in named.items() for b, nats in each.claims.items()
     }
-    return Verification(problems, {} if problems else claims)
+    units = dict.fromkeys(each.unit for each in named.values() if each.claims)
+    return Verification(problems, {} if problems else claims, " or ".join(units) or NATS)
 
 
 def load(folder: Location, *, model: Any = None) -> Any:

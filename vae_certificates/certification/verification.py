@@ -51,7 +51,7 @@ class Verification:
 
     problems: tuple[str, ...]
     claims: dict[str, float]  # each bound's certificate, if all was confirmed
-    unit: str = NATS  # of the claims of one model
+    unit: str = NATS  # of the claims
 
     def __bool__(self) -> bool:
         return not self.problems

@@ -88,6 +88,7 @@ def test_the_claims_follow_from_the_evidence_in_their_own_units(stored, read_fol
     assert content["certificate_psnr"] == pytest.approx(-10 * math.log10(expected))
     assert [name for name in content if name.endswith("_nats")] == ["rate_nats"]
     assert verify(folder_of(stored, "squared-error")).unit == "squared error per pixel"
+    assert verify(stored).unit == "nats per image or squared error per pixel"
 
 
 @pytest.mark.parametrize(
