@@ -9,7 +9,7 @@ from gibbsvi.runs import Store
 from vae_certificates.experiment.folder import open_run
 from vae_certificates.experiment.labels import engine_of, label_models
 from vae_certificates.reporting import figures, gallery, tables, wording
-from vae_certificates.reporting.results import Model, Results, make_results, read_models
+from vae_certificates.reporting.results import Model, Results, read_results
 from vae_certificates.reporting.seeds import CAVEAT, seed_table
 
 _HOW_TO_READ = (
@@ -46,7 +46,7 @@ def report(folder: str | os.PathLike[str]) -> pd.DataFrame:
 
 def write_report(store: Store) -> Results:
     """Write a run's files by `store`'s plan, even if another run shares the folder."""
-    results, folder = make_results(store, read_models(store)), store.folder
+    results, folder = read_results(store), store.folder
     tables.write_tables(results.table, folder / "bounds")
     page = Page(store.plan["title"])
     for row in tables.headline_rows(results):

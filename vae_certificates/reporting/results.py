@@ -94,6 +94,11 @@ def read_models(store: Store) -> list[Model]:
     ]
 
 
+def read_results(store: Store) -> Results:
+    """A run, finished or not."""
+    return make_results(store, read_models(store))
+
+
 def make_results(store: Store, models: list[Model]) -> Results:
     tried = count_tried(store)
     rows = [row for model in models for row in _rows(model)]
