@@ -47,7 +47,7 @@ class LogProbs:
         if len(self.memory) < p.numel():
             self.memory = torch.empty(p.numel(), dtype=p.dtype)
         logs = torch.addcmul(1 - x, 2 * x - 1, p, out=self.memory[: p.numel()].view(p.shape)).log_()
-        if logs.max() > 0:
+        if logs.view(torch.int32).max() > 0:  # signs agree, and an integer maximum is far quicker
             logs[logs > 0] = math.nan
         values = logs.sum(-1)
         return values if math.isfinite(values.sum()) else logs.clamp_(min=-100).sum(-1)
