@@ -108,7 +108,8 @@ class State:
     def noise(self) -> Tensor:
         """The standard deviations of the weights, (G, 2), or their root mean squares."""
         if self.stretch is not None:
-            return self.sigma * (self.sums((2 * self.stretch).exp()) / self.sizes).sqrt()
+            counts = self.sizes.clamp(min=1)  # one of the pair may have no weights
+            return self.sigma * (self.sums((2 * self.stretch).exp()) / counts).sqrt()
         return self.rho.exp() if self.recipe.trains_bound else self.weight_noise
 
     def noise_of_each(self, index: int) -> Tensor:

@@ -219,9 +219,10 @@ def test_layers_beside_the_two_halves_are_found(certified, same_draws):
         reading(make(Scattered, forward=nn.Module.forward), spread="log-variance")
 
 
-def test_a_posterior_pays_for_the_decoders_weights_too(certified, read_folder):
-    model = make()
-    result = certified(model, GREY, seen=range(10), posterior_steps=3, sigma=0.02, batch_size=8)
+@pytest.mark.parametrize("noise", ["per-network", "per-weight"])
+def test_a_posterior_pays_for_the_decoders_weights_too(certified, read_folder, noise):
+    model, training = make(), {"posterior_steps": 3, "posterior_noise": noise, "batch_size": 8}
+    result = certified(model, GREY, seen=range(10), sigma=0.02, **training)
     _, _, prior, posterior, _ = read_folder(result["folder"])
     assert len(prior) == len(model.state_dict())
     moves = [np.sum((posterior[name] - prior[name]) ** 2) for name in prior]
