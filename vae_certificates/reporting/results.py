@@ -19,7 +19,7 @@ import pandas as pd
 from gibbsvi.bounds import format_up
 from gibbsvi.runs import Record, Store, digest
 from vae_certificates.certification.claims import BOUNDS, claim
-from vae_certificates.certification.losses import field_of, name_of_loss, reported
+from vae_certificates.certification.losses import coded_pixels, field_of, name_of_loss, reported
 from vae_certificates.experiment.folder import STAGES
 from vae_certificates.experiment.labels import BASELINES, label_models
 from vae_certificates.experiment.settings import LATER_SETTINGS, later_settings_for
@@ -92,6 +92,11 @@ def read_models(store: Store) -> list[Model]:
         Model(e, labels[e["folder"]], {s: r for s in STAGES if (r := records.get(digest(e[s])))})
         for e in entries
     ]
+
+
+def read_results(store: Store) -> Results:
+    """A run, finished or not."""
+    return make_results(store, read_models(store))
 
 
 def make_results(store: Store, models: list[Model]) -> Results:
@@ -193,7 +198,7 @@ def _row(model: Model, claimed: dict[str, Any]) -> dict[str, Any]:
         "delta_in_all": claimed["delta"],
         "status": "done",
     }
-    return _description(model) | reported(loss, figures, math.prod(content["data"]["shape"]))
+    return _description(model) | reported(loss, figures, coded_pixels(content))
 
 
 def _as_if_nats(fields: dict[str, Any]) -> dict[str, Any]:

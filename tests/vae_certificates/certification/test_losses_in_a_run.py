@@ -15,6 +15,7 @@ from gibbsvi import bounds
 from gibbsvi.runs import Execution, InputError
 from vae_certificates import load, read_preset, report, run, status, verify
 from vae_certificates.data import strokes
+from vae_certificates.experiment.folder import open_run
 from vae_certificates.experiment.grid import read_grid
 
 pytestmark = [
@@ -88,6 +89,7 @@ def test_the_claims_follow_from_the_evidence_in_their_own_units(stored, read_fol
     assert content["certificate_psnr"] == pytest.approx(-10 * math.log10(expected))
     assert [name for name in content if name.endswith("_nats")] == ["rate_nats"]
     assert verify(folder_of(stored, "squared-error")).unit == "squared error per pixel"
+    assert verify(stored).unit == "nats per image or squared error per pixel"
 
 
 @pytest.mark.parametrize(
@@ -143,3 +145,21 @@ def test_load_gives_the_drawn_network(stored):
         load(folder)
     with pytest.raises(InputError, match="several networks"):
         load(stored)
+
+
+def test_a_cross_entropy_of_grey_pixels_is_not_given_in_bits_per_dimension(run_tiny):
+    results = run_tiny(**OWN_IMAGES, loss="reconstruction", binarisation=["none", "static"])
+    rows = results.table[results.table["row"] == "model"].set_index("binarisation")
+    assert rows["certificate_bits_per_dim"].isna().to_dict() == {"none": True, "static": False}
+    assert any("It is no likelihood" in notice for notice in results.notices)
+    assert verify(results.store.folder, images=GREY).problems == ()
+
+
+def test_the_first_releases_reporting_names_still_work(stored, capsys):
+    from vae_certificates.reporting import Results, print_results, read_results, write_report
+
+    results = read_results(open_run(stored))
+    assert isinstance(results, Results)
+    pd.testing.assert_frame_equal(results.table, write_report(results.store).table)
+    print_results(results)
+    assert "a PSNR of at least" in capsys.readouterr().out

@@ -12,7 +12,7 @@ from torch.utils import data
 
 from gibbsvi.runs import Execution, InputError
 from vae_certificates import certify_model
-from vae_certificates.certification.own.sources import read_passed, read_seen_images
+from vae_certificates.certification.own.sources import in_unit_range, read_passed, read_seen_images
 from vae_certificates.data import load_dataset
 from vae_certificates.data.spool import Spool
 
@@ -158,3 +158,36 @@ def test_memory_does_not_grow_with_the_images(tmp_path, no_figures):
 
     fewer, more = peak(1000), peak(2000)
     assert more - fewer < 0.2 * 1000 * 64 * 64 * 4
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_spools_file_is_closed_with_its_last_view():
+    view = Spool([X.numpy()]).reshape(150, -1)
+    np.testing.assert_array_equal(view[3], X[3].flatten())
+    file = view._file
+    del view
+    assert file.closed
+
+
+@pytest.mark.parametrize(
+    ("stored", "pixel_range"),
+    [(2 * X - 1, (-1, 1)), (16 * X, (0, 16)), (X, (-1, 1)), (255 * X, (-1, 1))],
+)
+def test_a_file_is_in_the_pixel_range_or_in_a_usual_one(tmp_path, stored, pixel_range):
+    np.save(tmp_path / "images.npy", stored.numpy())
+    found = load_dataset(in_unit_range(tmp_path / "images.npy", pixel_range)).train
+    np.testing.assert_allclose(found, X.flatten(1), atol=1e-4)
+
+
+def test_a_run_takes_no_images_whose_indices_mean_nothing():
+    with pytest.raises(InputError, match="indices do not say"):
+        in_unit_range(Stream(np.random.permutation), (-1, 1))
+
+
+def test_a_loader_that_changes_its_batches_is_read_as_it_gives_them():
+    class Inverting(data.DataLoader):
+        def __iter__(self):
+            return ((1 - x, labels) for x, labels in super().__iter__())
+
+    passed = read_passed(Inverting(LABELLED, 32), (0, 1))
+    np.testing.assert_array_equal(passed.pixels, 1 - X)

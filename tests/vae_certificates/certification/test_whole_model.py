@@ -12,7 +12,7 @@ from torch import distributions, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from gibbsvi.runs import Execution, InputError
-from vae_certificates import certify, certify_model, load, verify
+from vae_certificates import certify, certify_model, load, run, verify
 from vae_certificates.certification.log_probs import LogProbs
 from vae_certificates.certification.own.establishing import establish
 from vae_certificates.data import strokes
@@ -72,12 +72,12 @@ def make(kind=Tutorial, **methods):
 
 @pytest.fixture
 def certified(tmp_path):
-    def run(model, images, **settings):
+    def call(model, images, **settings):
         serial = Execution(jobs=1, threads=1, device="cpu")
         given = {"seen": "none", "out": tmp_path / "out", "execution": serial} | settings
         return certify_model(model, images, **given)
 
-    return run
+    return call
 
 
 @pytest.fixture
@@ -219,9 +219,10 @@ def test_layers_beside_the_two_halves_are_found(certified, same_draws):
         reading(make(Scattered, forward=nn.Module.forward), spread="log-variance")
 
 
-def test_a_posterior_pays_for_the_decoders_weights_too(certified, read_folder):
-    model = make()
-    result = certified(model, GREY, seen=range(10), posterior_steps=3, sigma=0.02, batch_size=8)
+@pytest.mark.parametrize("noise", ["per-network", "per-weight"])
+def test_a_posterior_pays_for_the_decoders_weights_too(certified, read_folder, noise):
+    model, training = make(), {"posterior_steps": 3, "posterior_noise": noise, "batch_size": 8}
+    result = certified(model, GREY, seen=range(10), sigma=0.02, **training)
     _, _, prior, posterior, _ = read_folder(result["folder"])
     assert len(prior) == len(model.state_dict())
     moves = [np.sum((posterior[name] - prior[name]) ** 2) for name in prior]
@@ -396,3 +397,65 @@ def test_probabilities_are_scored_as_pytorchs_cross_entropy_does():
     found = LogProbs().of_probabilities(p, x)
     torch.testing.assert_close(found[:, :2], -own)
     assert found[:, 2:].isnan().all()
+
+
+def rescaling(inside, finish, error=F.mse_loss):
+    """A model that rescales its pixels itself, and takes its own error on that scale."""
+    return make(
+        encode=lambda self, x: Tutorial.encode(self, inside(x)),
+        decode=lambda self, z: finish(logits(self, z)),
+        forward=then(lambda y, x: error(y, inside(x))),
+    )
+
+
+@pytest.mark.parametrize("error", [F.mse_loss, lambda y, x: F.mse_loss(x, y)])
+def test_a_model_on_bytes_that_reconstructs_them_on_the_unit_scale(certified, same_draws, error):
+    model, x = rescaling(lambda x: x / 255, torch.sigmoid, error), (255 * GREY).round()
+    result = certified(model, x, loss="squared-error", pixel_range=[0, 255])
+    same_draws(result)
+    assert result["empirical_mse"] == pytest.approx(model(x).item(), rel=2e-5)
+
+
+@pytest.mark.parametrize("finish", [torch.tanh, torch.clone])
+@pytest.mark.parametrize("outputs", [None, "values"])
+def test_outputs_on_another_scale_are_not_taken_for_pixels(finish, outputs):
+    with pytest.raises(InputError, match="undo the rescaling"):
+        reading(rescaling(lambda x: 2 * x - 1, finish), outputs=outputs)
+
+
+def test_a_declared_mean_on_another_scale_is_no_evidence():
+    model = make(forward=then(lambda y, _: distributions.Normal(y, 1)))
+    with pytest.raises(InputError, match=r"confined to \[0, 1\], but `pixel_range`"):
+        reading(model, 255 * GREY, pixel_range=(0, 255))
+
+
+def test_images_far_darker_than_their_pixel_range_are_doubted(certified):
+    model = make(decode=logits)
+    with pytest.warns(UserWarning, match="nearly black"):
+        certified(model, 20 * GREY, loss="squared-error", outputs="values", pixel_range=[0, 255])
+
+
+def test_each_loss_of_a_list_says_how_it_reads_a_pair(tmp_path):
+    class Encoder(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).chunk(2, 1)
+
+    np.save(tmp_path / "images.npy", COLOUR.numpy())
+    pair = {"model": (Encoder(192, 4), nn.Linear(2, 192)), "seen": "none", "spread": "log-sd"}
+    config = pair | SIGNED | {"prior_steps": 0, "posterior_steps": 0, "sigma": 0}
+    config |= {"dataset": tmp_path / "images.npy", "loss": ["squared-error", "nll"]}
+    with pytest.warns(UserWarning, match="`outputs` is not set"):
+        table = run(config, tmp_path / "out", execution=Execution(jobs=1, device="cpu"))
+    for row in table.to_dict("records"):
+        content = json.loads((tmp_path / "out" / row["folder"] / "certificate.json").read_text())
+        assert any("N(0, I)" in each for each in content["notices"]) == (row["loss"] == "nll")
+    assert verify(tmp_path / "out", images=tmp_path / "images.npy", model=pair["model"])
+
+
+def test_of_a_decoders_mean_and_variance_the_mean_is_scored(certified, same_draws):
+    model = make(decode=lambda self, z: {"logvar": logits(self, z) - 3, "mean": logits(self, z)})
+    result = certified(model, GREY, loss="squared-error", outputs="values")
+    assert any("at 'mean' is taken" in notice for notice in result["notices"])
+    same_draws(result)
+    own = F.mse_loss(model(GREY)[0]["mean"].clamp(0, 1), GREY.flatten(1)).item()
+    assert result["empirical_mse"] == pytest.approx(own, rel=2e-5)
