@@ -1,6 +1,7 @@
 """The theory's quantities for a problem whose excess risk is known. None of them needs data."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,10 @@ from gibbsvi.core.losses.checks import ROWS
 from gibbsvi.core.posteriors import CHAINS, gaussian_draws
 from gibbsvi.core.problem import Problem, simulate
 from gibbsvi.core.target import risk_target
+from gibbsvi.evaluation.condition import constants_of, moments_of
+from gibbsvi.evaluation.localisation import Sharper
 from gibbsvi.evaluation.oracle import oracle_value
+from gibbsvi.evaluation.population import Population
 from gibbsvi.fitting.fit import DRAWS, check_lam, check_seed
 from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.inference.numerics import penalties
@@ -22,7 +26,16 @@ from gibbsvi.inference.smc import run_smc
 from gibbsvi.runs import InputError, check_choice, check_number
 from gibbsvi.study.slopes import slope_weights
 
-__all__ = ["PriorMass", "extended_prior_mass", "oracle_bound", "prior_mass"]
+__all__ = [
+    "PriorMass",
+    "bernstein_bound",
+    "estimate_bernstein",
+    "extended_prior_mass",
+    "localised_bound",
+    "oracle_bound",
+    "prior_mass",
+]
+REFERENCE_SIZE = 200_000  # rows on which theta* is sought, where the risk is not given
 
 
 def _excess(problem: Problem) -> Callable[[Tensor], Tensor]:
@@ -31,13 +44,10 @@ def _excess(problem: Problem) -> Callable[[Tensor], Tensor]:
     return pointwise(problem.excess_risk)
 
 
-def oracle_bound(
-    problem: Problem, n: int, lam: float | str, method: str = "exact", **options: Any
-) -> float:
-    """inf over q of {E_q excess + D(q || prior) / (lam n)} + lam C^2 / 8.
-
-    It bounds the method's expected excess risk. q ranges over what the method searches.
-    """
+def _infimum(
+    problem: Problem, n: int, lam: float | str, method: str, options: dict[str, Any]
+) -> tuple[int, float, float, float]:
+    """n, the value of lam, the loss's range, and the oracle inequality's infimum."""
     excess, method = _excess(problem), check_choice("method", method, METHODS)
     n = check_number("n", n, low=1, integer=True)
     value, chosen = check_lam(lam, n), METHODS[method].choose(options, DRAWS)
@@ -56,8 +66,94 @@ def oracle_bound(
     if chosen.variational:
         chosen.check(problem, continuous=True)
     smooth = bool(problem.continuous)
-    complexity = oracle_value(problem.free_prior, excess, value * n, chosen.bound, smooth)
-    return complexity + value * problem.loss_range**2 / 8
+    infimum = oracle_value(problem.free_prior, excess, value * n, chosen.bound, smooth)
+    return n, value, problem.loss_range, infimum
+
+
+def oracle_bound(
+    problem: Problem, n: int, lam: float | str, method: str = "exact", **options: Any
+) -> float:
+    """inf over q of {E_q excess + D(q || prior) / (lam n)} + lam C^2 / 8.
+
+    It bounds the method's expected excess risk. q ranges over what the method searches.
+    """
+    _, value, loss_range, infimum = _infimum(problem, n, lam, method, options)
+    return infimum + value * loss_range**2 / 8
+
+
+def _population(problem: Problem, seed: int) -> Population:
+    continuous = problem.continuous
+    if continuous is None:
+        continuous = problem.simulate is not None and problem.check_loss(simulate(problem, 0, ROWS))
+    return Population(problem, continuous, REFERENCE_SIZE, seed)
+
+
+def estimate_bernstein(
+    problem: Problem, kappa: float | None = None, seed: int = 0
+) -> tuple[float, float]:
+    """An estimate of (K, kappa) in Bernstein's condition, from simulated rows.
+
+    K is the least that holds at a few hundred values of theta, at all distances from theta*. Give
+    kappa if you know it: its estimate is rough. Another theta may need a larger K.
+    """
+    if not isinstance(problem, Problem) or problem.simulate is None or problem.loss_range is None:
+        raise InputError("this needs a Problem with a `simulate` and a loss_range")
+    if reason := problem.why_not_a_sum(simulate(problem, 0, ROWS)):
+        raise InputError(f"Bernstein's condition is about the loss of one row, and {reason}")
+    if kappa is not None:
+        kappa = float(check_number("kappa", kappa, low=1, high=1e6))
+    moments = moments_of(_population(problem, check_seed(seed)), None)
+    kappa = kappa or moments.kappa()
+    return moments.least_K(kappa), kappa
+
+
+def _sharper(
+    problem: Problem, n: int, lam: float | str, method: str, options: dict[str, Any]
+) -> Sharper:
+    n, value, loss_range, infimum = _infimum(problem, n, lam, method, options)
+    stated = isinstance(problem.bernstein, tuple)
+    if not stated and problem.simulate is None:
+        raise InputError(
+            "this bound needs Bernstein's constants: give the Problem bernstein = (K, kappa), "
+            "or a `simulate` from which to estimate them"
+        )
+    if not math.isfinite(infimum):
+        raise InputError("the oracle inequality's infimum could not be computed")
+    K, kappa = constants_of(_population(problem, 0), None)
+    if not stated:
+        warnings.warn(
+            f"Bernstein's constants are estimated by simulation, as K = {K:g} and kappa = "
+            f"{kappa:g}, so this bound is an estimate. State them as the Problem's `bernstein`.",
+            stacklevel=3,
+        )
+    sharper = Sharper(n, value, infimum, K, kappa, loss_range)
+    if reason := sharper.why_none():
+        raise InputError(f"no Bernstein or localised bound exists at lam = {value:.3g}: {reason}")
+    return sharper
+
+
+def bernstein_bound(
+    problem: Problem, n: int, lam: float | str, method: str = "exact", **options: Any
+) -> float:
+    """A bound on the method's expected excess risk, under the Problem's `bernstein` = (K, kappa).
+
+    It is the largest root E of E - c E^(1/kappa) = the oracle inequality's infimum, where
+    c = K lam g(lam C) and g(x) = (e^x - 1 - x) / x^2. For kappa = 1 it needs c < 1.
+
+    Constants that simulation contradicts are refused. Missing ones are estimated, with a warning.
+    """
+    return _sharper(problem, n, lam, method, options).bernstein()
+
+
+def localised_bound(
+    problem: Problem, n: int, lam: float | str, method: str = "exact", **options: Any
+) -> float:
+    """`bernstein_bound`, proved with the best of the priors exp(-gamma excess) * prior.
+
+    It is never larger, and has no factor log n. The fit itself keeps the Problem's prior.
+    """
+    sharper = _sharper(problem, n, lam, method, options)
+    return sharper.localised(problem.free_prior, _excess(problem), bool(problem.continuous))
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ class Statements:
 
     def __init__(self) -> None:
         self.rows: list[dict[str, Any]] = []
+        self.tables: dict[str, pd.DataFrame] = {}  # a script's own, written beside the study's
 
     def _add(
         self, statement: str, case: str, predicted: str, value: float, half: float, verdict: str
@@ -112,7 +113,8 @@ def main(preset: str, present: Callable[[gibbsvi.Study, Figure, Statements], Non
         present(study, figure, statements)
         save_figure(figure, folder / "figure")
     table = pd.DataFrame(statements.rows)
-    for name, frame in (("summary", study.summary), ("rates", study.rates), ("statements", table)):
+    tables = {"summary": study.summary, "rates": study.rates, "statements": table}
+    for name, frame in (tables | statements.tables).items():
         write_table(frame, folder / name, formats=("csv",))
     run = {"study": preset, "fits": study.diagnostics["replicates"].sum()}
     run |= {"unconverged": study.diagnostics["unconverged"].sum()}

@@ -1,4 +1,4 @@
-"""Join the statements of the eight rate studies into one table. Run those scripts first."""
+"""Join the statements of the rate studies into one table. Run those scripts first."""
 
 import argparse
 
@@ -10,6 +10,7 @@ from gibbsvi.report import print_table, write_table
 STUDIES = (
     *("gibbs-rates", "risk-vs-lambda", "mcmc-vs-vi", "proof-chain"),
     *("prior-mass", "tempered", "divergences", "mean-field"),
+    "localisation",
 )
 
 if __name__ == "__main__":

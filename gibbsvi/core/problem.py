@@ -38,6 +38,8 @@ class Problem:
         renyi: (theta, alpha) -> D_alpha(P_theta || P*). Giving it declares that the loss is the
             negative log-likelihood of a well-specified model.
         prior_mass: (c, d, r0), where prior(excess risk <= r) >= (r / c)^d for all r <= r0.
+        bernstein: (K, kappa), where E (loss(theta) - loss(theta*))^2 <= K excess^(1/kappa) for all
+            theta; or "estimate". It gives a study the Bernstein and localised bounds.
         continuous: whether the loss is continuous in theta. Detected if omitted.
         name: shown in reports.
     """
@@ -52,6 +54,7 @@ class Problem:
     theta_star: Any = None
     renyi: Callable[[Any, float], Tensor] | None = None
     prior_mass: tuple[float, float, float] | None = None
+    bernstein: tuple[float, float] | str | None = None
     continuous: bool | None = None
     name: str = "custom"
     # Not an argument, so dataclasses.replace drops closed forms that would no longer be true.
@@ -76,6 +79,8 @@ class Problem:
                 raise InputError("prior_mass must be three numbers, (c, d, r0)")
             for letter, number in zip(("c", "d", "r0"), self.prior_mass, strict=True):
                 check_number(f"{letter} of prior_mass", number, low=1e-300, high=1e300)
+        if self.bernstein is not None:
+            object.__setattr__(self, "bernstein", _check_bernstein(self))
         names = self.free_prior.names
         if isinstance(self.prior, Mapping):
             object.__setattr__(self, "prior", dict(self.prior))
@@ -151,6 +156,18 @@ class Problem:
         rows, slopes = as_data(data)[None], theta.requires_grad
         target = self._target(plain, ClosedForms(), rows, 1.0, slopes, "cpu")
         return target.risk_blocks(theta[None], target.index)[0]
+
+
+def _check_bernstein(problem: Problem) -> tuple[float, float] | str:
+    given: Any = problem.bernstein
+    given = given.tolist() if isinstance(given, np.ndarray | Tensor) else given
+    if given == "estimate":
+        return "estimate"
+    if not isinstance(given, list | tuple) or len(given) != 2:
+        raise InputError(f'bernstein must be two numbers, (K, kappa), or "estimate", not {given!r}')
+    K, kappa = (x.item() if isinstance(x, Tensor) and x.numel() == 1 else x for x in given)
+    K = check_number("K of bernstein", K, low=1e-300, high=1e300)
+    return float(K), float(check_number("kappa of bernstein", kappa, low=1, high=1e6))
 
 
 def with_closed_forms(problem: Problem, forms: ClosedForms) -> Problem:

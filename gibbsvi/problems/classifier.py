@@ -5,6 +5,7 @@ Only the direction of theta matters, so distances are taken between unit vectors
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from gibbsvi.core.posteriors import Posteriors
 from gibbsvi.core.problem import Problem, with_closed_forms
 from gibbsvi.core.target import Target
-from gibbsvi.problems.common import margin_exponent, normal_prior, truth
+from gibbsvi.problems.common import largest_ratio, margin_exponent, normal_prior, truth
 from gibbsvi.problems.linear_losses import zero_one
 from gibbsvi.problems.threshold import draw_from_steps
 
@@ -40,6 +41,17 @@ def _planar_posterior(target: Target, rng: np.random.Generator, draws: int) -> P
     return Posteriors(theta, np.ones(len(target), bool), {}, log_z)
 
 
+def _bernstein(flip: float, noise: float) -> tuple[float, float]:
+    """Two classifiers at an angle disagree with chance angle / pi."""
+    if not noise:
+        return 1 / (1 - 2 * flip), 1.0
+    angle, correlation = np.geomspace(1e-3 * min(noise, 1), math.pi, 2000), 1 / math.hypot(1, noise)
+    # arccos(correlation cos(angle)) - arccos(correlation), in a form that loses no digits
+    least, most = math.atan(noise), np.arctan2(np.hypot(noise, np.sin(angle)), np.cos(angle))
+    gap = 2 * np.arcsin(correlation * np.sin(angle / 2) ** 2 / np.sin((least + most) / 2))
+    return largest_ratio(angle / math.pi, np.sqrt((1 - 2 * flip) * gap / math.pi)), 2.0
+
+
 def _classifier(p: int, flip: float, noise: float) -> Problem:
     """Labels are sign(x.theta* + noise * N(0, 1)), then flipped with probability `flip`."""
     star, loss = truth(p, 1.0), zero_one()
@@ -59,7 +71,8 @@ def _classifier(p: int, flip: float, noise: float) -> Problem:
         return (1 - 2 * flip) * (angle - math.acos(correlation)) / math.pi
 
     prior = normal_prior(p, 1.0)
-    problem = Problem(loss.loss, prior, simulate, excess, 1.0, theta_star=star, continuous=False)
+    known: dict[str, Any] = {"theta_star": star, "bernstein": _bernstein(flip, noise)}
+    problem = Problem(loss.loss, prior, simulate, excess, 1.0, continuous=False, **known)
     forms = replace(
         loss.closed_forms(),
         posterior=_planar_posterior if p == 2 else None,

@@ -52,6 +52,11 @@ def regression_data(
     return lambda rng, n: rng.standard_normal((n, len(mixing))) @ mixing.numpy()
 
 
+def largest_ratio(squares: np.ndarray, excess: np.ndarray) -> float:
+    """Bernstein's K from both sides of the condition on a fine grid, with 1% for what it misses."""
+    return 1.01 * float((squares / excess).max())
+
+
 def regular_exponent(p: int) -> Exponent:
     """Exponents for a risk that is quadratic at its minimum.
 

@@ -87,6 +87,7 @@ def threshold(kappa: float = 1.0, h: float = 0.6) -> Problem:
         loss_range=1.0,
         theta_star=[0.0],
         prior_mass=(top, 1 / kappa, top),
+        bernstein=(top ** (-1 / kappa) / 2, kappa),  # the two losses differ with chance |theta| / 2
         continuous=False,
     )
     forms = ClosedForms(

@@ -34,7 +34,7 @@ from gibbsvi.runs.checks import InputError
 from gibbsvi.runs.files import file_checksum
 from gibbsvi.runs.imports import imported_by, source_digests
 from gibbsvi.runs.keys import digest
-from gibbsvi.runs.released_names import ATTRIBUTES, released
+from gibbsvi.runs.released_names import ATTRIBUTES, UNCOUNTED, released
 from gibbsvi.runs.user_code import OUR_PACKAGES, is_user_file, is_user_module
 
 _CLASS_BOOKKEEPING = {
@@ -300,6 +300,7 @@ def _object_parts(value: Any) -> Iterator[object]:
     maker, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
     if isinstance(state, dict):
         names = ATTRIBUTES.get(type(value).__module__, {})
+        state = {k: state[k] for k in state if k not in UNCOUNTED.get(type(value).__module__, ())}
         state = {names.get(k, k): v for k, v in _without_caches(type(value), state).items()}
     yield from (maker, arguments, state, list(items or ()), list(pairs or ()))
 

@@ -23,6 +23,8 @@ _NAMES = {
     ("vae_certificates.api", "verify"): ("vae_certificates.verification", "verify"),
 }
 ATTRIBUTES = {"gibbsvi.core.problem": {"closed_forms": "_known", "free_prior": "_space"}}
+# Added since. No fit depends on them, and what does names them in its own spec.
+UNCOUNTED = {"gibbsvi.core.problem": {"bernstein"}}
 
 
 def released(module: str, name: str) -> tuple[str, str]:

@@ -25,7 +25,7 @@ from gibbsvi.inference.own import OwnMethod
 from gibbsvi.problems.common import SolvedProblem
 from gibbsvi.runs import InputError, check_keys, derive_seed
 from gibbsvi.runs.fingerprint import fingerprint
-from gibbsvi.study.records import Spec
+from gibbsvi.study.records import BUILT_IN_CONSTANTS, Spec
 from gibbsvi.study.revisions import outside_digests, with_revisions
 from gibbsvi.study.settings import Settings
 from gibbsvi.study.tasks import Simulation, Solution
@@ -33,6 +33,7 @@ from gibbsvi.study.tasks import Simulation, Solution
 DRAWS = 800
 MAX_VALUES = 10**9  # n * k, the size of one data set
 BLOCK_VALUES = 2**23  # of data or draws, held by one task
+UNNAMED = ("name", "bernstein")  # arguments of a problem on which no fit depends
 
 
 def _examine(problem: Problem, settings: Settings, needs_risk: bool) -> tuple[bool, int]:
@@ -120,7 +121,7 @@ def chosen_methods(asked: list[Method], settings: Settings) -> dict[str, Method]
 
 def fingerprints(problem: Any) -> tuple[dict[str, str], dict[str, str]]:
     """Digests of a problem's arguments, and of the modules that their code imports as it runs."""
-    names = [f.name for f in dataclasses.fields(problem) if f.init and f.name != "name"]
+    names = [f.name for f in dataclasses.fields(problem) if f.init and f.name not in UNNAMED]
     parts = {name: getattr(problem, name) for name in names}
     prints = {name: fingerprint(part) for name, part in parts.items() if part is not None}
     imports = {name: text for _, found in prints.values() for name, text in found.items()}
@@ -173,6 +174,10 @@ class SimulatedCase:
         named = [m for m in self.computed if not m.is_free or f"metric {m.name}" in self._outside]
         if asked := [m.name for m in named if m.bound]:
             spec = spec | {"metrics": asked}
+        if problem.bernstein and problem.loss_range and EXCESS_RISK in self.shown:
+            own = problem.closed_forms.source is None
+            stated = list(problem.bernstein) if isinstance(problem.bernstein, tuple) else "estimate"
+            spec = spec | {"bernstein": stated if own else BUILT_IN_CONSTANTS}
         if bound.family is None:
             return self._spec(spec | {"method": EXACT.name, "options": {}})
         options = {"family": bound.family, **bound.arguments}
@@ -190,6 +195,8 @@ class SimulatedCase:
         elif problem.loss_range is None and self._has_risk:
             other = " The Rényi divergence has its own, for λ < 1." if problem.renyi else ""
             notices.append(f"The loss is unbounded, so Catoni's bound does not apply.{other}")
+            if problem.bernstein:
+                notices.append("The Bernstein and localised bounds are withheld: give loss_range.")
         if not problem.free_prior.is_identity and any(m.variational for m in self.methods.values()):
             notices.append(
                 "The prior's support is constrained, so variational fits are Gaussian in a "

@@ -10,6 +10,11 @@ RATE_COLUMNS = [
     *("method", "lam", "metric", "exponent", "low", "high", "conjecture", "exponent_verdict"),
     *("bound_holds", "bound_tight", "bound_exponent", "bound_ratio", "replicates_needed"),
 ]
+BOUND_COLUMNS = ["method", "lam", "n", "metric", "bound_name", "bound", "mean", "se"]
+VERDICT_COLUMNS = [
+    *("method", "lam", "metric", "bound_name"),
+    *("bound_holds", "bound_tight", "bound_exponent", "bound_ratio"),
+]
 DIAGNOSTIC_COLUMNS = ["method", "lam", "n", "replicates", "unconverged", "lost"]
 REPLICATE_COLUMNS = ["method", "lam", "n", "replicate", "metric", "value", "converged"]
 TAKEN = {

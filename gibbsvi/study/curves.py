@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ class Point:
     values: np.ndarray
     converged: np.ndarray
     margin: float
+    bounds: dict[str, float] = field(default_factory=dict)  # all that apply, by name
 
     @property
     def is_sound(self) -> bool:
@@ -123,6 +124,12 @@ def rate_row(
         return rate, None
     rate["replicates_needed"] = max(filter(math.isfinite, needed.values()), default=math.inf)
     return rate, _advice(key, needed)
+
+
+def bound_verdicts(plan: Mapping[str, Any], points: Sequence[Point], name: str) -> Row:
+    """The row of rates that a curve would have if this were its one bound."""
+    copies = [replace(point, row=point.row | {"bound": point.bounds[name]}) for point in points]
+    return rate_row({**plan, "conjectures": []}, copies, 1.0)[0]
 
 
 def is_on_log_scale(value: Any) -> bool:

@@ -33,6 +33,20 @@ def readable_rates(rates: pd.DataFrame) -> pd.DataFrame:
     return shown
 
 
+def readable_verdicts(verdicts: pd.DataFrame) -> pd.DataFrame:
+    """Of the curves that have several bounds. The table of rates says all about the others."""
+    if verdicts.empty:
+        return verdicts
+    shown = verdicts.loc[:, :"metric"].copy()  # type: ignore[misc]
+    several = shown.duplicated(keep=False)
+    shown["bound"], shown["verdict"] = verdicts["bound_name"], verdicts["bound_holds"]
+    shown["tightness"] = verdicts["bound_tight"].replace({"violated": ""})
+    shown["its exponent"] = verdicts["bound_exponent"].map(_number)
+    shown["over the mean"] = [f"{r:.3g}" if r > 0 else "" for r in verdicts["bound_ratio"]]
+    shown = shown[several]
+    return shown.drop(columns="metric") if shown["metric"].nunique() == 1 else shown
+
+
 def lead_tables(
     summary: pd.DataFrame, rates: pd.DataFrame, headings: Mapping[str, Heading]
 ) -> Tables:

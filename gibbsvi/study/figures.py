@@ -27,6 +27,7 @@ from gibbsvi.study.curves import is_on_log_scale
 MAX_COLUMNS = 3
 MAX_LEGEND = 16
 MAX_TOGETHER = 6  # curves, above which each method has a panel of its own
+OTHER_BOUNDS = {"Bernstein": "-.", "localised": ":", "prior": (0, (2, 4))}
 
 
 class PaperFigure(Figure):
@@ -43,11 +44,12 @@ class PaperFigure(Figure):
 
 @dataclass(frozen=True)
 class Panel:
-    """`rates` has the exponents in `against`."""
+    """`rates` has the exponents in `against`, and `bounds` every bound of each cell."""
 
     metric: Heading
     summary: pd.DataFrame
     rates: pd.DataFrame
+    bounds: pd.DataFrame
     against: str
     prefix: str = ""
 
@@ -71,7 +73,13 @@ class Panel:
     def split(self, column: str, prefix: str = "") -> list["Panel"]:
         """A panel for each value of a column."""
         return [
-            replace(self, summary=rows, rates=_where(self.rates, {column: value}), prefix=prefix)
+            replace(
+                self,
+                summary=rows,
+                rates=_where(self.rates, {column: value}),
+                bounds=_where(self.bounds, {column: value}),
+                prefix=prefix,
+            )
             for value, rows in self.summary.groupby(column, sort=False)
         ]
 
@@ -83,10 +91,14 @@ def _where(table: pd.DataFrame, values: dict[str, Any]) -> pd.DataFrame:
     return table
 
 
-def panel_of(summary: pd.DataFrame, rates: pd.DataFrame, metric: Heading, against: str) -> Panel:
+def panel_of(
+    summary: pd.DataFrame, rates: pd.DataFrame, bounds: pd.DataFrame, metric: Heading, against: str
+) -> Panel:
     """All the curves of one metric."""
-    rows, rates = (_where(table, {"metric": metric.name}) for table in (summary, rates))
-    return Panel(metric, rows[rows[against].notna()], rates, against)
+    rows, rates, bounds = (_where(t, {"metric": metric.name}) for t in (summary, rates, bounds))
+    return Panel(
+        metric, rows[rows[against].notna()], rates, bounds[bounds[against].notna()], against
+    )
 
 
 def _part(name: str, value: Any) -> str:
@@ -140,21 +152,36 @@ def _is_logarithmic(panels: Sequence[Panel]) -> bool:
     return bool(shown.min() > 0 and shown.max() > 2 * shown.min())
 
 
+def _line_styles(panel: Panel) -> dict[Any, dict[str, Any]]:
+    """By a bound's name. The first is dashed."""
+    names = panel.bounds["bound_name"].unique()
+    return {
+        name: {"ls": "--", "lw": 1.0}
+        if name == names[0]
+        else {"ls": OTHER_BOUNDS.get(name.split()[0], (0, (9, 4))), "lw": 0.7}
+        for name in names
+    }
+
+
 def _draw(axes: Axes, panel: Panel, logarithmic: bool) -> None:
     handles: list[Line2D] = []
-    places = _lay_out_x(axes, panel)
+    places, styles = _lay_out_x(axes, panel), _line_styles(panel)
     for index, (key, rows) in enumerate(panel.curves):
         colour, marker = COLOURS[index % len(COLOURS)], MARKERS[(index + index // 8) % len(MARKERS)]
         rows = rows.assign(**{" x": [places[v] for v in rows[panel.against]]}).sort_values(" x")
         x, failing = rows[" x"], rows[rows["failed"] > 0]
         axes.errorbar(x, rows["mean"], 1.96 * rows["se"], color=colour, marker=marker)
-        axes.plot(x, rows["bound"], "--", color=colour, lw=1, marker="_" if len(rows) == 1 else "")
+        for name, bound in _where(panel.bounds, key).groupby("bound_name", sort=False):
+            line = pd.Series(bound["bound"].to_numpy(), bound[panel.against].map(places))
+            axes.plot(
+                line.sort_index(), color=colour, marker="_" * (len(line) == 1), **styles[name]
+            )
         axes.plot(failing[" x"], failing["mean"], "o", mfc="none", mec="black", ms=10, mew=0.7)
         label = _label(key, _where(panel.rates, key))
         handles.append(Line2D([], [], color=colour, marker=marker, label=label))
     handles = handles[:MAX_LEGEND]
-    for name in panel.summary.loc[panel.summary["bound"].notna(), "bound_name"].unique():
-        handles.append(Line2D([], [], color="0.3", ls="--", lw=1, label=f"{name} bound"))
+    for name, style in styles.items():
+        handles.append(Line2D([], [], color="0.3", label=f"{name} bound", **style))
     if panel.summary["failed"].any():
         ring = Line2D([], [], ls="", marker="o", mfc="none", mec="black", ms=9, mew=0.7)
         ring.set_label("includes failed fits")
@@ -180,7 +207,12 @@ def figure_of(groups: Sequence[Sequence[Panel]]) -> Figure:
     columns = math.ceil(count / math.ceil(count / MAX_COLUMNS))
     spans = [math.ceil(len(group) / columns) * columns if widest > 1 else 1 for group in groups]
     rows = max(math.ceil(sum(spans) / columns), 1)
-    lines = min(MAX_LEGEND, max((len(p.curves) for group in groups for p in group), default=0))
+    entries = (
+        min(MAX_LEGEND, len(p.curves)) + max(len(_line_styles(p)) - 1, 0)
+        for group in groups
+        for p in group
+    )
+    lines = max(entries, default=0)
     with paper_style():
         figure = PaperFigure(figsize=(0.7 + 3.2 * columns, rows * (3.3 + 0.19 * lines)))
         for number, group in enumerate(groups):

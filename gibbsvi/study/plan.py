@@ -17,7 +17,7 @@ from gibbsvi.evaluation.risks import EXCESS_RISK
 from gibbsvi.inference.method import Method
 from gibbsvi.inference.own import OwnMethod
 from gibbsvi.runs import digest
-from gibbsvi.study.records import PLAIN_FORMAT, PLAN_FORMAT, planned_specs
+from gibbsvi.study.records import BUILT_IN_CONSTANTS, PLAIN_FORMAT, PLAN_FORMAT, planned_specs
 from gibbsvi.study.sweep import Case, Design
 
 Plan = dict[str, Any]
@@ -73,6 +73,7 @@ def _source_and_plan(case: Case, built: bool) -> tuple[dict[str, Any], Plan]:
         "conjectures": _conjectures(case),
         "cells": [_cell(case, *place) for place in grid],
         "imports": imports,
+        "every_bound": True,
     }
     for spec in planned_specs(plan) if imports else ():
         spec["imports"] = digest(imports)
@@ -99,6 +100,21 @@ def _merged(design: Design, plans: list[Plan]) -> Plan:
         "cells": [cell for cells in curves.values() for cell in cells],
         "imports": {},
     }
+
+
+def keep_to_first_bounds(plan: Plan) -> None:
+    """For a folder that was begun before built-in problems had Bernstein's constants.
+
+    It resumes without new work, so it goes without the bounds that rest on them.
+    """
+    specs = [spec for spec in planned_specs(plan) if spec.get("bernstein") == BUILT_IN_CONSTANTS]
+    for spec in specs:
+        del spec["bernstein"]
+    if specs:
+        plan["every_bound"] = False
+        plan["notices"].append(
+            "This folder was begun without the Bernstein and localised bounds. A new one has them."
+        )
 
 
 def identity_and_plans(design: Design) -> tuple[dict[str, Any], Plan, list[Plan]]:

@@ -14,6 +14,7 @@ PLAN_FORMAT = 2
 PLAIN_FORMAT = 1  # of a plan that uses nothing new, which earlier releases can still read
 USUAL_COUNTS = (25, 50, 128, 256, 512, 1024)  # of replicates, beside the multiples of 100
 LOST = "fit.lost"  # an array. Where a record has none, its excess risk is NaN for a lost fit
+BUILT_IN_CONSTANTS = "built in"  # what a bound's spec says of a built-in problem's `bernstein`
 Spec = dict[str, Any]
 
 

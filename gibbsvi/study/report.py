@@ -12,9 +12,16 @@ import pandas as pd
 from gibbsvi.report import Page, print_table, write_table
 from gibbsvi.runs import Store, digest
 from gibbsvi.runs.console import printable
-from gibbsvi.study.columns import DIAGNOSTIC_COLUMNS, RATE_COLUMNS, SUMMARY_COLUMNS, with_swept
+from gibbsvi.study.columns import (
+    BOUND_COLUMNS,
+    DIAGNOSTIC_COLUMNS,
+    RATE_COLUMNS,
+    SUMMARY_COLUMNS,
+    VERDICT_COLUMNS,
+    with_swept,
+)
 from gibbsvi.study.curves import UNDECIDED
-from gibbsvi.study.display import readable_rates
+from gibbsvi.study.display import readable_rates, readable_verdicts
 from gibbsvi.study.records import open_store, parts_of
 from gibbsvi.study.result import Study
 from gibbsvi.study.revisions import recomputed_notice
@@ -34,7 +41,7 @@ def print_study(study: Study) -> None:
     for title, table in study.tables():
         print_table(table, title)
     for note in study.notes:
-        if UNDECIDED in note or "withheld" in note:
+        if UNDECIDED in note or "withheld" in note or "estimates too" in note:
             print(printable(note))
 
 
@@ -73,6 +80,9 @@ def _add_study(page: Page, store: Store, tables: Study, prefix: str) -> None:
     page.text(" ".join([f"{plan['replicates']:,} data sets for each n.", *plan["notices"]]))
     _add_figures(page, tables, plan["plotted"], "n", store.folder / "rates")
     page.table(readable_rates(tables.rates)).text(READING.format(margin=plan["margin"]))
+    if len(verdicts := readable_verdicts(tables.verdicts)):
+        page.text("Every bound that applies, with its ratio to the mean at the largest n:")
+        page.table(verdicts)
     for advice in tables.notes[len(plan["notices"]) :]:
         page.text(advice)
     if plan["log_power"]:
@@ -101,7 +111,7 @@ def _add_study(page: Page, store: Store, tables: Study, prefix: str) -> None:
 
 
 def _write_tables(study: Study, folder: Path) -> None:
-    for name in ("summary", "rates", "diagnostics"):
+    for name in ("summary", "rates", "diagnostics", "bounds", "verdicts"):
         write_table(getattr(study, name), folder / name, formats=("csv",))
     write_table(readable_rates(study.rates), folder / "rates", formats=("md", "tex"))
 
@@ -148,6 +158,8 @@ def collect(store: Store, write: bool) -> Study:
         _texts(parts, "notes"),
         _swept(parts),
         tuple(points),
+        _joined(parts, "bounds", BOUND_COLUMNS),
+        _joined(parts, "verdicts", VERDICT_COLUMNS),
     )
     if write:
         page = Page(f"Rate study: {store.plan['name']}")

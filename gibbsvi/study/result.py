@@ -13,7 +13,14 @@ from gibbsvi.inference.own import name_of
 from gibbsvi.runs import InputError, check_choice, check_number
 from gibbsvi.study.columns import REPLICATE_COLUMNS, with_swept
 from gibbsvi.study.curves import Point, is_on_log_scale, rates_against
-from gibbsvi.study.display import Tables, as_html, as_text, lead_tables, readable_rates
+from gibbsvi.study.display import (
+    Tables,
+    as_html,
+    as_text,
+    lead_tables,
+    readable_rates,
+    readable_verdicts,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,6 +37,8 @@ class Study:
     Attributes:
         summary: the mean of each metric in each cell, as in summary.csv.
         rates: exponents in n and verdicts, as in rates.csv.
+        bounds: every bound that applies in each cell, as in bounds.csv. `summary` has the first.
+        verdicts: on each of those bounds, as in verdicts.csv.
         diagnostics: convergence in each cell, as in diagnostics.csv.
         warnings: whatever casts doubt on the numbers.
         failed: how many fits, bounds or values of your own metrics failed outright. Unconverged
@@ -56,6 +65,8 @@ class Study:
     notes: tuple[str, ...] = ()
     swept: tuple[str, ...] = ()
     points: tuple[Point, ...] = field(default=())
+    bounds: pd.DataFrame = field(default_factory=pd.DataFrame)
+    verdicts: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def _columns(self, columns: Sequence[str]) -> list[str]:
         return ["part"] * ("part" in self.summary) + with_swept(columns, self.swept)
@@ -106,7 +117,7 @@ class Study:
 
         has_rates = against == "n" or against in self.numeric_sweeps
         rates = self.exponents(against) if has_rates else pd.DataFrame()
-        return panel_of(self.summary, rates, self.headings[metric], against)
+        return panel_of(self.summary, rates, self.bounds, self.headings[metric], against)
 
     @property
     def usual_axis(self) -> str:
@@ -141,6 +152,8 @@ class Study:
             rates = self.exponents(axis)
             lead = rates[rates["metric"] == next(iter(self.headings))].drop(columns="metric")
             tables.append((f"Exponents in {axis}", readable_rates(lead)))
+        if len(verdicts := readable_verdicts(self.verdicts)):
+            tables.append(("Every bound", verdicts))
         return tables
 
     def _glance(self) -> tuple[str, Tables, list[str]]:

@@ -15,7 +15,7 @@ from gibbsvi.problems.common import SolvedProblem
 from gibbsvi.runs import Execution, InputError, Store, Task, digest, enough_memory, run_tasks, say
 from gibbsvi.study.axes import described
 from gibbsvi.study.files import read_study
-from gibbsvi.study.plan import Plan, identity_and_plans
+from gibbsvi.study.plan import Plan, identity_and_plans, keep_to_first_bounds
 from gibbsvi.study.records import KIND, PLAIN_FORMAT, Spec, all_specs
 from gibbsvi.study.report import collect
 from gibbsvi.study.result import Study
@@ -81,6 +81,8 @@ def _carry_on(folder: Folder, identity: dict[str, Any], plan: dict[str, Any]) ->
             f"{', '.join(changed[:6])}, which has changed. Choose another folder, "
             "or delete this one."
         )
+    if not earlier.plan.get("every_bound"):
+        keep_to_first_bounds(plan)
     corrected = corrected_since(earlier)
     names = list(dict.fromkeys([*earlier.plan.get("recomputed", []), *corrected]))
     store = Store.create(folder, KIND, identity, plan | {"recomputed": names})

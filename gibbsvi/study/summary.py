@@ -16,8 +16,16 @@ from gibbsvi.evaluation.catalogue import METRICS
 from gibbsvi.evaluation.metric import Heading
 from gibbsvi.runs import Record, Store
 from gibbsvi.runs.store import describe_failures
-from gibbsvi.study.columns import DIAGNOSTIC_COLUMNS, RATE_COLUMNS, SUMMARY_COLUMNS, with_swept
+from gibbsvi.study.columns import (
+    BOUND_COLUMNS,
+    DIAGNOSTIC_COLUMNS,
+    RATE_COLUMNS,
+    SUMMARY_COLUMNS,
+    VERDICT_COLUMNS,
+    with_swept,
+)
 from gibbsvi.study.curves import SMALL_ERROR, Point, rate_row
+from gibbsvi.study.every_bound import bounds_of, value_rows, verdict_rows
 from gibbsvi.study.records import CellResults, read_cell
 from gibbsvi.study.result import Study
 from gibbsvi.study.revisions import corrected_since, outdated_notice
@@ -147,7 +155,8 @@ def _point(
     row["bound"], row["bound_name"] = _bound(store, cell, records["bound"], metric)
     row["reference_error"] = _reference_error(results, metric, records["minimiser"])
     replicates = results.numbers, results.values(metric.name), results.converged
-    return Point(_key(cell) | {"metric": metric.name}, row, *replicates, store.plan["margin"])
+    key, bounds = _key(cell) | {"metric": metric.name}, bounds_of(row, records["bound"])
+    return Point(key, row, *replicates, store.plan["margin"], bounds)
 
 
 def _lost_values(cell: Mapping[str, Any], results: CellResults) -> int:
@@ -161,8 +170,9 @@ def summarise(store: Store) -> Study:
     plan, swept = store.plan, store.plan.get("sweep", [])
     headings = [Heading(**stored) for stored in plan.get("headings", ())]
     headings = headings or [METRICS[name] for name in plan["metrics"]]  # of the first release
-    points, rates, diagnostics, notes = [], [], [], list(plan["notices"])
+    points, rates, diagnostics, notes = [], [], [], []
     records: dict[str, Record] = {}
+    verdicts = []
     bounds_pending = lost_values = 0
     for _, group in itertools.groupby(plan["cells"], _curve_of):
         cells = []
@@ -185,8 +195,10 @@ def summarise(store: Store) -> Study:
             if curve and metric.nominal is None:
                 rate, advice = rate_row(plan, curve, cell.get("loss_scale", plan["loss_scale"]))
                 rates.append(rate)
+                verdicts += verdict_rows(plan, curve, rate)
                 notes += [advice] if advice else []
 
+    on_bounds = dict.fromkeys(text for r in records.values() for text in r.values.get("notes", ()))
     first = with_swept(DIAGNOSTIC_COLUMNS, swept)
     extra = {name for row in diagnostics for name in row} - set(first)
     last = sorted(extra, key=lambda name: (name == "compiled", name))  # released columns stay put
@@ -212,7 +224,9 @@ def summarise(store: Store) -> Study:
         store.folder,
         {metric.name: metric for metric in headings},
         list(environments.values()),
-        tuple(notes),
+        (*plan["notices"], *on_bounds, *notes),
         tuple(swept),
         tuple(points),
+        pd.DataFrame(value_rows(points), columns=with_swept(BOUND_COLUMNS, swept)),
+        pd.DataFrame(verdicts, columns=with_swept(VERDICT_COLUMNS, swept)),
     )

@@ -3,19 +3,22 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gibbsvi import bounds
+from gibbsvi.evaluation.condition import constants_of
+from gibbsvi.evaluation.localisation import Sharper
 from gibbsvi.evaluation.metric import Metric
-from gibbsvi.evaluation.oracle import oracle_value
+from gibbsvi.evaluation.oracle import MAX_SMC_DIMENSION, oracle_value
 from gibbsvi.evaluation.population import Population
 from gibbsvi.inference.method import Bound, Method
 from gibbsvi.inference.pymc.problem import PyMCProblem
 from gibbsvi.problems.common import SolvedProblem
-from gibbsvi.runs import Output, TaskContext
+from gibbsvi.runs import InputError, Output, TaskContext
 from gibbsvi.runs.tasks import Spec
 from gibbsvi.study.replicates import Block, data_seeds
 
@@ -73,12 +76,50 @@ class Simulation:
         infimum = oracle_value(problem.free_prior, excess, lam * n, bound, smooth, effort)
         if not math.isfinite(infimum):
             return Output(error="the oracle inequality's infimum could not be computed")
+        others, error = {}, None
+        if "bernstein" in spec:
+            try:
+                others = self._sharper(spec, star, infimum, effort)
+            except InputError as refusal:  # the other bounds stand
+                error = f"the Bernstein and localised bounds are withheld: {refusal}"
         if problem.prior_mass is not None and bound.family is None:
             stated = bounds.prior_mass_bound(n, lam, *problem.prior_mass) - lam / 8
             if stated < infimum / 1.1 and not estimated:
                 return Output(
                     error="prior_mass is false: it gives a bound below the oracle's infimum"
                 )
+            if others and problem.loss_range:
+                oracle = {name: infimum + lam * problem.loss_range**2 / 8}
+                others["excess_bounds"] = [*oracle.items(), *others["excess_bounds"]]
             name, infimum = "prior mass", stated
         found = {m.name: m.bound(infimum, population, lam) for m in self.metrics if m.bound}
-        return Output({"name": name, "bounds": {k: v for k, v in found.items() if v is not None}})
+        found = {metric: value for metric, value in found.items() if value is not None}
+        return Output({"name": name, "bounds": found, **others}, error=error)
+
+    def _sharper(self, spec: Spec, star: Tensor, infimum: float, effort: int) -> dict[str, Any]:
+        """Further bounds on the excess risk, as pairs of name and value, and notes on them."""
+        population, problem, notes = self.population, self.population.problem, []
+        assert problem.loss_range is not None
+        K, kappa = constants_of(population, star)
+        if guessed := spec["bernstein"] == "estimate":
+            notes.append(
+                f"Bernstein's constants are estimated by simulation, as K = {K:g} and "
+                f"κ = {kappa:g}. Bounds that rest on them are estimates too."
+            )
+        label = " (estimated)" * (guessed or population.kind != "exact")
+        sharper = Sharper(spec["n"], spec["lam"], infimum, K, kappa, problem.loss_range)
+        if reason := sharper.why_none():
+            notes.append(
+                f"The Bernstein and localised bounds are withheld where λ is too large: {reason}."
+            )
+            return {"excess_bounds": [], "notes": notes}
+        found = [(f"Bernstein{label}", sharper.bernstein())]
+        if problem.free_prior.dimension > MAX_SMC_DIMENSION:
+            notes.append(
+                f"Above {MAX_SMC_DIMENSION} dimensions the localised bound is slow, so a study "
+                "leaves it out. gibbsvi.theory.localised_bound computes it."
+            )
+        else:
+            risk = problem.free_prior, population.cheap_excess(star), population.continuous
+            found.append((f"localised{label}", sharper.localised(*risk, effort)))
+        return {"excess_bounds": found, "notes": notes}

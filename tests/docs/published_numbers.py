@@ -234,7 +234,8 @@ def the_ladder():
 
 def the_theory():
     runs = {file.parent.name: find(file) for file in RESULTS.glob("*/run.csv")}
-    for name in table("theory.csv").study.unique():
+    runs = {name: runs[name] for name in table("theory.csv").study.unique()[:8]}
+    for name in runs:
         yield row(f"`{name}`", {"Seconds": runs[name].task_seconds})
     others = sum(run.unconverged for name, run in runs.items() if name != "divergences")
     unconverged = runs["divergences"].unconverged, others
@@ -250,12 +251,23 @@ def the_theory():
     yield phrase("d is {} standard errors", (d.measured - float(d.predicted)) / error)
 
 
+def the_localisation():
+    parts = {"κ = 1": "massart", "κ = 2": "tsybakov", "Welsch regression": "regression"}
+    for label, part in parts.items():
+        columns = {"The risk's exponent": find("localisation/rates.csv", part=part).exponent}
+        for name in ("oracle", "Bernstein", "localised"):
+            own = find("localisation/verdicts.csv", part=part, bound_name=name)
+            columns[name.capitalize()] = own.bound_exponent, own.bound_ratio
+        yield row({"Problem": label}, columns)
+
+
 @cache
 def results():
     return Page(
         [
             *(*the_records(), *the_ablation(), *the_grid()),
             *(*the_long_runs(), *the_ladder(), *the_theory()),
+            *the_localisation(),
         ],
         given=[
             *("Zen 3", "2.6 GHz", "the paper's 500,000", "dropout 0.3", "within 1% of the largest"),

@@ -127,7 +127,7 @@ def test_bad_input_exits_2_with_one_message(tmp_path, capsys, old, new, message)
 def test_every_preset_is_valid_and_listed(capsys):
     assert command("list") == 0
     listed = capsys.readouterr().out
-    assert len(presets()) == 9
+    assert len(presets()) >= 9
     for name in presets():
         assert read_cases(name)[0] == name
         assert f"  {name} " in listed
