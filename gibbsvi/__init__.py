@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gibbsvi import bounds, theory
     from gibbsvi.core.problem import Problem
+    from gibbsvi.evaluation.optima import local_optima
     from gibbsvi.fitting.fit import fit, fit_many
     from gibbsvi.fitting.result import Fit
     from gibbsvi.fitting.table import fit_table
@@ -36,6 +37,7 @@ __all__ = [
     "fit_many",
     "fit_table",
     "load_study",
+    "local_optima",
     "rate_study",
     "run_study",
     "sample_tempered",
@@ -55,6 +57,7 @@ _HOMES = {
     "fit_many": "fitting.fit",
     "fit_table": "fitting.table",
     "load_study": "study.report",
+    "local_optima": "evaluation.optima",
     "rate_study": "study.run",
     "run_study": "study.run",
     "sample_tempered": "inference.pymc.models",

@@ -23,6 +23,8 @@ from gibbsvi.fitting.fit import DRAWS, check_lam, check_seed
 from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.inference.numerics import penalties
 from gibbsvi.inference.smc import run_smc
+from gibbsvi.problems.catalogue import LIMITS
+from gibbsvi.problems.wide import IS_MEAN_FIELD, limiting_excess
 from gibbsvi.runs import InputError, check_choice, check_number
 from gibbsvi.study.slopes import slope_weights
 
@@ -34,6 +36,7 @@ __all__ = [
     "localised_bound",
     "oracle_bound",
     "prior_mass",
+    "proportional_limit",
 ]
 REFERENCE_SIZE = 200_000  # rows on which theta* is sought, where the risk is not given
 
@@ -218,3 +221,14 @@ def extended_prior_mass(problem: Problem, sd: float) -> tuple[float, float]:
     q = problem.theta_star[None], sd * torch.eye(prior.dimension, dtype=torch.float64)[None]
     draws = gaussian_draws(prior, *q, np.random.default_rng(0), 2**14)
     return float(excess(draws).mean()), float(penalties.kl(q, prior.gaussian))
+
+
+def proportional_limit(
+    gamma: float, lam: float, signal: float = 2.0, method: str = "exact"
+) -> float:
+    """The excess risk of the problem `proportional` as n grows, with p = gamma n and lam fixed."""
+    mean_field = IS_MEAN_FIELD[check_choice("method", method, IS_MEAN_FIELD)]
+    gamma = check_number("gamma", gamma, **LIMITS["gamma"])
+    lam = check_number("lam", lam, low=1e-12, high=1e6)
+    signal = check_number("signal", signal, low=1e-6, high=1e3)
+    return limiting_excess(gamma, lam, signal, mean_field)

@@ -10,7 +10,7 @@ from gibbsvi.report import print_table, write_table
 STUDIES = (
     *("gibbs-rates", "risk-vs-lambda", "mcmc-vs-vi", "proof-chain"),
     *("prior-mass", "tempered", "divergences", "mean-field"),
-    "localisation",
+    *("localisation", "each-minimiser", "overparameterised"),
 )
 
 if __name__ == "__main__":

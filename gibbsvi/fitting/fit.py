@@ -41,7 +41,7 @@ def check_seed(seed: Any) -> int:
     return int(check_number("seed", seed, low=0, high=2**64, integer=True))
 
 
-def _check_layout(problem: Problem, rows: np.ndarray) -> None:
+def check_layout(problem: Problem, rows: np.ndarray) -> None:
     """A built-in problem's closed forms are true only of rows laid out like its own."""
     if problem.closed_forms.source is None or problem.simulate is None:
         return
@@ -125,7 +125,7 @@ def _fits(
     ):
         clock.at("checking the problem")
         for rows in sets:
-            _check_layout(problem, rows)
+            check_layout(problem, rows)
         if isinstance(chosen, OwnMethod):
             return _own_fits(problem, sets, lams, chosen, seed, clock)
         continuous = problem.check_loss(max(sets, key=len))

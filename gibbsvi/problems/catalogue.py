@@ -7,7 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from gibbsvi.core.problem import Problem, with_closed_forms
-from gibbsvi.problems import classifier, decoys, gaussian, growing, robust, threshold
+from gibbsvi.problems import (
+    classifier,
+    clusters,
+    decoys,
+    gaussian,
+    growing,
+    robust,
+    threshold,
+    wide,
+)
 from gibbsvi.problems.common import SolvedProblem
 from gibbsvi.runs import check_choice, check_keys, check_number
 
@@ -16,6 +25,8 @@ PROBLEMS: dict[str, Callable[..., Problem | SolvedProblem]] = {
     "welsch": robust.welsch_location,
     "welsch-regression": robust.welsch_regression,
     "clipped-regression": robust.clipped_regression,
+    "clusters": clusters.clusters,
+    "network": wide.network,
     "linear-classifier": classifier.linear_classifier,
     "probit-classifier": classifier.probit_classifier,
     "gaussian-location": gaussian.gaussian_location,
@@ -23,6 +34,7 @@ PROBLEMS: dict[str, Callable[..., Problem | SolvedProblem]] = {
     "correlated-regression": gaussian.correlated_regression,
     "two-hypotheses": decoys.two_hypotheses,
     "decoys": decoys.decoys,
+    "proportional": wide.proportional,
     "sequence": growing.sequence_model,
     "rank-one": growing.rank_one,
 }
@@ -34,6 +46,8 @@ LIMITS: dict[str, dict[str, Any]] = {
     "s": _SCALE,
     "prior_sd": _SCALE,
     "signal": {"low": 0, "high": 1e6},
+    "width": {"low": 1, "high": 600, "integer": True},
+    "gamma": {"low": 1e-6, "high": 1e4},
     "kappa": {"low": 1, "high": 100},
     "eta": {"low": 0, "high": 0.5, "high_open": True},
     "correlation": {"low": 0, "high": 1 - 1e-6},
@@ -55,7 +69,7 @@ def describe(name: str) -> str:
 def builtin(name: str, /, **options: Any) -> Any:
     """A built-in problem by name, with its own options. `gibbsvi list` shows both.
 
-    The result is a `Problem`, except for the four that change with n, which serve in studies only.
+    The result is a `Problem`, except for the five that change with n, which serve in studies only.
     """
     name = check_choice("problem", name, PROBLEMS)
     defaults = default_options(name)

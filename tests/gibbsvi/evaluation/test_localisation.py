@@ -85,6 +85,8 @@ def test_a_poorer_family_has_a_larger_bound():
         ("welsch", {"p": 2, "h": 0.6, "s": 0.9}),
         ("welsch-regression", {"p": 1, "h": 0.5, "s": 0.8}),
         ("clipped-regression", {"h": 1.5, "s": 0.5, "prior_sd": 3}),
+        ("clusters", {"signal": 3}),
+        ("network", {"width": 2}),
         ("linear-classifier", {"eta": 0.3}),
         ("probit-classifier", {"s": 0.8}),
     ],
