@@ -8,7 +8,9 @@ from typing import Any
 
 from gibbsvi.core.problem import Problem, with_closed_forms
 from gibbsvi.problems import classifier, decoys, gaussian, growing, robust, threshold
+from gibbsvi.problems.budgets import gradient_budget
 from gibbsvi.problems.common import SolvedProblem
+from gibbsvi.problems.misspecified import inlier_regression, median_regression
 from gibbsvi.runs import check_choice, check_keys, check_number
 
 PROBLEMS: dict[str, Callable[..., Problem | SolvedProblem]] = {
@@ -16,6 +18,8 @@ PROBLEMS: dict[str, Callable[..., Problem | SolvedProblem]] = {
     "welsch": robust.welsch_location,
     "welsch-regression": robust.welsch_regression,
     "clipped-regression": robust.clipped_regression,
+    "median-regression": median_regression,
+    "inlier-regression": inlier_regression,
     "linear-classifier": classifier.linear_classifier,
     "probit-classifier": classifier.probit_classifier,
     "gaussian-location": gaussian.gaussian_location,
@@ -25,6 +29,7 @@ PROBLEMS: dict[str, Callable[..., Problem | SolvedProblem]] = {
     "decoys": decoys.decoys,
     "sequence": growing.sequence_model,
     "rank-one": growing.rank_one,
+    "gradient-budget": gradient_budget,
 }
 
 _SCALE = {"low": 1e-6, "high": 1e6}
@@ -36,10 +41,14 @@ LIMITS: dict[str, dict[str, Any]] = {
     "signal": {"low": 0, "high": 1e6},
     "kappa": {"low": 1, "high": 100},
     "eta": {"low": 0, "high": 0.5, "high_open": True},
+    "inliers": {"low": 0, "high": 1, "high_open": True},
     "correlation": {"low": 0, "high": 1 - 1e-6},
     "M": {"low": 1, "high": 10**15, "integer": True},
     "smoothness": {"low": 0.1, "high": 20},
     "b": {"low": 0, "high": 1},
+    "steps": {"low": 0, "high": 2},
+    "step": {"low": 0, "high": 2},
+    "batch": {"low": 0, "high": 1},
 }
 
 
@@ -55,7 +64,7 @@ def describe(name: str) -> str:
 def builtin(name: str, /, **options: Any) -> Any:
     """A built-in problem by name, with its own options. `gibbsvi list` shows both.
 
-    The result is a `Problem`, except for the four that change with n, which serve in studies only.
+    The result is a `Problem`, except for those that change with n, which serve in studies only.
     """
     name = check_choice("problem", name, PROBLEMS)
     defaults = default_options(name)

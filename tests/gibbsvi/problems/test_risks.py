@@ -16,6 +16,8 @@ CASES = [
     ("welsch", {"p": 3, "h": 1.5, "s": 0.7}),
     ("welsch-regression", {"p": 3, "h": 0.8, "s": 0.5, "correlation": 0.6}),
     ("clipped-regression", {"p": 2, "h": 1.5, "s": 0.5, "correlation": 0.3}),
+    ("median-regression", {"s": 1.5, "prior_sd": 2.0}),
+    ("inlier-regression", {"p": 3, "inliers": 0.7, "signal": 0.5}),
     ("linear-classifier", {"p": 4, "eta": 0.2}),
     ("probit-classifier", {"p": 3, "s": 0.8}),
     ("gaussian-location", {"p": 2}),
