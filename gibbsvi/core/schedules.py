@@ -24,6 +24,8 @@ from gibbsvi.runs import InputError, check_choice, check_number
 
 __all__ = ["Schedule", "parse_schedule"]
 
+MAX_BETA = 1e12  # beyond it, rounding in beta * risk reaches a thousandth of a nat
+RULE_NAMES = ("gpc", "safebayes", "information")
 MAX_LENGTH = 200
 _MAX_DEPTH = 30
 
@@ -109,6 +111,29 @@ class Schedule:
         return 0.0 + self._tree.log_exponent if isinstance(self._tree, _Monomial) else None
 
 
+@dataclass(frozen=True)
+class Rule:
+    """λ as a function of the data, which `fitting/tuning/` computes. It is no power of n."""
+
+    text: str
+    power = log_power = None
+
+
+def rule_named(lam: object) -> Rule | None:
+    name = lam.strip().lower() if isinstance(lam, str) else ""
+    return Rule(name) if name in RULE_NAMES else None
+
+
+def parse_lam(lam: str | float | Schedule) -> Schedule | Rule:
+    """A schedule, or the name of a rule. A word that is neither is taken for a misspelt rule."""
+    if isinstance(lam, str) and re.fullmatch(r"[a-z][a-z _-]{2,}", lam.strip().lower()):
+        try:
+            return rule_named(lam) or parse_schedule(lam)
+        except InputError:
+            return Rule(check_choice("rule for λ", lam, RULE_NAMES))
+    return parse_schedule(lam)
+
+
 def parse_schedule(text: str | float | Schedule) -> Schedule:
     """Read a formula in n, or a number. Raises InputError, naming the cause, if it is neither."""
     if isinstance(text, Schedule):
@@ -117,6 +142,10 @@ def parse_schedule(text: str | float | Schedule) -> Schedule:
         return Schedule(str(text), _Monomial(check_number("λ", text, low=0, low_open=True)))
     if not isinstance(text, str):
         raise InputError(f"λ must be a number or text such as 'n^-0.5', not {type(text).__name__}.")
+    if rule_named(text):
+        raise InputError(
+            f"{text} chooses λ from the data, and this needs a number or a formula in n."
+        )
     if len(text) > MAX_LENGTH:
         raise InputError(
             f"A λ schedule of {len(text):,} characters is past the limit of {MAX_LENGTH}."

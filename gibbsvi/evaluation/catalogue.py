@@ -7,6 +7,8 @@ BUILT_IN = (
     distances.SQUARED_DISTANCE,
     distances.VARIANCE,
     distances.COVERAGE,
+    distances.JOINT_COVERAGE,
+    distances.INTERVAL_LENGTH,
     risks.MASS_OUTSIDE,
     *risks.DIVERGENCES,
     energies.KL_TO_POSTERIOR,

@@ -3,12 +3,13 @@
 What the loss cannot see of theta, such as the length of a classifier, is removed first.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from gibbsvi.core.prior import MAX_DENSE, whiten
+from gibbsvi.core.regions import CREDIBLE, reach
 from gibbsvi.evaluation.metric import Metric, Subject
-
-CREDIBLE = 0.95
 
 
 def _identified(of: Subject) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]:
@@ -46,6 +47,30 @@ def _coverage(of: Subject) -> Tensor:
     return ((2 * below - 1).abs() <= CREDIBLE).double().mean(1)
 
 
+def _interval_length(of: Subject) -> Tensor:
+    draws, _, gaussian = _identified(of)
+    levels = torch.tensor([1 - CREDIBLE, 1 + CREDIBLE], dtype=torch.float64) / 2
+    if gaussian is not None:
+        return 2 * torch.special.ndtri(levels[1]) * gaussian[1].sqrt().mean(1)
+    # Of the usual definitions, this one's interval holds a further draw 95% of the time.
+    low, high = np.quantile(draws.flatten(1, 2).numpy(), levels.numpy(), 1, method="weibull")
+    return torch.from_numpy(high - low).mean(1)
+
+
+def _joint_coverage(of: Subject) -> Tensor:
+    draws, star, gaussian = _identified(of)
+    if gaussian is None:
+        if len(star) > MAX_DENSE:
+            return torch.full((len(draws),), torch.nan)
+        found = reach(draws.flatten(1, 2), star)
+        return (found <= 1).double().where(~found.isnan(), torch.nan)
+    z = (star - gaussian[0]) / gaussian[1].sqrt()
+    if of.fits.gaussian is not None:
+        z = whiten(star.expand(len(z), 1, -1), *of.fits.gaussian)[:, 0]
+    mass = torch.special.gammainc(torch.tensor(len(star) / 2), z.square().sum(1) / 2)
+    return (mass <= CREDIBLE).double()
+
+
 SQUARED_DISTANCE = Metric(
     "squared_distance",
     "squared distance to θ*",
@@ -71,4 +96,18 @@ COVERAGE = Metric(
     star_error="relative",
     is_free=True,
     is_usual=True,
+)
+INTERVAL_LENGTH = Metric(
+    "interval_length",
+    "length of 95% intervals",
+    _interval_length,
+    exponent=lambda rates, a: rates.variance / 2,
+)
+JOINT_COVERAGE = Metric(
+    "joint_coverage",
+    "coverage of the joint 95% region",
+    _joint_coverage,
+    is_share=True,
+    nominal=CREDIBLE,
+    star_error="relative",
 )

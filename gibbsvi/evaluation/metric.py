@@ -48,7 +48,7 @@ class Subject:
     star: Tensor  # NaN where it is unknown, and no metric of the study needs it
     target: Target
     fits: Posteriors
-    lam: float
+    lam: float  # NaN where a rule chose each fit's own
     radius: float  # M * epsilon, where a metric needs it
     _rng: np.random.Generator
 
@@ -98,6 +98,11 @@ class Metric(Heading):
     is_free: bool = False  # whether it is stored unasked; that is part of every fit's key
     is_usual: bool = False  # whether it is shown where a study names no metrics
     revision: int = 1  # raise it with a correction: studies then recompute what they had stored
+
+    @property
+    def needs_fixed_lam(self) -> bool:
+        """Whether it reads a radius, which a study sets from lam before it has any data."""
+        return self.needs_radius or self.is_tail
 
 
 def _check_shape(metric: Metric, found: Any, count: int) -> None:

@@ -11,6 +11,11 @@ losses in [0, 1], with probability 1 - delta,
 Where log Z has no closed form, fresh importance sampling gives an unbiased estimate of Z, and by
 Markov's inequality Z is at least delta' times that estimate. A poor sampler can loosen this
 certificate, but cannot make it false.
+
+The kl bound holds for all posteriors at once, so lam may depend on the data. Catoni's does too, but
+at a fixed lam' of its own. Where a rule chose lam, delta is shared out over a fixed grid, and lam'
+is the grid's point just below lam. The numerator then gains (lam - lam') * empirical risk in its
+exponent, which only helps and is dropped; the denominator has lam'.
 """
 
 import math
@@ -37,6 +42,7 @@ FRESH_DRAWS = 20_000
 WITNESSES = 128  # posterior draws, and as many prior draws, at which a fit remembers its loss
 LARGE = 10**6  # n * p, above which some of the rows stand in for all
 WITNESS_ROWS = 256
+PER_OCTAVE = 32  # points of the grid of lam, for each doubling
 FEW_ROWS, AT_ONCE = 8, 100  # rows for each fresh draw then, and draws that are held at once
 
 
@@ -44,7 +50,8 @@ FEW_ROWS, AT_ONCE = 8, 100  # rows for each fresh draw then, and draws that are 
 class Certificate:
     """With probability at least 1 - delta over the data, the mean risk is at most `risk`.
 
-    It holds for independent rows, and a prior and lam chosen without looking at them.
+    It holds for independent rows, and a prior chosen without looking at them. So must lam be,
+    unless one of `fit`'s rules chose it.
     `terms` itemises what went into the bound named by `bound`.
     """
 
@@ -66,6 +73,7 @@ class Fitted(NamedTuple):
     seed: int
     witnesses: torch.Tensor
     risks: torch.Tensor
+    lam_was_chosen: bool = False  # from the data
 
     @staticmethod
     def of(
@@ -163,6 +171,14 @@ def _log_z_floor(source: Fitted, target: Target, delta: float, rng: np.random.Ge
     return float(log_weights.logsumexp(1)) + math.log(delta / FRESH_DRAWS)
 
 
+def grid_point(lam: float) -> tuple[float, float]:
+    """The largest 2^(j / PER_OCTAVE) up to lam, and its share of delta. The shares add up to 1."""
+    j = math.floor(PER_OCTAVE * math.log2(lam))
+    j -= 2 ** (j / PER_OCTAVE) > lam
+    octave = abs(j // PER_OCTAVE)
+    return 2 ** (j / PER_OCTAVE), 2 / (3 * PER_OCTAVE * (octave + 1) * (octave + 2))
+
+
 def _checked_target(source: Fitted, lam: float) -> Target:
     """The fit's posterior again, if its loss is still the same and is one that a bound covers."""
     problem, fit = source.problem, source.posteriors
@@ -213,8 +229,12 @@ def certify(source: Fitted, lam: float, delta: float) -> Certificate:
             share, log_z = 0.0, float(fit.log_normalizer[0])
         else:
             share, log_z = delta / 2, _log_z_floor(source, target, delta / 2, rng)
-        risk = math.expm1((log_z + math.log(delta - share)) / n) / math.expm1(-lam * scale)
+        fixed, part = grid_point(lam) if source.lam_was_chosen else (lam, 1.0)
+        allowed = (delta - share) * part
+        risk = math.expm1((log_z + math.log(allowed)) / n) / math.expm1(-fixed * scale)
         terms = {"log_normalizer_floor": log_z, "sampling_delta": share}
+        if source.lam_was_chosen:
+            terms |= {"grid_lam": fixed, "grid_delta": allowed}
         rounded, risks = float(np.clip(risk * (1 + 1e-12), 0, 1)), target.risk(u)
         found = Certificate(scale * rounded, float(risks.mean()), "catoni", n, delta, terms)
         # The posterior's own empirical risk is below its bound, so these draws are not from it.

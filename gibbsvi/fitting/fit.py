@@ -11,11 +11,13 @@ import torch
 
 from gibbsvi.core.clock import Clock
 from gibbsvi.core.problem import Problem, as_data, simulate
-from gibbsvi.core.schedules import parse_schedule
+from gibbsvi.core.schedules import MAX_BETA, Rule, parse_lam, parse_schedule
 from gibbsvi.core.target import resolve_device
 from gibbsvi.fitting.certificate import Fitted
 from gibbsvi.fitting.result import Fit
 from gibbsvi.fitting.start import check_start, free_start
+from gibbsvi.fitting.tuning.rules import check_rule, choose, with_choices
+from gibbsvi.fitting.tuning.search import Choice, Search
 from gibbsvi.inference.catalogue import method_named
 from gibbsvi.inference.method import Method
 from gibbsvi.inference.numerics.flags import reasons
@@ -25,7 +27,6 @@ from gibbsvi.runs import InputError, check_number, derive_seed, enough_memory
 from gibbsvi.runs.progress import showing_if_slow
 
 DRAWS = 4000
-MAX_BETA = 1e12  # beyond it, rounding in beta * risk reaches a thousandth of a nat
 BATCH_VALUES = 2**24  # of data or of draws, in one batch of fits
 
 
@@ -73,20 +74,33 @@ def _stream(seed: int, done: int) -> int:
     return derive_seed("fit", seed, done) if done else derive_seed("fit", seed)
 
 
+def _choices(rule: Rule, seed: int, *search: Any, **more: Any) -> list[Choice]:
+    more["rng"] = np.random.default_rng([seed, 1])  # not the stream of the fit itself
+    return choose(rule.text, Search(*search, **more))
+
+
 def _own_fits(
     problem: Problem,
     sets: list[np.ndarray],
-    lams: dict[int, float],
+    lams: dict[int, float] | Rule,
     method: OwnMethod,
     seed: int,
     clock: Clock,
+    continuous: bool,
 ) -> list[Fit]:
     fits, names, none = [], problem.free_prior.names, torch.empty(1, 0)
     for number, rows in enumerate(sets):
         clock.at("fitting", number / len(sets) if len(sets) > 1 else None)
-        found = method.fit_one(problem, rows, lams[len(rows)], _stream(seed, number), names)
+        stream = _stream(seed, number)
+        if isinstance(lams, Rule):
+            how = problem, rows[None], method, continuous, "cpu"
+            (choice,) = _choices(lams, stream, *how, clock=clock)
+        value = choice.lam if isinstance(lams, Rule) else lams[len(rows)]
+        found = method.fit_one(problem, rows, value, stream, names)
+        if isinstance(lams, Rule):
+            found = with_choices(found, lams.text, [choice])
         source = Fitted(problem, rows.copy(), method, found, seed, none, none)
-        fits.append(Fit.of(source, lams[len(rows)], "your own method evaluates the loss"))
+        fits.append(Fit.of(source, value, "your own method evaluates the loss"))
     return fits
 
 
@@ -115,7 +129,8 @@ def _fits(
         options, DRAWS
     )
     clock = Clock(seconds)
-    lams = {n: check_lam(lam, n) for n in {len(rows) for rows in sets}}
+    rule = asked if isinstance(asked := parse_lam(lam), Rule) else None
+    lams = {n: 1.0 if rule else check_lam(asked, n) for n in {len(rows) for rows in sets}}
     seed, device = check_seed(seed), resolve_device(device)
     origin = None if start is None else free_start(problem.free_prior, start)
     fits: dict[int, Fit] = {}
@@ -126,24 +141,34 @@ def _fits(
         clock.at("checking the problem")
         for rows in sets:
             _check_layout(problem, rows)
-        if isinstance(chosen, OwnMethod):
-            return _own_fits(problem, sets, lams, chosen, seed, clock)
-        continuous = problem.check_loss(max(sets, key=len))
+        is_ours = not isinstance(chosen, OwnMethod)
+        continuous = (is_ours or rule is not None) and problem.check_loss(max(sets, key=len))
         chosen.check(problem, continuous)
+        if rule:
+            check_rule(rule.text, problem, min(sets, key=len), continuous)
+        if isinstance(chosen, OwnMethod):
+            return _own_fits(problem, sets, rule or lams, chosen, seed, clock, continuous)
         for numbers in _batches(problem, sets, chosen):
             data = np.array([sets[number] for number in numbers])  # a copy, which the fits keep
-            value = lams[data.shape[1]]
-            target = problem.target(data, value, continuous, device)
+            values = [lams[data.shape[1]]] * len(data)
+            target = problem.target(data, values[0], continuous, device)
             target = replace(target, start=origin, clock=clock)
             check_start(target)
             clock.done = f"{len(fits)} of {len(sets)} data sets done" if len(sets) > 1 else ""
-            clock.at("fitting")
             stream = _stream(seed, len(fits))
+            if rule:
+                how = problem, data, chosen, continuous, device
+                choices = _choices(rule, stream, *how, clock=clock, start=origin)
+                values = [choice.lam for choice in choices]
+                target = replace(target, beta=target.beta * target.beta.new_tensor(values))
+            clock.at("fitting")
             found = chosen.fit(target, problem.closed_forms, stream)
+            found = with_choices(found, rule.text, choices) if rule else found
             for row, number in enumerate(numbers):
                 one = target.take(np.array([row]))
                 source = Fitted.of(problem, data[row], one, chosen, found.one(row), seed)
-                fits[number] = Fit.of(source, value, target.why_not_compiled)
+                source = source._replace(lam_was_chosen=rule is not None)
+                fits[number] = Fit.of(source, values[row], target.why_not_compiled)
     return [fits[number] for number in range(len(sets))]
 
 
@@ -163,7 +188,9 @@ def fit(
 
     Args:
         data: an array of shape (n, k). `fit_many` takes several.
-        lam: a number, or a schedule in n such as "n^-0.5".
+        lam: a number, or a schedule in n such as "n^-0.5". Or a rule that chooses it from the data:
+            "gpc" calibrates the 95% region, "safebayes" predicts best, and "information" matches
+            the loss's curvature to its gradient's variance.
         method: one of those that `gibbsvi list` shows, or your own function
             (problem, data, lam, rng) -> draws, which is given the options.
         start: a value of theta to start from, flat or by name; or several, along a first axis.

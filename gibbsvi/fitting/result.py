@@ -11,6 +11,7 @@ import numpy as np
 
 from gibbsvi.core.prior import MAX_DENSE
 from gibbsvi.fitting.certificate import Certificate, Fitted, certify
+from gibbsvi.fitting.tuning.rules import PATH, path_of
 from gibbsvi.inference.numerics.flags import FLAGS, reasons
 from gibbsvi.runs.console import printable
 from gibbsvi.tabular.repeats import repeats_notice
@@ -35,6 +36,7 @@ class Fit:
             log Z - elbo is the KL divergence from the fit to the posterior.
         converged: whether the diagnostics are within their limits.
         diagnostics: the method's own, such as ess, r_hat or gradient; and `compiled`, 1 or 0.
+            If a rule chose lam, they hold its search too, which `lam_path` shows as a table.
         gaussian: the mean and Cholesky factor of a Gaussian fit, in the free coordinates of
             `problem.free_prior`; else None. Above 2000 dimensions, the mean and the sds.
         why_not_compiled: why torch evaluated the loss, and no compiled loop; else None.
@@ -59,6 +61,7 @@ class Fit:
         gaussian = q and tuple(np.array(part[0].numpy()) for part in q)
         exact = gaussian if source.problem.free_prior.is_identity else None
         values = {name: float(each[0]) for name, each in found.diagnostics.items()}
+        values = {k: v for k, v in values.items() if not (k.startswith(PATH) and math.isnan(v))}
         return Fit(
             method=source.method.name,
             lam=lam,
@@ -76,6 +79,13 @@ class Fit:
     @property
     def named(self) -> dict[str, np.ndarray]:
         return self._source.problem.named(self.draws)
+
+    @property
+    def lam_path(self) -> Any:
+        """A DataFrame of each lam that a rule tried, and what it found there. Else it is empty."""
+        import pandas as pd
+
+        return pd.DataFrame(path_of(self.diagnostics))
 
     @property
     def _root(self) -> np.ndarray | None:
@@ -144,7 +154,8 @@ class Fit:
         notes = [f"and {p - len(places):,} more of {p:,} parameters"] if p > len(places) else []
         totals = {"log_normalizer": self.log_normalizer, "elbo": self.elbo}
         numbers = [f"{name} = {value:.2f}" for name, value in totals.items() if value is not None]
-        numbers += [f"{name} = {value:.4g}" for name, value in self.diagnostics.items() if value]
+        brief = {k: v for k, v in self.diagnostics.items() if v and not k.startswith(PATH)}
+        numbers += [f"{name} = {value:.4g}" for name, value in brief.items()]
         lines = [*notes, ", ".join(numbers), *reasons(self.diagnostics)]
         return printable(title), text, [line for line in lines if line]
 

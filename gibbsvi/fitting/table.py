@@ -13,11 +13,14 @@ import torch
 
 from gibbsvi.bounds import format_up
 from gibbsvi.core.arguments import takes
+from gibbsvi.core.schedules import rule_named
 from gibbsvi.fitting.baseline import Baseline, best_constant
 from gibbsvi.fitting.certificate import Certificate
 from gibbsvi.fitting.fit import check_seed, fit
 from gibbsvi.fitting.result import Fit
 from gibbsvi.fitting.table_settings import TableSettings
+from gibbsvi.fitting.tuning.rules import PATH
+from gibbsvi.inference.numerics.flags import reasons
 from gibbsvi.problems.table import Scaling, linear_model
 from gibbsvi.report import print_table, write_table
 from gibbsvi.runs import (
@@ -129,7 +132,10 @@ def fit_table(table: Any, given: TableSettings) -> TableFit:
         rows["copies"] = np.setdiff1d(np.arange(len(read.target)), kept)
     scaling = Scaling.learn(read, rows["scaling"])
     data = scaling.rows(read)
-    fitted = fit(problem, data[rows["fitting"]], given.lam, given.method, seed)
+    rule, order = rule_named(given.lam), rows["fitting"]
+    if rule:  # safebayes predicts each row from those before it, and a table may be sorted
+        order = np.random.default_rng(derive_seed("order", seed)).permutation(order)
+    fitted = fit(problem, data[order], given.lam, given.method, seed)
     test_risk = None
     if len(rows["testing"]):
         test = problem.target(data[rows["testing"]][None], 1.0, continuous=False)
@@ -138,6 +144,7 @@ def fit_table(table: Any, given: TableSettings) -> TableFit:
     coefficients = pd.DataFrame(scaling.in_table_units(fitted.draws), columns=names)
     settings = {**(problem.closed_forms.source or {}), "target": read.target_name, "seed": seed}
     settings |= {"lam": fitted.lam, "method": fitted.method, "test_fraction": test_fraction}
+    settings |= {"lam_rule": rule.text} if rule else {}
     certificate = fitted.certificate(given.delta)
     notices = (*read.notices, *notices)
     baseline = best_constant(problem, read, scaling, data[rows["fitting"]], data[rows["testing"]])
@@ -149,6 +156,8 @@ def print_fit(result: TableFit) -> None:
     for notice in result.notices:
         say(notice)
     draws, certificate, fitted = result.coefficients, result.certificate, result.fit
+    if rule := result.settings.get("lam_rule"):
+        print_table(fitted.lam_path, f"The search for lam, by {rule}")
     columns = {"mean": draws.mean(), "sd": draws.std()}
     columns |= {f"{100 * level:g}%": draws.quantile(level) for level in (0.025, 0.975)}
     title = f"Posterior of {fitted.method} at lam = {fitted.lam:.4g}, in the table's units"
@@ -174,4 +183,7 @@ def print_fit(result: TableFit) -> None:
     if certificate.risk >= baseline.empirical_risk:
         print(f"\nThe certificate does not show that the model beats the {baseline.kind}.")
     state = "Converged" if fitted.converged else "NOT CONVERGED"
-    print(f"\n{state}: " + ", ".join(f"{k} = {v:.4g}" for k, v in fitted.diagnostics.items()))
+    brief = {key: value for key, value in fitted.diagnostics.items() if not key.startswith(PATH)}
+    print(f"\n{state}: " + ", ".join(f"{key} = {value:.4g}" for key, value in brief.items()))
+    for reason in reasons(brief):
+        print(reason)

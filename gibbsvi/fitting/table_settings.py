@@ -9,7 +9,7 @@ class TableSettings:
 
     Args:
         loss: zero-one or clipped-hinge for two classes; welsch for regression.
-        lam: A number, or a schedule such as n^-0.25.
+        lam: A number, a schedule such as n^-0.25, or a rule: gpc, safebayes or information.
         method: One of those that `gibbsvi list` shows.
         seed: Decides the split and the draws.
         delta: The probability that the certificate is allowed to fail.

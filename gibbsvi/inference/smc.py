@@ -66,7 +66,7 @@ def _next_rise(risk: Tensor, remaining: Tensor) -> Tensor:
     return torch.where(keeps(remaining), remaining, low)
 
 
-def _resample(particles: Particles, weights: Tensor, rng: np.random.Generator) -> Particles:
+def resample(particles: Particles, weights: Tensor, rng: np.random.Generator) -> Particles:
     """Systematic resampling on each island. Siblings end up adjacent, where the ESS sees them."""
     count, _, length = weights.shape
     comb = (rng.random((count, CHAINS, 1)) + np.arange(length)) / length
@@ -75,7 +75,7 @@ def _resample(particles: Particles, weights: Tensor, rng: np.random.Generator) -
     return Particles(u, particles.risk.gather(2, parents), particles.step)
 
 
-def _equilibrate(
+def equilibrate(
     target: Target,
     b: Tensor,
     particles: Particles,
@@ -130,8 +130,8 @@ def _temper(
         log_z[rows] += log_weights.logsumexp(-1) - math.log(length)
         weights = log_weights.softmax(-1)
         fitted = fit_to_others(some.u, weights)
-        some = _resample(some, weights, rng)
-        steps, drifting[rows] = _equilibrate(target.take(rows), b[rows], some, fitted, rng)
+        some = resample(some, weights, rng)
+        steps, drifting[rows] = equilibrate(target.take(rows), b[rows], some, fitted, rng)
         particles.put(rows, some)
         stages[rows] += 1
         moves[rows] += steps
@@ -158,7 +158,7 @@ def _run(
             break
         target.clock.at("mixing")
         some, posteriors = particles.take(rows), target.take(rows)
-        steps, report["drifting"][rows] = _equilibrate(posteriors, posteriors.beta, some, None, rng)
+        steps, report["drifting"][rows] = equilibrate(posteriors, posteriors.beta, some, None, rng)
         particles.put(rows, some)
         report["moves"][rows] += steps
         for name, values in chain_diagnostics(some.u.numpy()).items():

@@ -18,6 +18,7 @@ from gibbsvi.evaluation.own import OwnMetric
 from gibbsvi.evaluation.population import Population
 from gibbsvi.evaluation.risks import EXCESS_RISK
 from gibbsvi.fitting.loss_range import check_range_under_prior
+from gibbsvi.fitting.tuning.rules import check_rule
 from gibbsvi.inference.catalogue import METHODS, method_named
 from gibbsvi.inference.exact import EXACT
 from gibbsvi.inference.method import Method
@@ -64,6 +65,8 @@ def _examine(problem: Problem, settings: Settings, needs_risk: bool) -> tuple[bo
     if problem.renyi is not None:
         check_pointwise("renyi(theta, alpha)", problem.renyi, prior, 0.5)
     continuous = problem.check_loss(data)
+    for rule in settings.rules:
+        check_rule(rule, problem, data, continuous)
     if problem.why_not_a_sum():
         return continuous, data.shape[1]
     bounded = problem.loss_range is not None or problem.renyi is not None
@@ -162,6 +165,7 @@ class SimulatedCase:
         p = self.problem.free_prior.dimension
         values = max(spec["n"] * self.columns, 4 * p * max(method.chosen.get("draws", 0), p))
         most = min(method.batch, BLOCK_VALUES / values)
+        most = min(most, 25) if isinstance(spec["lam"], str) else most  # a search takes long
         return self._spec(spec | {"size": next((s for s in (100, 25, 5) if s <= most), 1)})
 
     def bound_spec(self, method: Method, spec: Spec) -> Spec | None:
@@ -201,6 +205,11 @@ class SimulatedCase:
             notices.append(
                 "The prior's support is constrained, so variational fits are Gaussian in a "
                 "coordinate that maps the real line onto it."
+            )
+        if self.settings.rules:
+            notices.append(
+                f"Bounds are withheld for {', '.join(self.settings.rules)}: they assume a λ that "
+                "is fixed before the data are seen. There, lam_value is the median of the choices."
             )
         own = [name for name, method in self.methods.items() if isinstance(method, OwnMethod)]
         if own and self._has_risk:

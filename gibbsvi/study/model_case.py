@@ -6,7 +6,13 @@ from typing import Any
 import torch
 
 from gibbsvi.core.problem import Problem
-from gibbsvi.evaluation.distances import COVERAGE, SQUARED_DISTANCE, VARIANCE
+from gibbsvi.evaluation.distances import (
+    COVERAGE,
+    INTERVAL_LENGTH,
+    JOINT_COVERAGE,
+    SQUARED_DISTANCE,
+    VARIANCE,
+)
 from gibbsvi.evaluation.metric import Metric
 from gibbsvi.evaluation.own import OwnMetric
 from gibbsvi.evaluation.population import Population
@@ -54,11 +60,13 @@ class ModelCase:
         self._stand_in = Problem(_no_loss, prior, theta_star=star)
 
         ours = [VARIANCE] if star is None else [SQUARED_DISTANCE, COVERAGE, VARIANCE]
+        on_request = [INTERVAL_LENGTH] if star is None else [INTERVAL_LENGTH, JOINT_COVERAGE]
         for metric in settings.asked:
-            if metric not in ours and not isinstance(metric, OwnMetric):
+            if metric not in ours + on_request and not isinstance(metric, OwnMetric):
                 raise InputError(
-                    f"a PyMC model has no metric {metric.name}. It has variance; with theta_star, "
-                    "squared_distance and coverage; and any function (draws, data, problem)"
+                    f"a PyMC model has no metric {metric.name}. It has variance and "
+                    "interval_length; with theta_star, squared_distance, coverage and "
+                    "joint_coverage; and any function (draws, data, problem)"
                 )
         self.shown = settings.asked or ours[:2]
         taken = {metric.name for metric in self.shown}

@@ -7,11 +7,12 @@ One problem is part of the folder's identity. A problem that is built for each c
 own specs instead, so a sweep can be extended, and an edit recomputes the cells that it changes.
 """
 
+import math
 from dataclasses import fields
 from itertools import product
 from typing import Any
 
-from gibbsvi.core.schedules import Schedule
+from gibbsvi.core.schedules import Rule, Schedule
 from gibbsvi.evaluation.metric import Heading
 from gibbsvi.evaluation.risks import EXCESS_RISK
 from gibbsvi.inference.method import Method
@@ -23,13 +24,23 @@ from gibbsvi.study.sweep import Case, Design
 Plan = dict[str, Any]
 
 
-def _cell(case: Case, method: Method, schedule: Schedule, n: int) -> dict[str, Any]:
-    settings, lam = case.settings, schedule(n)
+def _cell(case: Case, method: Method, schedule: Schedule | Rule, n: int) -> dict[str, Any]:
+    """Where a rule chooses lam, its name stands for the number, and there is no bound."""
+    settings, lam = case.settings, schedule.text if isinstance(schedule, Rule) else schedule(n)
     fit = {"task": "fit", "method": method.name, "options": method.chosen, "n": n, "lam": lam}
     fit["metrics"] = sorted(metric.name for metric in case.computed)
     if isinstance(method, OwnMethod):
         fit["apart"] = True
-    if any(metric.needs_radius or metric.is_tail for metric in case.computed):
+    if isinstance(lam, str):
+        claimed = None if callable(settings.bound) else settings.own_bound
+        own_bound = claimed and claimed(n, math.nan)  # a formula in n alone
+        return {
+            "lam": lam,
+            "fit": case.fit_spec(method, fit),
+            "bound": None,
+            "own_bound": own_bound,
+        }
+    if any(metric.needs_fixed_lam for metric in case.computed):
         fit["radius"] = settings.radius(n, lam, case.loss_scale)
     return {
         "lam": schedule.text,
@@ -58,6 +69,7 @@ def _source_and_plan(case: Case, built: bool) -> tuple[dict[str, Any], Plan]:
     source, imports = case.identity()
     grid = product(case.methods.values(), settings.schedules, settings.n)
     has_own = any(isinstance(method, OwnMethod) for method in case.methods.values())
+    has_own |= bool(settings.rules)
     plan = {
         "format": PLAIN_FORMAT if EXCESS_RISK in case.computed and not has_own else PLAN_FORMAT,
         "name": case.name,

@@ -6,7 +6,7 @@ cause is shown and it is tried again, but it keeps all its other numbers.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -23,6 +23,8 @@ from gibbsvi.evaluation.own import OwnMetric
 from gibbsvi.evaluation.population import Population
 from gibbsvi.evaluation.risks import EXCESS_RISK
 from gibbsvi.fitting.loss_range import check_range_at
+from gibbsvi.fitting.tuning.rules import choose, with_choices
+from gibbsvi.fitting.tuning.search import Choice, Search
 from gibbsvi.inference.method import Method
 from gibbsvi.inference.own import OwnMethod, blamed
 from gibbsvi.inference.pymc.problem import PyMCProblem
@@ -46,6 +48,11 @@ def _in_chains(fit: Posteriors) -> Posteriors:
     return replace(fit, draws=draws.unflatten(0, (CHAINS, -1))[None])
 
 
+def _at_choices(target: Target, choices: list[Choice]) -> Target:
+    """From lam = 1 to each posterior's own."""
+    return replace(target, beta=target.beta * target.beta.new_tensor([c.lam for c in choices]))
+
+
 @dataclass
 class Block:
     """With a `model`, the population's problem only stands in for it, with its shapes and θ*."""
@@ -59,6 +66,7 @@ class Block:
 
     def __post_init__(self) -> None:
         self.spec, self.problem = self.context.spec, self.population.problem
+        self.rule = self.spec["lam"] if isinstance(self.spec["lam"], str) else None
         self.ours = [metric for metric in self.metrics if not isinstance(metric, OwnMetric)]
         draw: Callable[..., Any] = self.model.data if self.model else self._simulate
         self.data = [
@@ -74,12 +82,32 @@ class Block:
             betas = torch.zeros(len(self.data), dtype=torch.float64)
             return risk_target(self.problem.free_prior, lambda theta: theta.sum(-1), betas)
         self.data = np.stack(self.data)  # type: ignore[assignment]
-        how = self.spec["lam"], self.population.continuous, resolve_device(self.context.device)
+        lam = 1.0 if self.rule else self.spec["lam"]
+        how = lam, self.population.continuous, resolve_device(self.context.device)
         return self.problem.target(np.asarray(self.data), *how)
 
     def _seed(self, index: int) -> int:
         where = (self.spec[key] for key in ("method", "n", "lam"))
         return derive_seed("fit", self.population.seed, *where, self.spec["start"] + index)
+
+    def _choices(self, method: Method, indices: list[int]) -> list[Choice]:
+        data, rng = (
+            [self.data[i] for i in indices],
+            np.random.default_rng([self._seed(indices[0]), 1]),
+        )
+        how = self.population.continuous, resolve_device(self.context.device), rng
+        return choose(self.spec["lam"], Search(self.problem, np.array(data), method, *how))
+
+    def _all_choices(self, method: Method) -> list[Choice | None]:
+        """A data set that the rule refuses costs that one fit."""
+        every = list(range(len(self.data)))
+        with suppress(InputError):
+            return list(self._choices(method, every))
+        choices: list[Choice | None] = [None] * len(every)
+        for index in every:
+            with self._faults_noted(index):
+                (choices[index],) = self._choices(method, [index])
+        return choices
 
     @contextmanager
     def _faults_noted(self, index: int) -> Iterator[None]:
@@ -90,7 +118,7 @@ class Block:
 
     def _measure(self, target: Target, fits: Posteriors, seed: int) -> Arrays:
         rng, spec = np.random.default_rng(derive_seed("metrics", seed)), self.spec
-        how = spec["lam"], spec.get("radius", 0.0), rng
+        how = np.nan if self.rule else spec["lam"], spec.get("radius", 0.0), rng
         return measure(Subject(self.population, self.star, target, fits, *how), self.ours)
 
     def _own_values(self, index: int, draws: Tensor) -> dict[str, float]:
@@ -103,16 +131,25 @@ class Block:
         return values
 
     def _together(self, method: Method) -> tuple[Arrays, np.ndarray]:
-        fits = method.fit(self.target, self.problem.closed_forms, self._seed(0))
+        target, refused = self.target, np.zeros(len(self.data), bool)
+        if self.rule:
+            found = self._all_choices(method)
+            refused = np.array([choice is None for choice in found])
+            choices = [choice or Choice(1.0, False, []) for choice in found]
+            target = _at_choices(target, choices)
+        fits = method.fit(target, self.problem.closed_forms, self._seed(0))
+        if self.rule:
+            fits = with_choices(fits, self.rule, choices)
+            fits.diagnostics["lam"][refused] = np.nan
         u = fits.free_draws(self.target.prior)
         check_range_at(
             self.problem, np.asarray(self.data), u[:, :: max(1, u.shape[1] // CHECKED_DRAWS)]
         )
         del u
-        arrays = self._measure(self.target, fits, self._seed(0))
+        arrays = self._measure(target, fits, self._seed(0))
 
         # A fit that broke down has draws all the same. They must not pass for a measurement.
-        lost = ~fits.draws.isfinite().flatten(1).all(1).numpy()
+        lost = ~fits.draws.isfinite().flatten(1).all(1).numpy() | refused
         lost |= ~np.isfinite(arrays.get(EXCESS_RISK.name, 0.0))
         lost |= fits.diagnostics.get("nan_losses", 0) > 0
         if fits.free_energy is not None:
@@ -142,12 +179,17 @@ class Block:
             self._seed(index),
             self.problem.free_prior.names,
         )
-        given = self.model or self.problem, self.data[index], self.spec["lam"]
+        choices = self._choices(method, [index]) if self.rule else []
+        lam = choices[0].lam if choices else self.spec["lam"]
+        given = self.model or self.problem, self.data[index], lam
         fit, arrays = method.fit_one(*given, seed, names), {}
+        fit = with_choices(fit, self.rule, choices) if self.rule else fit
         if self.ours:
             self._check_support(what, fit.draws)
             with blamed(f"measuring the draws of {what}"):
-                arrays = self._measure(self.target.take(np.array([index])), _in_chains(fit), seed)
+                target = self.target.take(np.array([index]))
+                target = _at_choices(target, choices) if choices else target
+                arrays = self._measure(target, _in_chains(fit), seed)
         if not np.isfinite(arrays.get(EXCESS_RISK.name, 0.0)):
             raise InputError(f"{what} gave draws whose excess risk is not finite")
         arrays |= {name: np.array([v]) for name, v in self._own_values(index, fit.draws[0]).items()}

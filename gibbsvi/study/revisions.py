@@ -14,6 +14,7 @@ from gibbsvi.core.problem import Problem
 from gibbsvi.evaluation.catalogue import BUILT_IN as OUR_METRICS
 from gibbsvi.evaluation.catalogue import METRICS
 from gibbsvi.evaluation.metric import Metric
+from gibbsvi.fitting.tuning.rules import REVISION as RULE_REVISION
 from gibbsvi.inference.catalogue import BUILT_IN as OUR_METHODS
 from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.inference.method import Method
@@ -33,6 +34,8 @@ def _revisions(spec: Spec, forms: ClosedForms) -> dict[str, int]:
     method = METHODS.get(spec.get("method", ""))
     if method and not method.is_closed(forms):  # closed forms have needed no correction
         found["revision"] = method.revision if spec["task"] == "fit" else BOUND_REVISION
+    if isinstance(rule := spec.get("lam"), str):
+        found[f"revision of {rule}"] = RULE_REVISION
     metrics = [METRICS[name] for name in spec.get("metrics", ()) if name in METRICS]
     return found | {f"revision of {metric.name}": metric.revision for metric in metrics}
 

@@ -24,6 +24,7 @@ from gibbsvi.study.settings import Folder, Settings
 from gibbsvi.study.sweep import Case, Design, design_of
 
 OVERHEAD = 30_000  # costs are rough running times, in rows of one VI fit
+SEARCH = 50  # fits, for a rule that chooses lam
 SMALLER = "Lower n, draws or reference_size, or use a machine with more memory."
 
 
@@ -33,13 +34,14 @@ def _as_task(case: Case, spec: Spec, run: Callable[..., Any]) -> Task:
             case.settings.labels | ({"n": case.settings.n[0]} if case.settings.grows else {})
         )
         return Task(spec, "the risk's minimiser" + (where and f" at {where}"), run)
-    where = described({**case.settings.labels, "n": spec["n"], "lam": f"{spec['lam']:.4g}"})
+    lam = spec["lam"] if isinstance(spec["lam"], str) else f"{spec['lam']:.4g}"
+    where = described({**case.settings.labels, "n": spec["n"], "lam": lam})
     if spec["task"] == "bound":
         return Task(spec, f"bound at {where}", run, cost=2 * OVERHEAD)
     last = spec["start"] + spec["size"] - 1
     label = f"{spec['method']} at {where}, replicates {spec['start']}-{last}"
     cost = OVERHEAD + case.methods[spec["method"]].cost * spec["size"] * (spec["n"] + 500)
-    return Task(spec, label, run, cost)
+    return Task(spec, label, run, cost * (SEARCH if isinstance(spec["lam"], str) else 1))
 
 
 def _compute(

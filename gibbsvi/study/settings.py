@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
-from gibbsvi.core.schedules import Schedule, parse_schedule
+from gibbsvi.core.schedules import Rule, Schedule, parse_lam, parse_schedule
 from gibbsvi.evaluation.catalogue import METRICS
 from gibbsvi.evaluation.metric import Metric
 from gibbsvi.evaluation.own import own_metric
@@ -30,7 +30,8 @@ class Settings:
     """The settings are checked before any work starts.
 
     Args:
-        lam: schedules such as "n^-0.5", or numbers.
+        lam: schedules such as "n^-0.5", numbers, or rules that choose it from each data set:
+            "gpc", "safebayes" and "information".
         methods: names, or functions (problem, data, lam, rng) -> draws (m, p). By default smc.
         out: the result folder. Running again resumes or extends it. None keeps no files.
         sweep: values for parameters of the problem, such as {"p": [2, 8, "sqrt(n)"]}. Functions
@@ -69,13 +70,20 @@ class Settings:
 
     def __post_init__(self) -> None:
         self.n = sorted(_listed("n", self.n, lambda n: _count("n", n, 2, MAX_N)))
-        self.schedules: list[Schedule] = _listed("lam", self.lam, parse_schedule)
-        self.lams = [check_lam(schedule, n) for schedule in self.schedules for n in self.n]
+        self.schedules: list[Schedule | Rule] = _listed("lam", self.lam, parse_lam)
+        self.rules = [each.text for each in self.schedules if isinstance(each, Rule)]
+        self.lams = [  # a rule may choose any lam, so nothing can count on a small one
+            math.inf if isinstance(each, Rule) else check_lam(each, n)
+            for each in self.schedules
+            for n in self.n
+        ]
         self.replicates = _count("replicates", self.replicates, 1, MAX_REPLICATES)
         self.seed = check_seed(self.seed)
         self.axes = axes_of({} if self.sweep is None else self.sweep)
         self._cells = len(self.lams) * math.prod(map(len, self.axes.values()))
         self.asked = [] if self.metrics is None else _listed("metrics", self.metrics, _metric)
+        if self.rules and (fixed := [m.name for m in self.asked if m.needs_fixed_lam]):
+            raise InputError(f"{fixed[0]} needs a fixed lam, and {self.rules[0]} chooses one")
         self.margin = check_number("margin", self.margin, low=0, high=1, low_open=True)
         self.log_power = check_number("log_power", self.log_power, low=-10, high=10)
         self.M = check_number("M", self.M, low=0, low_open=True)
@@ -151,7 +159,7 @@ def _listed(name: str, values: Any, check: Callable[[Any], Any]) -> list[Any]:
     return checked
 
 
-def _conjectures(conjecture: Any, lam: list[Schedule]) -> dict[str, float]:
+def _conjectures(conjecture: Any, lam: list[Schedule | Rule]) -> dict[str, float]:
     if conjecture is None:
         return {}
     if isinstance(conjecture, Mapping):

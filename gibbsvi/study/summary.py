@@ -72,6 +72,13 @@ def _reference_error(results: CellResults, metric: Heading, minimiser: Record | 
     return float(values[kept].mean() * error / max(risks[kept].mean(), error))
 
 
+def _lam_value(cell: Mapping[str, Any], results: CellResults) -> float:
+    """Of a rule, the median of its choices."""
+    if not isinstance(lam := cell["fit"]["lam"], str):
+        return lam
+    return float(pd.Series(results.values("diagnostic.lam")).median())
+
+
 def _summary_row(cell: Mapping[str, Any], results: CellResults, metric: str) -> dict[str, Any]:
     values = results.values(metric)
     kept = ~np.isnan(values)  # an infinite value makes the mean infinite
@@ -86,7 +93,7 @@ def _summary_row(cell: Mapping[str, Any], results: CellResults, metric: str) -> 
         else math.nan,
         "replicates": results.attempted,
         "failed": int((~(kept & results.converged)).sum()),
-        "lam_value": cell["fit"]["lam"],
+        "lam_value": _lam_value(cell, results),
         "numerical_se": math.sqrt(np.square(errors).sum()) / count if count else math.nan,
     }
 

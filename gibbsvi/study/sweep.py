@@ -27,6 +27,10 @@ Case = SimulatedCase | SolvedCase | ModelCase
 
 def case_of(problem: Any, settings: Settings) -> Case:
     """Check a problem against a study's settings."""
+    if settings.rules and isinstance(problem, SolvedProblem | PyMCProblem):
+        raise InputError(
+            f"{settings.rules[0]} needs a loss and data, and {problem.name} has no loss"
+        )
     if isinstance(problem, SolvedProblem):
         return SolvedCase(problem, settings)
     if isinstance(problem, PyMCProblem):

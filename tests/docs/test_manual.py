@@ -100,6 +100,10 @@ def test_the_sharper_bounds_print_what_the_page_shows(run_page):
     run_page("docs/sharper-bounds.md")
 
 
+def test_choosing_lambda_prints_what_the_page_shows(run_page):
+    run_page("docs/choosing-lambda.md")
+
+
 def test_the_three_experiments_print_what_the_page_shows(run_page):
     run_page("docs/own-experiment.md")
     assert Path("width.pdf").read_bytes().startswith(b"%PDF")

@@ -27,6 +27,9 @@ FLAGS = {
     "raise `steps`, or `batch_size` if it is the minibatches' noise that keeps it moving.",
     "inflated": "The step size or the minibatches' noise widens the draws, whose variance is too "
     "large by about the share `inflation`: lower or omit `step_size`, or raise `batch_size`.",
+    "lam_unsettled": "The search for lam reached no answer that it can vouch for, and the fit has "
+    "the best that it tried: see `lam_path`. The prior may conflict with the data, or the risk may "
+    "have no single minimiser. For safebayes, standardise the data.",
     "undefined_steps": "Steps met a loss or a gradient that is infinite or NaN. Lower `step_size`, "
     "or give the prior a support on which the loss is defined.",
     "nan_losses": "The loss is NaN where the posterior was weighed; return +inf there instead.",

@@ -1,0 +1,1 @@
+"""Rules that choose lam from the data, and what they share."""
