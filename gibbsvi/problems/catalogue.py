@@ -17,7 +17,9 @@ from gibbsvi.problems import (
     threshold,
     wide,
 )
+from gibbsvi.problems.budgets import gradient_budget
 from gibbsvi.problems.common import SolvedProblem
+from gibbsvi.problems.misspecified import inlier_regression, median_regression
 from gibbsvi.runs import check_choice, check_keys, check_number
 
 PROBLEMS: dict[str, Callable[..., Problem | SolvedProblem]] = {
@@ -27,6 +29,8 @@ PROBLEMS: dict[str, Callable[..., Problem | SolvedProblem]] = {
     "clipped-regression": robust.clipped_regression,
     "clusters": clusters.clusters,
     "network": wide.network,
+    "median-regression": median_regression,
+    "inlier-regression": inlier_regression,
     "linear-classifier": classifier.linear_classifier,
     "probit-classifier": classifier.probit_classifier,
     "gaussian-location": gaussian.gaussian_location,
@@ -37,6 +41,7 @@ PROBLEMS: dict[str, Callable[..., Problem | SolvedProblem]] = {
     "proportional": wide.proportional,
     "sequence": growing.sequence_model,
     "rank-one": growing.rank_one,
+    "gradient-budget": gradient_budget,
 }
 
 _SCALE = {"low": 1e-6, "high": 1e6}
@@ -50,10 +55,14 @@ LIMITS: dict[str, dict[str, Any]] = {
     "gamma": {"low": 1e-6, "high": 1e4},
     "kappa": {"low": 1, "high": 100},
     "eta": {"low": 0, "high": 0.5, "high_open": True},
+    "inliers": {"low": 0, "high": 1, "high_open": True},
     "correlation": {"low": 0, "high": 1 - 1e-6},
     "M": {"low": 1, "high": 10**15, "integer": True},
     "smoothness": {"low": 0.1, "high": 20},
     "b": {"low": 0, "high": 1},
+    "steps": {"low": 0, "high": 2},
+    "step": {"low": 0, "high": 2},
+    "batch": {"low": 0, "high": 1},
 }
 
 
@@ -69,7 +78,7 @@ def describe(name: str) -> str:
 def builtin(name: str, /, **options: Any) -> Any:
     """A built-in problem by name, with its own options. `gibbsvi list` shows both.
 
-    The result is a `Problem`, except for the five that change with n, which serve in studies only.
+    The result is a `Problem`, except for those that change with n, which serve in studies only.
     """
     name = check_choice("problem", name, PROBLEMS)
     defaults = default_options(name)
