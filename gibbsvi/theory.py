@@ -18,7 +18,7 @@ from gibbsvi.core.target import risk_target
 from gibbsvi.evaluation.condition import constants_of, moments_of
 from gibbsvi.evaluation.localisation import Sharper
 from gibbsvi.evaluation.oracle import oracle_value
-from gibbsvi.evaluation.population import Population
+from gibbsvi.evaluation.population import SMALL, Population
 from gibbsvi.fitting.fit import DRAWS, check_lam, check_seed
 from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.inference.numerics import penalties
@@ -38,7 +38,6 @@ __all__ = [
     "prior_mass",
     "proportional_limit",
 ]
-REFERENCE_SIZE = 200_000  # rows on which theta* is sought, where the risk is not given
 
 
 def _excess(problem: Problem) -> Callable[[Tensor], Tensor]:
@@ -88,7 +87,7 @@ def _population(problem: Problem, seed: int) -> Population:
     continuous = problem.continuous
     if continuous is None:
         continuous = problem.simulate is not None and problem.check_loss(simulate(problem, 0, ROWS))
-    return Population(problem, continuous, REFERENCE_SIZE, seed)
+    return Population(problem, continuous, SMALL, seed)
 
 
 def estimate_bernstein(

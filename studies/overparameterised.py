@@ -19,6 +19,7 @@ from gibbsvi.report import COLOURS
 
 WIDTHS, N, LAM, DATA_SETS, PRIOR_DRAWS = (1, 2, 4, 8, 16, 64), 64, 0.5, 6, 40_000
 LABELS = {"exact": "posterior", "vi-diagonal": "mean-field VI"}
+RING = {"mfc": "none", "mec": "black", "ms": 11, "mew": 0.6}
 
 
 def excess_of(problem: gibbsvi.Problem, draws: np.ndarray | torch.Tensor) -> torch.Tensor:
@@ -86,12 +87,15 @@ def present(study: gibbsvi.Study, figure: Figure, statements: Statements) -> Non
         replicates=("risk", "size"),
         failed=("unconverged", "sum"),
     )
-    for style, method in enumerate(("langevin", "vi-stochastic", "importance sampling")):
+    for style, method in enumerate(("importance sampling", "vi-stochastic", "langevin")):
         rows = where(table, method=method)
         curve(axes, rows["width"], rows["mean"], rows["se"], method, style)
-        if style < 2:
+        failing = rows[rows["failed"] > 0]
+        axes.plot(failing["width"], failing["mean"], "o", **RING)
+        if method != "langevin":  # no bound is about its draws
             axes.plot(rows["width"], rows["bound"], "--", color=COLOURS[style], lw=1)
-        statements.bounded("The oracle bound on a network", method, rows)
+            statements.bounded("The oracle bound on a network", method, rows)
+    axes.plot([], [], "o", label="includes unconverged fits", **RING)
     axes.plot([], [], "--", color="0.3", lw=1, label="oracle bound")
     axes.plot(rows["width"], rows["prior"], ":", color="black", label="the prior")
     axes.set(title=f"Network, $n$ = {N}", xscale="log", xlabel="width", ylim=(0, None))

@@ -40,7 +40,9 @@ class Moments:
     square_se: np.ndarray
 
     def refutation(self, K: float, kappa: float) -> str | None:
-        allowed = K * (self.excess + SURE * self.excess_se).clip(0) ** (1 / kappa)
+        # An estimated theta* is off by at least this risk. The triangle inequality allows for it.
+        off, half = max(0.0, -float(self.excess.min())), 1 / (2 * kappa)
+        allowed = K * ((self.excess + off + SURE * self.excess_se) ** half + off**half) ** 2
         beyond = self.square - SURE * self.square_se - allowed * (1 + 1e-6)
         if not (beyond > 1e-12 * self.square.max()).any():
             return None
@@ -127,7 +129,8 @@ def moments_of(population: Population, star: Tensor | None) -> Moments:
     known = _seen.setdefault(population.problem, {})
     if population.seed not in known:
         star = population.problem.theta_star if star is None else star
-        star = population.minimise()[0] if star is None else star
+        if star is None:
+            star = population.minimise()[0] if population.kind == "exact" else population.rough_star
         known[population.seed] = _simulated(population, star)
     return known[population.seed]
 

@@ -113,7 +113,8 @@ class Population:
         return self._relative_risks(self._folds, theta, star)
 
     @cached_property
-    def _small_minimiser(self) -> Tensor:
+    def rough_star(self) -> Tensor:
+        """The minimiser on SMALL rows."""
         small = self._small
         cold, warm = (replace(small, beta=beta * small.beta) for beta in (COLD, 8.0 * SMALL))
         u = _lowest_point(cold, warm, np.random.default_rng(0), 400)
@@ -127,7 +128,7 @@ class Population:
         """
         if self.problem.excess_risk is not None:
             return pointwise(self.problem.excess_risk)
-        lowest = self._small_minimiser
+        lowest = self.rough_star
         origin = lowest if self._relative_risks(self._small, lowest[None], star) < 0 else star
         return lambda theta: self._relative_risks(self._small, theta, origin)[0]
 

@@ -261,23 +261,55 @@ def the_localisation():
         yield row({"Problem": label}, columns)
 
 
+def the_wide_models():
+    linear = select("overparameterised/summary.csv", lam=1, gamma=2).set_index("method")["mean"]
+    yield phrase("{} against the posterior's {} at", linear["vi-diagonal"], linear["exact"])
+    fits = table("overparameterised/network.csv").set_index(["method", "width"])
+    names = "importance sampling", "vi-stochastic", "langevin"
+    exact, vi, langevin = (fits.loc[name] for name in names)
+    yield phrase("on {} data sets.", vi.replicates[1])
+    ends = exact["mean"][1], 1, exact["mean"][64], 64
+    yield phrase("risk is {} at width {} and {} at width {}", *ends)
+    yield phrase("stays at {}.", Up(exact.bound.max()))
+    yield phrase("rises from {} to {}. Its", vi["mean"][1], vi["mean"][64])
+    vacuous = vi.index[vi.bound >= vi.prior.mean()][0]
+    yield phrase("excess risk, {}, at width {}.", vi.prior.mean(), vacuous)
+    yield phrase("since {} of the {} fits", vi.failed.sum(), vi.replicates.sum())
+    counts = langevin.replicates.sum(), langevin.failed.sum()
+    yield phrase("with {} at width {}. Of its {} fits, {} did", langevin["mean"][64], 64, *counts)
+
+
+def the_optima():
+    optima = select("each-minimiser/optima.csv", n=16384)
+    yield phrase("each of {} data sets. At", optima.data_sets.max())
+    for each in optima.itertuples():
+        columns = {"Share of the starts": 100 * each.share, "Excess risk": each.excess_risk}
+        columns |= {"Risk": each.risk, "Certificate": Up(each.certificate)}
+        yield row(each.optimum.capitalize(), columns)
+    yield phrase(
+        "factors of {} and {}:",
+        *select("theory.csv", study="each-minimiser", verdict="violated").measured,
+    )
+
+
 @cache
 def results():
     return Page(
         [
             *(*the_records(), *the_ablation(), *the_grid()),
             *(*the_long_runs(), *the_ladder(), *the_theory()),
-            *the_localisation(),
+            *(*the_localisation(), *the_wide_models(), *the_optima()),
         ],
         given=[
             *("Zen 3", "2.6 GHz", "the paper's 500,000", "dropout 0.3", "within 1% of the largest"),
             *("2 × (training loss)", "95% intervals", "correlated at 0.5", "α/((1 − α)n)"),
             *("exponent is 1/4", "against 2/3", "1/(κλn), of exponent 5/6", "p − 1"),
-            "by over 5%",
+            *("by over 5%", "from 100 starts"),
         ],
         no_cell=[
             *("30 and 15 minutes", "(6 minutes)", "(15 minutes)", "(16 minutes)"),
             *("about 90 minutes", "38 minutes", "110 minutes"),
+            *("about 3 minutes", "about 2 minutes"),
         ],
     )
 
