@@ -18,6 +18,7 @@ from torch import Tensor
 
 from gibbsvi.core.losses.batching import pointwise
 from gibbsvi.core.posteriors import Posteriors, gaussian_draws
+from gibbsvi.core.prior import standard_normal
 from gibbsvi.core.problem import Problem, as_data
 from gibbsvi.core.target import Target
 from gibbsvi.fitting.certificate import Fitted
@@ -31,6 +32,7 @@ from gibbsvi.runs import InputError, check_choice, check_number, derive_seed, en
 
 START_WIDTH = 0.1  # of the prior's
 TOLERANCE = 1e-3
+NUDGE = 0.05  # in sds
 FINER = 16  # times as many nodes settle each optimum as find it
 BETWEEN = (0.5, 0.25, 0.75, 0.1, 0.9)
 COLUMNS = ["starts", "share", "elbo", "empirical_risk", "excess_risk", "certificate"]
@@ -60,9 +62,13 @@ def _search(
     chol = torch.diag(prior.scale) if prior.gaussian is None else prior.gaussian[1]
     chol = restrict(START_WIDTH * chol[None], family).expand(starts, -1, -1)
     fits, counts = Candidates.at(prior.sample(rng, starts), chol), np.ones(starts, int)
-    for size in (1,) if closed else (1, FINER):
+    for size in (1, FINER):
         if not len(counts):
             break
+        if size > 1:  # a descent may stop on a saddle, and from nearby it slides off
+            shift, stretch = NUDGE / p**0.5 * standard_normal(rng, 2, len(counts), p)
+            fits.mean += (fits.chol @ shift[..., None])[..., 0]
+            fits.chol = restrict(fits.chol * stretch.exp()[:, None], family)
         nodes = None if closed else cubature(rng, size * node_count(p), p)
         energy = energy_of(target.take(0 * counts), penalties.kl, nodes)
         descend(energy, fits, np.arange(len(counts)), family, TOLERANCE)

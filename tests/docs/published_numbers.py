@@ -273,7 +273,7 @@ def the_wide_models():
     yield phrase("stays at {}.", Up(exact.bound.max()))
     yield phrase("rises from {} to {}. Its", vi["mean"][1], vi["mean"][64])
     vacuous = vi.index[vi.bound >= vi.prior.mean()][0]
-    yield phrase("excess risk, {}, at width {}.", vi.prior.mean(), vacuous)
+    yield phrase("excess risk, {}, by width {}.", vi.prior.mean(), vacuous)
     yield phrase("since {} of the {} fits", vi.failed.sum(), vi.replicates.sum())
     counts = langevin.replicates.sum(), langevin.failed.sum()
     yield phrase("with {} at width {}. Of its {} fits, {} did", langevin["mean"][64], 64, *counts)

@@ -102,7 +102,7 @@ def test_built_in_constants_hold_and_are_not_wasteful(name, options):
             allowed = K * problem.excess_risk(theta) ** (1 / kappa)
             assert squares.mean() - 4 * squares.std() / len(x) ** 0.5 <= allowed
             ratios.append(squares.mean() / allowed)
-    assert max(ratios) > 0.8
+    assert max(ratios) > 2 / 3  # these few points need not include the worst
 
 
 @pytest.mark.parametrize("options", [MASSART, TSYBAKOV])

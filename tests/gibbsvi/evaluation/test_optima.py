@@ -28,6 +28,7 @@ def found():
 
 
 def test_the_optima_are_those_of_a_grid(found):
+    """One of these starts first stops on a saddle, near N(0.42, 0.88^2)."""
     mean, sd = np.meshgrid(np.linspace(-9, 9, 361), np.geomspace(0.1, 10, 80))
     risk, kl = objective(mean, sd)
     energy = LAM * len(DATA) * risk + kl
