@@ -1,6 +1,9 @@
 """Starts, time limits, progress, many data sets, large problems, and how a fit is shown."""
 
+import dataclasses
 import itertools
+import json
+import pickle
 import time
 import types
 
@@ -11,13 +14,14 @@ import torch
 from torch import distributions as dist
 
 import gibbsvi
+from gibbsvi.cli import app
 from gibbsvi.core import clock
 from gibbsvi.core.posteriors import Posteriors
 from gibbsvi.core.prior import MAX_DIMENSION
 from gibbsvi.fitting.table import print_fit
 from gibbsvi.inference.catalogue import METHODS
 from gibbsvi.inference.method import Method
-from gibbsvi.runs import progress
+from gibbsvi.runs import progress, run_cli
 
 ROWS = np.random.default_rng(0).normal(1.0, 1.0, size=(50, 1))
 LOCATION = gibbsvi.Problem(lambda t, x: (x[:, 0] - t[0]) ** 2 / 2, dist.Normal(0.0, 1.0))
@@ -202,3 +206,44 @@ def test_an_own_method_gives_a_fit_of_its_own_draws_and_no_certificate():
     assert "Fit by shrunk" in repr(fit)
     with pytest.raises(gibbsvi.InputError, match="no bound here covers"):
         fit.certificate()
+
+
+def bounded(theta, x):
+    return torch.tanh((x[:, 0] - theta["m"]) ** 2)
+
+
+@pytest.mark.parametrize("method", ["smc", "vi-full", lambda problem, data, lam, rng: data])
+def test_a_fit_is_pickled_with_its_certificate_and_without_its_batch(method):
+    problem = gibbsvi.Problem(bounded, {"m": dist.Normal(0.0, 1.0)}, loss_range=1)
+    alone = gibbsvi.fit(problem, ROWS, 1, method)
+    fit = gibbsvi.fit_many(problem, [ROWS + shift for shift in range(4)], 1, method)[1]
+    stored = pickle.dumps(fit)
+    assert np.array_equal(pickle.loads(stored).named["m"], fit.named["m"])
+    assert len(stored) < 1.6 * len(pickle.dumps(alone))
+    if not callable(method):
+        assert pickle.loads(stored).certificate() == fit.certificate()
+
+
+def test_the_covariance_is_a_field_as_it_was_released():
+    fit = gibbsvi.fit(LOCATION, ROWS, 1, "vi-full")
+    names = [field.name for field in dataclasses.fields(fit)]
+    assert names[:5] == ["method", "lam", "draws", "mean", "covariance"]
+    assert dataclasses.replace(fit, covariance=np.eye(1)).covariance == 1
+    assert dataclasses.replace(fit, lam=2.0).covariance == pytest.approx(1 / 51, rel=0.01)
+    assert dataclasses.asdict(fit)["covariance"] == fit.covariance
+
+
+def test_a_table_fit_that_no_bound_covers_is_kept(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("gibbsvi.inference.langevin.STEPS", 100)
+    x, noise = np.random.default_rng(0).normal(size=(2, 100))
+    y = 2 * x + noise / 2
+    pd.DataFrame({"x": x, "y": y}).to_csv(table := tmp_path / "table.csv", index=False)
+    flags = ["--loss", "welsch", "--method", "langevin", "--out", str(tmp_path / "out")]
+    run_cli(app, ["fit", str(table), *flags])
+    assert "withheld: langevin" in "".join(capsys.readouterr())
+    record = json.loads((tmp_path / "out" / "fit.json").read_text())
+    exact = gibbsvi.fit_table(table, "welsch", method="exact")
+    assert record["certificate"] is None
+    assert record["training_risk"] == pytest.approx(exact.certificate.empirical_risk, abs=0.01)
+    slope = pd.read_csv(tmp_path / "out" / "draws.csv")["x"].mean()
+    assert slope == pytest.approx(exact.coefficients["x"].mean(), abs=exact.coefficients["x"].std())
