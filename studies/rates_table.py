@@ -11,6 +11,7 @@ STUDIES = (
     *("gibbs-rates", "risk-vs-lambda", "mcmc-vs-vi", "proof-chain"),
     *("prior-mass", "tempered", "divergences", "mean-field"),
     "localisation",
+    *("choosing-lambda", "gradient-steps"),
 )
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ table holds under `no_cell`. Settings such as "β = 0.1" and anything in backtic
 When only a table's figures change, nothing changes here: the test names what to correct.
 """
 
+import math
 import re
 from functools import cache
 from pathlib import Path
@@ -261,6 +262,48 @@ def the_localisation():
         yield row({"Problem": label}, columns)
 
 
+CHOSEN = {"1": "λ = 1", "gpc": "`gpc`", "information": "`information`"}
+BUDGETS = {
+    "one-row": ("one", "constant", "log n"),
+    "root-batch": ("√n", "constant", "log n"),
+    "all-rows": ("all", "constant", "log n"),
+    "root-batch-small-steps": ("√n", "∝ 1/√n", "√n log n"),
+    "one-row-tiny-steps": ("one", "∝ 1/n", "n log n"),
+    "too-few-steps": ("all", "∝ 1/n", "log n"),
+}
+
+
+def the_chosen_lambda():
+    def cell(lam, n, metric):
+        return find("choosing-lambda/summary.csv", lam=lam, n=n, metric=metric)
+
+    for lam, label in CHOSEN.items():
+        for n in (100, 400):
+            columns = {
+                "Median λ": cell(lam, n, "coverage").lam_value,
+                "Coverage of 95% intervals": 100 * cell(lam, n, "coverage")["mean"],
+                "Joint coverage": 100 * cell(lam, n, "joint_coverage")["mean"],
+                "Mean length": cell(lam, n, "interval_length")["mean"],
+            }
+            yield row({"Rule": label, "n": str(n)}, columns)
+    yield phrase("to {} data sets at each n", cell("gpc", 400, "coverage").replicates)
+    yield phrase("The calibrated λ is {}.", (2 * math.pi) ** -0.5)
+    bayes = (cell("1", n, "excess_risk")["mean"] for n in (2, 16))
+    yield phrase("from {} at n = 2 to {} at n = 16", *bayes)
+    yield phrase("falls to {} at n = 16", cell("safebayes", 16, "excess_risk")["mean"])
+
+
+def the_gradient_steps():
+    for part, (batch, size, steps) in BUDGETS.items():
+        found = select("gradient-steps/rates.csv", part=part, method="langevin").set_index("lam")
+        columns = {"λ = 1": found.exponent["1"], "λ = n^−1/2": found.exponent["n^-0.5"]}
+        yield row({"Batch B": batch, "Step size η": size, "Steps": steps}, columns)
+    failures = select("gradient-steps/statements.csv", statement="One δ certifies every step")
+    yield phrase("on {}% of the data sets", Up(5 * failures.measured.max()))  # in units of δ
+    ends = (find("gradient-steps/statements.csv", case=f"Gaussian VI, step {k}") for k in (1, 256))
+    yield phrase("from {}% of its certificate to {}%", *(100 * end.measured for end in ends))
+
+
 @cache
 def results():
     return Page(
@@ -268,16 +311,18 @@ def results():
             *(*the_records(), *the_ablation(), *the_grid()),
             *(*the_long_runs(), *the_ladder(), *the_theory()),
             *the_localisation(),
+            *(*the_chosen_lambda(), *the_gradient_steps()),
         ],
         given=[
             *("Zen 3", "2.6 GHz", "the paper's 500,000", "dropout 0.3", "within 1% of the largest"),
             *("2 × (training loss)", "95% intervals", "correlated at 0.5", "α/((1 − α)n)"),
             *("exponent is 1/4", "against 2/3", "1/(κλn), of exponent 5/6", "p − 1"),
             "by over 5%",
+            "λ = n^−1/2",
         ],
         no_cell=[
             *("30 and 15 minutes", "(6 minutes)", "(15 minutes)", "(16 minutes)"),
-            *("about 90 minutes", "38 minutes", "110 minutes"),
+            *("about 90 minutes", "38 minutes", "110 minutes", "about 10 minutes"),
         ],
     )
 
