@@ -13,7 +13,7 @@ from gibbsvi.core.clock import Clock
 from gibbsvi.core.problem import Problem, as_data, simulate
 from gibbsvi.core.schedules import MAX_BETA, Rule, parse_lam, parse_schedule
 from gibbsvi.core.target import resolve_device
-from gibbsvi.fitting.certificate import Fitted
+from gibbsvi.fitting.certificate import Fitted, Origin
 from gibbsvi.fitting.result import Fit
 from gibbsvi.fitting.start import check_start, free_start
 from gibbsvi.fitting.tuning.rules import check_rule, choose, with_choices
@@ -99,7 +99,7 @@ def _own_fits(
         found = method.fit_one(problem, rows, value, stream, names)
         if isinstance(lams, Rule):
             found = with_choices(found, lams.text, [choice])
-        source = Fitted(problem, rows.copy(), method, found, seed, none, none)
+        source = Fitted(problem, rows.copy(), Origin(method.name), found, seed, none, none)
         fits.append(Fit.of(source, value, "your own method evaluates the loss"))
     return fits
 
