@@ -23,6 +23,7 @@ RING = {"mfc": "none", "mec": "black", "ms": 11, "mew": 0.6}
 
 
 def excess_of(problem: gibbsvi.Problem, draws: np.ndarray | torch.Tensor) -> torch.Tensor:
+    assert problem.excess_risk is not None
     return torch.vmap(problem.excess_risk, chunk_size=200)(torch.as_tensor(draws))
 
 

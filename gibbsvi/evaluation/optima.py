@@ -47,8 +47,8 @@ def _merge(energy: Energy, fits: Candidates, counts: np.ndarray) -> tuple[Candid
         same = others[fits.value[others] <= fits.value[best] + 2 * TIE]
         for share in BETWEEN:
             if len(same):
-                q = (part[same].lerp(part[best], share) for part in (fits.mean, fits.chol))
-                same = same[energy(*q, 0 * same).numpy() <= fits.value[same] + TIE / 2]  # type: ignore[call-arg]
+                mean, chol = (x[same].lerp(x[best], share) for x in (fits.mean, fits.chol))
+                same = same[energy(mean, chol, 0 * same).numpy() <= fits.value[same] + TIE / 2]
         kept.append(best)
         totals.append(counts[best] + counts[same].sum())
         left = others[~np.isin(others, same)]

@@ -32,7 +32,8 @@ READING = (
     "over replicates. It matches a conjecture if all of that interval is within {margin:g} of it. "
     "“Pre-asymptotic” means that the slopes are still moving, or that λn is too small to tell. "
     "A bound is “tight in rate” if it has the mean's exponent, within the same margin, and “tight” "
-    "if it is also at most 4 times the mean. One that “falls too fast” will cross the mean."
+    "if it is also at most 4 times the mean. One that “falls too fast” is closing in on the mean, "
+    "and will cross it if that lasts."
 )
 
 

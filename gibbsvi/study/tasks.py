@@ -20,6 +20,7 @@ from gibbsvi.inference.pymc.problem import PyMCProblem
 from gibbsvi.problems.common import SolvedProblem
 from gibbsvi.runs import InputError, Output, TaskContext
 from gibbsvi.runs.tasks import Spec
+from gibbsvi.study.axes import described
 from gibbsvi.study.replicates import Block, data_seeds
 
 
@@ -102,8 +103,9 @@ class Simulation:
         assert problem.loss_range is not None
         K, kappa = constants_of(population, star)
         if guessed := spec["bernstein"] == "estimate":
+            where = f" at {described(spec['sweep'])}" if spec.get("sweep") else ""
             notes.append(
-                f"Bernstein's constants are estimated by simulation, as K = {K:g} and "
+                f"Bernstein's constants{where} are estimated by simulation, as K = {K:g} and "
                 f"κ = {kappa:g}. Bounds that rest on them are estimates too."
             )
         label = " (estimated)" * (guessed or population.kind != "exact")
