@@ -1,8 +1,8 @@
 """Bernstein's condition, by simulation: estimate its constants, or find a point that refutes them.
 
-The condition is about every theta, and a simulation sees a few hundred: on rays from theta* to
-draws of the prior, and drawn from the prior times exp(-b excess) at several b, since that is where
-posteriors live. So one point can refute constants, but no estimate is a proof.
+The condition is about every theta, and a simulation sees a few hundred: on rays from theta*
+through draws of the prior, and drawn from the prior times exp(-b excess) at several b, since that
+is where posteriors live. So one point can refute constants, but no estimate is a proof.
 """
 
 import math
@@ -22,6 +22,7 @@ from gibbsvi.runs import InputError, derive_seed
 
 ROWS, FEWEST_ROWS, VALUES = 2**16, 2**12, 2**21
 RAYS, SHRINKS = 12, np.geomspace(1, 1e-3, 16)
+BEYOND = (6.0, 2.5)  # rays go on past the prior's draws, since the ratio often peaks at its edge
 LEVELS, EACH = np.geomspace(4, 4096, 4), 24  # b, in units of p / C; and the points kept of each
 SURE = 5.0  # standard errors. Hundreds of points are tested
 PRECISE = 20.0  # standard errors, in a mean square that is taken at its word
@@ -94,7 +95,7 @@ def _points(population: Population, star: Tensor, rng: np.random.Generator) -> T
     problem = population.problem
     prior, p = problem.free_prior, problem.free_prior.dimension
     centre = prior.to_free(star[None]).nan_to_num(0, 8, -8)  # theta* may be on the support's edge
-    shrinks = torch.from_numpy(SHRINKS)[:, None, None]
+    shrinks = torch.from_numpy(np.append(BEYOND, SHRINKS))[:, None, None]
     points = [(centre + shrinks * (prior.sample(rng, RAYS) - centre)).flatten(0, 1)]
     if p <= MAX_SMC_DIMENSION:
         assert problem.loss_range is not None
@@ -116,12 +117,13 @@ def _simulated(population: Population, star: Tensor) -> Moments:
         for point in theta:
             gaps = (torch.as_tensor(problem.loss(point.clone(), rows)).double() - base).numpy()
             found.append([gaps.mean(), gaps.std(), (gaps**2).mean(), (gaps**2).std()])
-    excess, excess_se, square, square_se = (np.array(found) / [1, size**0.5, 1, size**0.5]).T
-    if not np.isfinite(found).all():
-        raise InputError("the loss is NaN at points where Bernstein's condition is tested")
+    table = np.array(found) / [1, size**0.5, 1, size**0.5]
     if problem.excess_risk is not None:
-        excess, excess_se = population.cheap_excess(star)(theta).numpy(), 0 * excess_se
-    return Moments(theta.numpy(), excess, excess_se, square, square_se)
+        table[:, 0], table[:, 1] = population.cheap_excess(star)(theta).numpy(), 0.0
+    kept = np.isfinite(table).all(1)
+    if not kept[len(BEYOND) * RAYS :].all():  # farther out, a loss may overflow
+        raise InputError("the loss is NaN at points where Bernstein's condition is tested")
+    return Moments(theta.numpy()[kept], *table[kept].T)
 
 
 def moments_of(population: Population, star: Tensor | None) -> Moments:

@@ -130,6 +130,20 @@ def test_contradicted_constants_are_refused_and_true_ones_are_not():
     assert found == pytest.approx(0.02037, rel=1e-3)
 
 
+def test_a_ratio_that_peaks_at_the_edge_of_the_prior_is_seen():
+    """For a squared loss it is 4 Var x + (theta - theta*)^2, so K = 3.36 + 1.4^2 = 5.32."""
+    problem = gibbsvi.Problem(
+        lambda theta, x: (x[:, 0] - theta[0]) ** 2,
+        torch.distributions.Uniform(torch.zeros(1), 2.0),
+        lambda rng, n: 2.0 * (rng.random((n, 1)) < 0.3),
+        lambda theta: (theta[0] - 0.6) ** 2,
+        loss_range=4,
+    )
+    assert 5.32 <= theory.estimate_bernstein(problem, kappa=1)[0] < 5.45
+    with pytest.raises(gibbsvi.InputError, match="simulation contradicts"):
+        theory.bernstein_bound(dataclasses.replace(problem, bernstein=(5.15, 1)), 1000, 0.1)
+
+
 def test_what_has_no_bound_is_refused():
     # K lam g(lam) = 1 at K = 5/3 and lam = 0.8795
     with pytest.raises(gibbsvi.InputError, match="need λ below 0.8[78]"):
