@@ -77,11 +77,14 @@ class _Refits:
         self.lam = lam
 
 
-def _calibrate(search: Search, lam: float, draws: Tensor, minimiser: Tensor) -> Choice:
+def _calibrate(
+    search: Search, lam: float, draws: Tensor, minimiser: Tensor, share_done: float | None
+) -> Choice:
     identify = search.problem.closed_forms.identify or (lambda theta: theta)
     estimate = identify(search.problem.free_prior.to_theta(minimiser))
     refits, path, failed, settled = _Refits(search, lam, draws), [], [], False
     for done in range(ROUNDS):
+        search.clock.at(f"calibrating lam on {RESAMPLES} resamples, round {done + 1}", share_done)
         found = [(reach(identify(theta), estimate).numpy(), fine) for theta, fine in refits.at(lam)]
         reaches, sound = map(np.concatenate, zip(*found, strict=True))
         if np.isnan(reaches).all():
@@ -108,7 +111,7 @@ def gpc(search: Search) -> list[Choice]:
     lams, draws, minimisers = search.pilot()
     choices = []
     for row, lam in enumerate(lams.tolist()):
-        search.clock.at("calibrating lam", row / len(lams) if len(lams) > 1 else None)
+        share_done = row / len(lams) if len(lams) > 1 else None
         one = search if len(lams) == 1 else search.on(search.data[row : row + 1])
-        choices.append(_calibrate(one, lam, draws[row : row + 1], minimisers[row]))
+        choices.append(_calibrate(one, lam, draws[row : row + 1], minimisers[row], share_done))
     return choices
