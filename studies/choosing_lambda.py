@@ -28,7 +28,7 @@ def coverage(study: Study, statements: Statements) -> None:
         if row.metric == "interval_length":
             limit = LENGTH * (CALIBRATED**0.5 if row.lam == "1" else 1)
             found = row.mean * root, row.se * root
-            statements.value("√n times the intervals' length", case, limit, *found, limit / root)
+            statements.value("√n times the intervals' length", case, limit, *found, 0.005)
         else:
             name = "95% intervals" if row.metric == "coverage" else "the joint 95% region"
             predicted = short[row.metric] if row.lam == "1" else 0.95

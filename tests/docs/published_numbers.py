@@ -290,7 +290,10 @@ def the_chosen_lambda():
     yield phrase("The calibrated λ is {}.", (2 * math.pi) ** -0.5)
     bayes = (cell("1", n, "excess_risk")["mean"] for n in (2, 16))
     yield phrase("from {} at n = 2 to {} at n = 16", *bayes)
-    yield phrase("falls to {} at n = 16", cell("safebayes", 16, "excess_risk")["mean"])
+    safe = (cell("safebayes", n, "excess_risk")["mean"] for n in (2, 4, 16))
+    yield phrase("from {} to {} at n = 4, which is within its error, and falls to {} at", *safe)
+    short = find("theory.csv", study="choosing-lambda", verdict="disagrees")
+    yield phrase("are {}% too short", 100 * (1 - short.measured / float(short.predicted)))
 
 
 def the_gradient_steps():
@@ -299,7 +302,7 @@ def the_gradient_steps():
         columns = {"λ = 1": found.exponent["1"], "λ = n^−1/2": found.exponent["n^-0.5"]}
         yield row({"Batch B": batch, "Step size η": size, "Steps": steps}, columns)
     failures = select("gradient-steps/statements.csv", statement="One δ certifies every step")
-    yield phrase("on {}% of the data sets", Up(5 * failures.measured.max()))  # in units of δ
+    yield phrase("On {}% of the data sets", Up(5 * failures.measured.max()))  # in units of δ
     ends = (find("gradient-steps/statements.csv", case=f"Gaussian VI, step {k}") for k in (1, 256))
     yield phrase("from {}% of its certificate to {}%", *(100 * end.measured for end in ends))
 

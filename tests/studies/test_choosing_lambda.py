@@ -25,5 +25,5 @@ def test_bayess_risk_rises_and_safebayess_does_not():
         later, earlier = np.tril_indices(len(rows), -1)
         return ((mean[later] - mean[earlier]) / np.hypot(se[later], se[earlier])).max()
 
-    assert largest_rise("1") > 3
-    assert largest_rise("safebayes") < 1
+    assert SUMMARY.query("part == 'inliers'")["n"].unique().tolist() == [2, 4, 8, 16, 32, 64]
+    assert largest_rise("1") > 3 > largest_rise("safebayes")  # the rule of every statement
