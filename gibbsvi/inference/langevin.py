@@ -5,7 +5,8 @@ Teh, "Bayesian learning via stochastic gradient Langevin dynamics", whose step s
 draws are not the posterior's, so no bound for that covers them. How far they are off can be
 measured. Along any axis the posterior has E[-u g] = 1, and a chain at rest has 1 + h E[g^2] / 2.
 That excess counts both the finite step and the minibatch's noise. For a Gaussian it is exactly the
-share by which the variance is too large.
+share by which the variance is too large. A network's stiffest axis turns as its weights move, so no
+fixed axis shows it. Each chain therefore follows its own, and measures h times half the curvature.
 
 Given a `step_size`, this is all. Without one, the warm-up sets h for each coordinate so that the
 excess is small. The coordinates are then a mode's, which is also the gradients' anchor (Baker et
@@ -30,6 +31,7 @@ from gibbsvi.inference.search.peaks import Modes
 from gibbsvi.inference.small_steps import STEPS, batch_of, stepping_method
 
 AIMED, MAX_INFLATION = 0.04, 0.1
+TURNING = 1.5  # times AIMED is allowed along an axis that turns
 DESCENT = 0.25  # the share of the steps that a mean-field fit takes, where there is no mode
 WARM_UP = 0.2  # the share of the other steps that is discarded
 WINDOWS = np.array([1, 2, 3, 4, 6, 8, 11, 16, 32]) / 32  # where in it h and the axis are renewed
@@ -51,12 +53,13 @@ class Chains:
         count, p = len(u) // CHAINS, u.shape[1]
         self.h, self.axis = np.full((count, 1, p), h), self.rng.standard_normal((count, p, 1))
         self.slope = score(u[:, None])[1][:, 0]
-        self.push = np.zeros((count, CHAINS, p))
+        self.push, self.noise = np.zeros((2, count, CHAINS, p))
+        self.own_axis = np.full((count, CHAINS, p), p**-0.5)
         self.forget()
 
     def forget(self) -> None:
         self.squares, self.pull = np.zeros_like(self.h), np.zeros_like(self.axis)
-        self.along, self.undefined = np.zeros((2, len(self.h)))
+        self.along, self.curvature, self.undefined = np.zeros((3, len(self.h)))
         self.taken = 0
 
     def turn(self) -> None:
@@ -67,6 +70,19 @@ class Chains:
         axis = np.where(self.pull.any(1, keepdims=True), self.pull, self.axis)
         self.axis = axis / np.linalg.norm(axis, axis=1, keepdims=True)
         self.pull = np.zeros_like(axis)
+
+    def _follow(self, change: np.ndarray) -> None:
+        """Regress the gradient's change on the noise that caused it, along each chain's own axis.
+
+        The axis was set before that noise was drawn. Then it leans towards the change (Oja's rule).
+        """
+        seen, caused, size = (
+            np.einsum("rcp,rcp->rc", a, b)[..., None]
+            for a, b in ((change, self.own_axis), (self.noise, self.own_axis), (change, change))
+        )
+        self.curvature -= (seen * caused).sum((1, 2)) / 2
+        axis = self.own_axis + change * (seen / size.clip(min=1e-300))
+        self.own_axis = axis / np.linalg.norm(axis, axis=2, keepdims=True)
 
     def _times(self, vectors: np.ndarray, transposed: bool) -> np.ndarray:
         if self.frame is None or self.frame.ndim == 2:
@@ -81,8 +97,11 @@ class Chains:
         self.squares += np.square(push).sum(1, keepdims=True)
         self.along += np.square(push @ self.axis).sum((1, 2))
         self.pull += change.transpose(0, 2, 1) @ (change @ self.axis)
+        if self.taken:  # else h may just have changed
+            self._follow(change)
         self.taken, self.steps = self.taken + 1, self.steps + 1
-        move = (push.clip(-2, 2) if tamed else push) + 2**0.5 * self.rng.standard_normal(push.shape)
+        self.noise = 2**0.5 * self.rng.standard_normal(push.shape)
+        move = (push.clip(-2, 2) if tamed else push) + self.noise
         u = self.u + self._times((root * move).reshape(self.u.shape), False)
         values, slopes = (part[:, 0] for part in self.score(u[:, None]))
         if (undefined := np.isnan(values)).any():
@@ -90,15 +109,16 @@ class Chains:
             self.undefined += undefined.reshape(-1, CHAINS).sum(1)
         self.u, self.slope = u, slopes
 
-    def inflation(self) -> tuple[np.ndarray, np.ndarray]:
-        """h E[g^2] / 2 since `forget`: of each coordinate (r, 1, p), and along the axis (r,)."""
+    def inflation(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Since `forget`: of each coordinate (r, 1, p), along the axis and the chains' own (r,)."""
         twice = 2 * CHAINS * max(self.taken, 1)
-        return self.squares / twice, self.along / twice
+        return self.squares / twice, self.along / twice, self.curvature / twice
 
     def adapt(self) -> None:
-        each, along = self.inflation()
+        each, along, turning = self.inflation()
         each = each.clip(min=AIMED / 10)
         together = along / (each[:, 0] * self.axis[..., 0] ** 2).sum(1)
+        together = np.fmax(together, turning / (TURNING * each.mean((1, 2))))
         self.h *= AIMED / each / together.clip(min=1)[:, None, None]
 
 
@@ -206,9 +226,9 @@ def langevin(
     with np.errstate(all="ignore"):
         chains = _chains(target, modes, rng, batch, step_size, descents)
         u = _run(chains, max(1, steps - descents), draws // CHAINS, adapts)
-        each, along = chains.inflation()
+        each, *along = chains.inflation()
     report = _mixing(u)
-    inflation = np.nan_to_num(np.maximum(each.max((1, 2)), along), nan=np.inf)
+    inflation = np.nan_to_num(np.max([each.max((1, 2)), *along], 0), nan=np.inf)
     if chains.taken:  # else time ran out before it was measured
         report["inflation"] = inflation
     report["steps"] = np.full(len(target), chains.steps)

@@ -126,6 +126,20 @@ def test_langevin_sees_inflation_along_an_axis_that_no_coordinate_shows():
     assert fits.diagnostics["inflation"].mean() == pytest.approx(1 / 3, rel=0.15)
 
 
+def test_langevin_sees_inflation_along_an_axis_that_turns():
+    """On a thin shell the stiff axis is the radius, whose variance is too large by a third."""
+    shell = gibbsvi.Problem(
+        lambda t, x: 200 * (t.norm() - x[:, 0]) ** 2, dist.Normal(torch.zeros(150), 1)
+    )
+    with pytest.warns(UserWarning, match="has not converged"):
+        fit = gibbsvi.fit(
+            shell, [3], 1, "langevin", start=np.full(150, 0.25), steps=1500, step_size=0.5 / 400
+        )
+    assert 400 * np.linalg.norm(fit.draws, axis=1).var() > 1.2
+    assert 0.1 < fit.diagnostics["inflation"] < 0.4
+    assert fit.diagnostics["inflated"]
+
+
 @pytest.mark.parametrize(("step_size", "flag"), [(1e-7, "unsettled"), (50.0, "inflated")])
 def test_langevin_that_crawls_or_diverges_is_flagged(step_size, flag):
     with pytest.warns(UserWarning, match="has not converged"):
