@@ -6,6 +6,7 @@ I lam / (1 - lam) bounds the Renyi divergence of order lam < 1.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -32,6 +33,13 @@ def _divergence(of: Subject, order: float) -> Tensor:
 def _catoni_bound(infimum: float, population: Population, lam: float) -> float | None:
     loss_range = population.problem.loss_range
     return None if loss_range is None else infimum + lam * loss_range**2 / 8
+
+
+def _renyi_notice(lams: Sequence[float]) -> str | bool:
+    """An infinite lam stands for a rule."""
+    chosen = ", or is chosen from the data" if math.inf in lams else ""
+    text = f"The Rényi divergence has order λ, so it is left out wherever λ ≥ 1{chosen}."
+    return max(lams) >= 1 and text
 
 
 EXCESS_RISK = Metric(
@@ -66,9 +74,7 @@ DIVERGENCES = (
         refusal=lambda methods, lams: (
             min(lams) >= 1 and "renyi has order lam, so it needs lam < 1: use hellinger"
         ),
-        notice=lambda lams: (
-            max(lams) >= 1 and "The Rényi divergence has order λ, so it is left out wherever λ ≥ 1."
-        ),
+        notice=_renyi_notice,
         bound=lambda infimum, population, lam: infimum * lam / (1 - lam) if lam < 1 else None,
         # Of order lam, it is about lam times the excess risk.
         exponent=lambda rates, a: a + rates.excess if a >= 0 else math.nan,

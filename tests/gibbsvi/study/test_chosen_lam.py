@@ -82,3 +82,10 @@ def test_a_data_set_that_the_rule_refuses_costs_one_fit():
 def test_what_no_rule_can_serve_is_refused_before_any_work(problem, more, message):
     with pytest.raises(gibbsvi.InputError, match=message):
         gibbsvi.rate_study(problem, [50], **{"lam": "gpc"} | more)
+
+
+def test_renyi_is_left_out_for_a_rule_and_the_notice_says_so():
+    lams = ["0.5", "information"]
+    study = gibbsvi.rate_study("gaussian-location", [20], lams, "exact", 2, metrics="renyi")
+    assert list(study.summary["lam"]) == ["0.5"]
+    assert any("λ ≥ 1, or is chosen from the data" in note for note in study.notes)
