@@ -158,8 +158,14 @@ class Problem:
         return target.risk_blocks(theta[None], target.index)[0]
 
 
+class BuiltInConstants(tuple[float, float]):
+    """A built-in problem's `bernstein`. An edited copy inherits it, though nobody has stated it."""
+
+
 def _check_bernstein(problem: Problem) -> tuple[float, float] | str:
     given: Any = problem.bernstein
+    if isinstance(given, BuiltInConstants):
+        return given
     given = given.tolist() if isinstance(given, np.ndarray | Tensor) else given
     if given == "estimate":
         return "estimate"

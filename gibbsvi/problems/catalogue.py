@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from gibbsvi.core.problem import Problem, with_closed_forms
+from gibbsvi.core.problem import BuiltInConstants, Problem, with_closed_forms
 from gibbsvi.problems import (
     classifier,
     clusters,
@@ -90,4 +90,6 @@ def builtin(name: str, /, **options: Any) -> Any:
     source = {"name": name, **{key: "inf" if v == math.inf else v for key, v in values.items()}}
     if isinstance(made, SolvedProblem):
         return replace(made, name=name, source=source)
-    return with_closed_forms(replace(made, name=name), replace(made.closed_forms, source=source))
+    constants = BuiltInConstants(made.bernstein) if isinstance(made.bernstein, tuple) else None
+    named = replace(made, name=name, bernstein=constants)
+    return with_closed_forms(named, replace(made.closed_forms, source=source))

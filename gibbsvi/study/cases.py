@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from gibbsvi.core.losses.checks import OWN_COLUMN, POINTS, ROWS, check_pointwise
-from gibbsvi.core.problem import Problem, simulate
+from gibbsvi.core.problem import BuiltInConstants, Problem, simulate
 from gibbsvi.evaluation.catalogue import METRICS
 from gibbsvi.evaluation.distances import VARIANCE
 from gibbsvi.evaluation.metric import Metric
@@ -197,7 +197,7 @@ class SimulatedCase:
         if asked := [m.name for m in named if m.bound]:
             spec = spec | {"metrics": asked}
         if problem.bernstein and problem.loss_range and EXCESS_RISK in self.shown:
-            own = problem.closed_forms.source is None
+            own = not isinstance(problem.bernstein, BuiltInConstants)
             stated = list(problem.bernstein) if isinstance(problem.bernstein, tuple) else "estimate"
             spec = spec | {"bernstein": stated if own else BUILT_IN_CONSTANTS}
         if bound.family is None:

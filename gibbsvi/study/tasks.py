@@ -21,7 +21,13 @@ from gibbsvi.problems.common import SolvedProblem
 from gibbsvi.runs import InputError, Output, TaskContext
 from gibbsvi.runs.tasks import Spec
 from gibbsvi.study.axes import described
+from gibbsvi.study.records import BUILT_IN_CONSTANTS
 from gibbsvi.study.replicates import Block, data_seeds
+
+OUTGROWN = (
+    "The Bernstein and localised bounds are withheld: the built-in problem's constants do not hold "
+    'for this edited copy. Give it bernstein = (K, kappa), or "estimate".'
+)
 
 
 @dataclass(frozen=True)
@@ -77,12 +83,15 @@ class Simulation:
         infimum = oracle_value(problem.free_prior, excess, lam * n, bound, smooth, effort)
         if not math.isfinite(infimum):
             return Output(error="the oracle inequality's infimum could not be computed")
-        others, error = {}, None
+        others: dict[str, Any] = {}
+        error = None
         if "bernstein" in spec:
             try:
                 others = self._sharper(spec, star, infimum, effort)
             except InputError as refusal:  # the other bounds stand
                 error = f"the Bernstein and localised bounds are withheld: {refusal}"
+                if spec["bernstein"] == BUILT_IN_CONSTANTS:  # so no claim of the user's has failed
+                    others, error = {"excess_bounds": [], "notes": [OUTGROWN]}, None
         if problem.prior_mass is not None and bound.family is None:
             stated = bounds.prior_mass_bound(n, lam, *problem.prior_mass) - lam / 8
             if stated < infimum / 1.1 and not estimated:

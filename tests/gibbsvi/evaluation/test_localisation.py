@@ -219,3 +219,16 @@ def test_constants_can_be_added_to_a_stored_study_and_false_ones_cost_no_other_b
     ]
     assert guessed.summary.equals(plain.summary)
     assert len(list((tmp_path / "records").iterdir())) == 4  # the fits once, and three bounds
+
+
+def test_an_edited_built_in_problem_does_not_fail_on_constants_that_nobody_stated():
+    def run(**changes):
+        problem = dataclasses.replace(gibbsvi.builtin("threshold"), **changes)
+        return gibbsvi.rate_study(problem, [64], 0.2, "exact", 2, execution=SERIAL)
+
+    noisier = gibbsvi.builtin("threshold", h=0.2)  # whose K is 5, not 5/3
+    study = run(simulate=noisier.simulate, excess_risk=noisier.excess_risk, prior_mass=None)
+    assert (study.failed, study.warnings) == (0, ())
+    assert list(study.bounds["bound_name"]) == ["oracle"]
+    assert any("do not hold for this edited copy" in note for note in study.notes)
+    assert "localised" in set(run(name="renamed").bounds["bound_name"])
