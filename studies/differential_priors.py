@@ -118,7 +118,8 @@ def family(rng: np.random.Generator, p: int, name: str, *choices: Sequence[float
     usual, density = (ON_THE_LINE | POSITIVE | IN_THE_UNIT)[name]
     given = _draw(rng, p, *(choices or usual))
     theta = np.exp if name in POSITIVE else expit if name in IN_THE_UNIT else np.positive
-    prior = _near_zero(_call(name, *given), lambda w: density(w, *given), theta, p)
+    held = [each.astype(np.float32).astype(float) for each in given]  # as torch.tensor rounds them
+    prior = _near_zero(_call(name, *given), lambda w: density(w, *held), theta, p)
     if name in ON_THE_LINE:
         return replace(prior, centres=given[-2][None], scales=given[-1][None])
     return prior
