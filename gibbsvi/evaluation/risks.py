@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gibbsvi.core.losses.batching import pointwise
-from gibbsvi.evaluation.metric import Metric, Subject
+from gibbsvi.evaluation.metric import Metric, Subject, Text
 from gibbsvi.evaluation.population import Population
 
 
@@ -35,7 +35,7 @@ def _catoni_bound(infimum: float, population: Population, lam: float) -> float |
     return None if loss_range is None else infimum + lam * loss_range**2 / 8
 
 
-def _renyi_notice(lams: Sequence[float]) -> str | bool:
+def _renyi_notice(lams: Sequence[float]) -> Text:
     """An infinite lam stands for a rule."""
     chosen = ", or is chosen from the data" if math.inf in lams else ""
     text = f"The Rényi divergence has order λ, so it is left out wherever λ ≥ 1{chosen}."
