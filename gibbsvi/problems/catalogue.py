@@ -6,9 +6,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from gibbsvi.core.problem import Problem, with_closed_forms
-from gibbsvi.problems import classifier, decoys, gaussian, growing, robust, threshold
+from gibbsvi.core.problem import BuiltInConstants, Problem, with_closed_forms
+from gibbsvi.problems import (
+    classifier,
+    clusters,
+    decoys,
+    gaussian,
+    growing,
+    robust,
+    threshold,
+    wide,
+)
+from gibbsvi.problems.budgets import gradient_budget
 from gibbsvi.problems.common import SolvedProblem
+from gibbsvi.problems.misspecified import inlier_regression, median_regression
 from gibbsvi.runs import check_choice, check_keys, check_number
 
 PROBLEMS: dict[str, Callable[..., Problem | SolvedProblem]] = {
@@ -16,6 +27,10 @@ PROBLEMS: dict[str, Callable[..., Problem | SolvedProblem]] = {
     "welsch": robust.welsch_location,
     "welsch-regression": robust.welsch_regression,
     "clipped-regression": robust.clipped_regression,
+    "clusters": clusters.clusters,
+    "network": wide.network,
+    "median-regression": median_regression,
+    "inlier-regression": inlier_regression,
     "linear-classifier": classifier.linear_classifier,
     "probit-classifier": classifier.probit_classifier,
     "gaussian-location": gaussian.gaussian_location,
@@ -23,8 +38,10 @@ PROBLEMS: dict[str, Callable[..., Problem | SolvedProblem]] = {
     "correlated-regression": gaussian.correlated_regression,
     "two-hypotheses": decoys.two_hypotheses,
     "decoys": decoys.decoys,
+    "proportional": wide.proportional,
     "sequence": growing.sequence_model,
     "rank-one": growing.rank_one,
+    "gradient-budget": gradient_budget,
 }
 
 _SCALE = {"low": 1e-6, "high": 1e6}
@@ -34,12 +51,18 @@ LIMITS: dict[str, dict[str, Any]] = {
     "s": _SCALE,
     "prior_sd": _SCALE,
     "signal": {"low": 0, "high": 1e6},
+    "width": {"low": 1, "high": 600, "integer": True},
+    "gamma": {"low": 1e-6, "high": 1e4},
     "kappa": {"low": 1, "high": 100},
     "eta": {"low": 0, "high": 0.5, "high_open": True},
+    "inliers": {"low": 0, "high": 1, "high_open": True},
     "correlation": {"low": 0, "high": 1 - 1e-6},
     "M": {"low": 1, "high": 10**15, "integer": True},
     "smoothness": {"low": 0.1, "high": 20},
     "b": {"low": 0, "high": 1},
+    "steps": {"low": 0, "high": 2},
+    "step": {"low": 0, "high": 2},
+    "batch": {"low": 0, "high": 1},
 }
 
 
@@ -55,7 +78,7 @@ def describe(name: str) -> str:
 def builtin(name: str, /, **options: Any) -> Any:
     """A built-in problem by name, with its own options. `gibbsvi list` shows both.
 
-    The result is a `Problem`, except for the four that change with n, which serve in studies only.
+    The result is a `Problem`, except for those that change with n, which serve in studies only.
     """
     name = check_choice("problem", name, PROBLEMS)
     defaults = default_options(name)
@@ -67,4 +90,6 @@ def builtin(name: str, /, **options: Any) -> Any:
     source = {"name": name, **{key: "inf" if v == math.inf else v for key, v in values.items()}}
     if isinstance(made, SolvedProblem):
         return replace(made, name=name, source=source)
-    return with_closed_forms(replace(made, name=name), replace(made.closed_forms, source=source))
+    constants = BuiltInConstants(made.bernstein) if isinstance(made.bernstein, tuple) else None
+    named = replace(made, name=name, bernstein=constants)
+    return with_closed_forms(named, replace(made.closed_forms, source=source))

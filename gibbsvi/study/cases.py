@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from gibbsvi.core.losses.checks import OWN_COLUMN, POINTS, ROWS, check_pointwise
-from gibbsvi.core.problem import Problem, simulate
+from gibbsvi.core.problem import BuiltInConstants, Problem, simulate
 from gibbsvi.evaluation.catalogue import METRICS
 from gibbsvi.evaluation.distances import VARIANCE
 from gibbsvi.evaluation.metric import Metric
@@ -21,6 +21,7 @@ from gibbsvi.evaluation.own import OwnMetric
 from gibbsvi.evaluation.population import Population
 from gibbsvi.evaluation.risks import EXCESS_RISK
 from gibbsvi.fitting.loss_range import check_range_under_prior
+from gibbsvi.fitting.tuning.rules import check_rule
 from gibbsvi.inference.catalogue import METHODS, method_named
 from gibbsvi.inference.exact import EXACT
 from gibbsvi.inference.method import Method
@@ -28,7 +29,7 @@ from gibbsvi.inference.own import OwnMethod
 from gibbsvi.problems.common import SolvedProblem
 from gibbsvi.runs import InputError, check_keys, derive_seed
 from gibbsvi.runs.fingerprint import fingerprint
-from gibbsvi.study.records import Spec
+from gibbsvi.study.records import BUILT_IN_CONSTANTS, Spec
 from gibbsvi.study.revisions import outside_digests, with_revisions
 from gibbsvi.study.settings import Settings
 from gibbsvi.study.tasks import Simulation, Solution
@@ -36,6 +37,7 @@ from gibbsvi.study.tasks import Simulation, Solution
 DRAWS = 800
 MAX_VALUES = 10**9  # n * k, the size of one data set
 BLOCK_VALUES = 2**23  # of data or draws, held by one task
+UNNAMED = ("name", "bernstein")  # arguments of a problem on which no fit depends
 
 
 def _probe(problem: Problem, settings: Settings) -> tuple[int, int]:
@@ -71,6 +73,8 @@ def _examine(problem: Problem, settings: Settings, needs_risk: bool) -> tuple[bo
     if problem.renyi is not None:
         check_pointwise("renyi(theta, alpha)", problem.renyi, prior, 0.5)
     continuous = problem.check_loss(data)
+    for rule in settings.rules:
+        check_rule(rule, problem, data, continuous)
     if problem.why_not_a_sum():
         return continuous, data.shape[1]
     bounded = problem.loss_range is not None or problem.renyi is not None
@@ -128,7 +132,7 @@ def chosen_methods(asked: list[Method], settings: Settings) -> dict[str, Method]
 
 def fingerprints(problem: Any) -> tuple[dict[str, str], dict[str, str]]:
     """Digests of a problem's arguments, and of the modules that their code imports as it runs."""
-    names = [f.name for f in dataclasses.fields(problem) if f.init and f.name != "name"]
+    names = [f.name for f in dataclasses.fields(problem) if f.init and f.name not in UNNAMED]
     parts = {name: getattr(problem, name) for name in names}
     prints = {name: fingerprint(part) for name, part in parts.items() if part is not None}
     imports = {name: text for _, found in prints.values() for name, text in found.items()}
@@ -179,6 +183,7 @@ class SimulatedCase:
         p = self.problem.free_prior.dimension
         values = max(spec["n"] * self.columns, 4 * p * max(method.chosen.get("draws", 0), p))
         most = min(method.batch, BLOCK_VALUES / values)
+        most = min(most, 25) if isinstance(spec["lam"], str) else most  # a search takes long
         return self._spec(spec | {"size": next((s for s in (100, 25, 5) if s <= most), 1)})
 
     def bound_spec(self, method: Method, spec: Spec) -> Spec | None:
@@ -191,6 +196,10 @@ class SimulatedCase:
         named = [m for m in self.computed if not m.is_free or f"metric {m.name}" in self._outside]
         if asked := [m.name for m in named if m.bound]:
             spec = spec | {"metrics": asked}
+        if problem.bernstein and problem.loss_range and EXCESS_RISK in self.shown:
+            own = not isinstance(problem.bernstein, BuiltInConstants)
+            stated = list(problem.bernstein) if isinstance(problem.bernstein, tuple) else "estimate"
+            spec = spec | {"bernstein": stated if own else BUILT_IN_CONSTANTS}
         if bound.family is None:
             return self._spec(spec | {"method": EXACT.name, "options": {}})
         options = {"family": bound.family, **bound.arguments}
@@ -208,10 +217,17 @@ class SimulatedCase:
         elif problem.loss_range is None and self._has_risk:
             other = " The Rényi divergence has its own, for λ < 1." if problem.renyi else ""
             notices.append(f"The loss is unbounded, so Catoni's bound does not apply.{other}")
+            if problem.bernstein:
+                notices.append("The Bernstein and localised bounds are withheld: give loss_range.")
         if not problem.free_prior.is_identity and any(m.variational for m in self.methods.values()):
             notices.append(
                 "The prior's support is constrained, so variational fits are Gaussian in a "
                 "coordinate that maps the real line onto it."
+            )
+        if self.settings.rules:
+            notices.append(
+                f"Bounds are withheld for {', '.join(self.settings.rules)}: they assume a λ that "
+                "is fixed before the data are seen. There, lam_value is the median of the choices."
             )
         own = [name for name, method in self.methods.items() if isinstance(method, OwnMethod)]
         if own and self._has_risk:

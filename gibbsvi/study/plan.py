@@ -7,29 +7,40 @@ One problem is part of the folder's identity. A problem that is built for each c
 own specs instead, so a sweep can be extended, and an edit recomputes the cells that it changes.
 """
 
+import math
 from dataclasses import fields
 from itertools import product
 from typing import Any
 
-from gibbsvi.core.schedules import Schedule
+from gibbsvi.core.schedules import Rule, Schedule
 from gibbsvi.evaluation.metric import Heading
 from gibbsvi.evaluation.risks import EXCESS_RISK
 from gibbsvi.inference.method import Method
 from gibbsvi.inference.own import OwnMethod
 from gibbsvi.runs import digest
-from gibbsvi.study.records import PLAIN_FORMAT, PLAN_FORMAT, planned_specs
+from gibbsvi.study.records import BUILT_IN_CONSTANTS, PLAIN_FORMAT, PLAN_FORMAT, planned_specs
 from gibbsvi.study.sweep import Case, Design
 
 Plan = dict[str, Any]
 
 
-def _cell(case: Case, method: Method, schedule: Schedule, n: int) -> dict[str, Any]:
-    settings, lam = case.settings, schedule(n)
+def _cell(case: Case, method: Method, schedule: Schedule | Rule, n: int) -> dict[str, Any]:
+    """Where a rule chooses lam, its name stands for the number, and there is no bound."""
+    settings, lam = case.settings, schedule.text if isinstance(schedule, Rule) else schedule(n)
     fit = {"task": "fit", "method": method.name, "options": method.chosen, "n": n, "lam": lam}
     fit["metrics"] = sorted(metric.name for metric in case.computed)
     if isinstance(method, OwnMethod):
         fit["apart"] = True
-    if any(metric.needs_radius or metric.is_tail for metric in case.computed):
+    if isinstance(lam, str):
+        claimed = None if callable(settings.bound) else settings.own_bound
+        own_bound = claimed and claimed(n, math.nan)  # a formula in n alone
+        return {
+            "lam": lam,
+            "fit": case.fit_spec(method, fit),
+            "bound": None,
+            "own_bound": own_bound,
+        }
+    if any(metric.needs_fixed_lam for metric in case.computed):
         fit["radius"] = settings.radius(n, lam, case.loss_scale)
     return {
         "lam": schedule.text,
@@ -58,6 +69,7 @@ def _source_and_plan(case: Case, built: bool) -> tuple[dict[str, Any], Plan]:
     source, imports = case.identity()
     grid = product(case.methods.values(), settings.schedules, settings.n)
     has_own = any(isinstance(method, OwnMethod) for method in case.methods.values())
+    has_own |= bool(settings.rules)
     plan = {
         "format": PLAIN_FORMAT if EXCESS_RISK in case.computed and not has_own else PLAN_FORMAT,
         "name": case.name,
@@ -73,6 +85,7 @@ def _source_and_plan(case: Case, built: bool) -> tuple[dict[str, Any], Plan]:
         "conjectures": _conjectures(case),
         "cells": [_cell(case, *place) for place in grid],
         "imports": imports,
+        "every_bound": True,
     }
     for spec in planned_specs(plan) if imports else ():
         spec["imports"] = digest(imports)
@@ -99,6 +112,21 @@ def _merged(design: Design, plans: list[Plan]) -> Plan:
         "cells": [cell for cells in curves.values() for cell in cells],
         "imports": {},
     }
+
+
+def keep_to_first_bounds(plan: Plan) -> None:
+    """For a folder that was begun before built-in problems had Bernstein's constants.
+
+    It resumes without new work, so it goes without the bounds that rest on them.
+    """
+    specs = [spec for spec in planned_specs(plan) if spec.get("bernstein") == BUILT_IN_CONSTANTS]
+    for spec in specs:
+        del spec["bernstein"]
+    if specs:
+        plan["every_bound"] = False
+        plan["notices"].append(
+            "This folder was begun without the Bernstein and localised bounds. A new one has them."
+        )
 
 
 def identity_and_plans(design: Design) -> tuple[dict[str, Any], Plan, list[Plan]]:

@@ -15,7 +15,7 @@ from gibbsvi.problems.common import SolvedProblem
 from gibbsvi.runs import Execution, InputError, Store, Task, digest, enough_memory, run_tasks, say
 from gibbsvi.study.axes import described
 from gibbsvi.study.files import read_study
-from gibbsvi.study.plan import Plan, identity_and_plans
+from gibbsvi.study.plan import Plan, identity_and_plans, keep_to_first_bounds
 from gibbsvi.study.records import KIND, PLAIN_FORMAT, Spec, all_specs
 from gibbsvi.study.report import collect
 from gibbsvi.study.result import Study
@@ -24,6 +24,7 @@ from gibbsvi.study.settings import Folder, Settings
 from gibbsvi.study.sweep import Case, Design, design_of
 
 OVERHEAD = 30_000  # costs are rough running times, in rows of one VI fit
+SEARCH = 50  # fits, for a rule that chooses lam
 SMALLER = "Lower n, draws or reference_size, or use a machine with more memory."
 
 
@@ -33,13 +34,14 @@ def _as_task(case: Case, spec: Spec, run: Callable[..., Any]) -> Task:
             case.settings.labels | ({"n": case.settings.n[0]} if case.settings.grows else {})
         )
         return Task(spec, "the risk's minimiser" + (where and f" at {where}"), run)
-    where = described({**case.settings.labels, "n": spec["n"], "lam": f"{spec['lam']:.4g}"})
+    lam = spec["lam"] if isinstance(spec["lam"], str) else f"{spec['lam']:.4g}"
+    where = described({**case.settings.labels, "n": spec["n"], "lam": lam})
     if spec["task"] == "bound":
         return Task(spec, f"bound at {where}", run, cost=2 * OVERHEAD)
     last = spec["start"] + spec["size"] - 1
     label = f"{spec['method']} at {where}, replicates {spec['start']}-{last}"
     cost = OVERHEAD + case.methods[spec["method"]].cost * spec["size"] * (spec["n"] + 500)
-    return Task(spec, label, run, cost)
+    return Task(spec, label, run, cost * (SEARCH if isinstance(spec["lam"], str) else 1))
 
 
 def _compute(
@@ -81,6 +83,8 @@ def _carry_on(folder: Folder, identity: dict[str, Any], plan: dict[str, Any]) ->
             f"{', '.join(changed[:6])}, which has changed. Choose another folder, "
             "or delete this one."
         )
+    if not earlier.plan.get("every_bound"):
+        keep_to_first_bounds(plan)
     corrected = corrected_since(earlier)
     names = list(dict.fromkeys([*earlier.plan.get("recomputed", []), *corrected]))
     store = Store.create(folder, KIND, identity, plan | {"recomputed": names})
