@@ -82,19 +82,24 @@ def record_row(row: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def rate_distortion_figure(sweep: pd.DataFrame, likelihood: float | None) -> Figure:
+def rate_distortion_figure(
+    sweep: pd.DataFrame, likelihood: float | None, record: pd.DataFrame | None = None
+) -> Figure:
     """Rate plus distortion is a model's negative ELBO, so a likelihood is a line of slope -1."""
     sweep = sweep.sort_values("beta")
     rates, distortions = sweep["rate_nats"], sweep["certificate_nats"]
     with paper_style():
         figure = Figure()
         axes = figure.subplots()
-        axes.plot(rates, distortions, "o-", label="Certified distortion, the paper's network")
+        axes.plot(rates, distortions, "o-", label="Certified distortion, short trainings")
         for beta, x, y in zip(sweep["beta"], rates, distortions, strict=True):
             axes.annotate(f"β = {beta:g}", (x, y), (4, 4), textcoords="offset points", fontsize=9)
         if likelihood is not None:
             label = f"Rate + distortion = {format_up(likelihood)}, the likelihood record"
             axes.plot([0, likelihood], [likelihood, 0], "--", color=COLOURS[1], label=label)
+        if record is not None:
+            point = record["rate_nats"], record["certificate_nats"]
+            axes.plot(*point, "*", color=COLOURS[2], ms=11, label="The reconstruction record")
         axes.set(xlabel="Measured rate (nats per image)", ylabel="Distortion (nats per image)")
         axes.set(xlim=(0, 1.1 * axes.get_xlim()[1]), ylim=(0, 1.15 * axes.get_ylim()[1]))
         axes.legend(loc="upper right")
@@ -116,7 +121,8 @@ def summary(results: Path) -> None:
             print_table(text, stem)
     if SWEEP in tables:
         line = tables["mnist-nll"]["certificate_nats"].item() if "mnist-nll" in tables else None
-        save_figure(rate_distortion_figure(tables[SWEEP], line), results / SWEEP)
+        figure = rate_distortion_figure(tables[SWEEP], line, tables.get("mnist-reconstruction"))
+        save_figure(figure, results / SWEEP)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -54,6 +54,8 @@ def test_what_does_not_verify_is_not_kept(run, tmp_path, monkeypatch):
 
 def test_the_figure_has_certificates_over_rates_and_the_likelihoods_line():
     sweep = pd.DataFrame({"beta": [1, 0.1], "rate_nats": [25, 110], "certificate_nats": [72, 33]})
-    curve, line = SCRIPT["rate_distortion_figure"](sweep, 86.0).axes[0].lines
+    record = pd.DataFrame({"rate_nats": [108], "certificate_nats": [31]})
+    curve, line, star = SCRIPT["rate_distortion_figure"](sweep, 86.0, record).axes[0].lines
+    assert star.get_xydata().tolist() == [[108, 31]]
     assert curve.get_xydata().tolist() == [[110, 33], [25, 72]]
     assert line.get_xydata().sum(1).tolist() == [86, 86]
