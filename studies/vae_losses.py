@@ -102,7 +102,7 @@ def rate_distortion_figure(
             axes.plot(*point, "*", color=COLOURS[2], ms=11, label="The reconstruction record")
         axes.set(xlabel="Measured rate (nats per image)", ylabel="Distortion (nats per image)")
         axes.set(xlim=(0, 1.1 * axes.get_xlim()[1]), ylim=(0, 1.15 * axes.get_ylim()[1]))
-        axes.legend(loc="upper right")
+        axes.legend(loc="upper right", frameon=True)
     return figure
 
 

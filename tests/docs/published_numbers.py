@@ -72,13 +72,45 @@ def headline(model):
     }
 
 
+def other_record(part, loss):
+    return find(f"vae_losses/{part}.csv", loss=loss)
+
+
+def in_unit(model, unit):
+    certified, bound_set, test = (
+        model[f"{x}_{unit}"] for x in ("certificate", "empirical", "test")
+    )
+    return {"Certificate": Up(certified), "Loss on the bound set": bound_set, "Test loss": test}
+
+
+OTHER_RECORDS = {
+    ("mnist-nll", "nll"): "nats",
+    ("mnist-reconstruction", "reconstruction"): "nats",
+    ("omniglot-nll", "nll"): "nats",
+    ("fashion", "nll"): "bits_per_dim",
+    ("fashion", "squared-error"): "mse",
+}
+
+
+def other_headline(label, part, loss):
+    columns = in_unit(other_record(part, loss), OTHER_RECORDS[part, loss])
+    return row(label, {heading: columns[heading] for heading in ("Certificate", "Test loss")})
+
+
 @cache
 def readme():
     mnist, omniglot = record("mnist"), record("omniglot")
     nuts, fits = "mcmc against PyMC NUTS", find("differential/counts.csv", method="all fits")
+    others = {
+        "Binarised MNIST, negative": ("mnist-nll", "nll"),
+        "Omniglot, rebuilt, negative": ("omniglot-nll", "nll"),
+        "bits per dimension": ("fashion", "nll"),
+        "squared error": ("fashion", "squared-error"),
+    }
     ties = [
         row("MNIST", headline(mnist)),
         row("Omniglot", headline(omniglot)),
+        *(other_headline(label, *key) for label, key in others.items()),
         phrase("{} and {} steps", mnist.steps, omniglot.steps),
         phrase("{} ms", bench(nuts, "our time for a fit")[0]),
         phrase("{} times faster", Roughly(bench(nuts, "speed-up (target 50x)")[0])),
@@ -142,6 +174,34 @@ def the_records():
     yield phrase("{}% of MNIST and {}% of Omniglot", *shares)
     yield phrase("Its test loss is {}.", baseline.test_nats)
     yield phrase("The record's is {} nat higher", mnist.test_nats - baseline.test_nats)
+
+
+def the_other_losses():
+    for (part, loss), unit in OTHER_RECORDS.items():
+        model = other_record(part, loss)
+        place = {"Part": f"`{part}`", "Loss": f"`{loss}`"}
+        yield row(place, in_unit(model, unit) | {"Rate": model.rate_nats})
+        if loss != "squared-error":
+            sizes = {"β": model.beta, "Steps": model.steps, "Batch": model.batch_size, "n": model.n}
+            draws = model.importance_samples if loss == "nll" else []
+            yield row(f"`{part}`", sizes | {"K": draws})
+    nll, reconstruction, omniglot, fashion, error = (other_record(*key) for key in OTHER_RECORDS)
+    excesses = Up(nll.certificate_nats - 88), nll.sampling_nats
+    yield phrase("misses by {} nats. The bound adds {}", *excesses)
+    yield phrase("adds only {} nats", reconstruction.sampling_nats)
+    yield phrase("a loss of {} on all", reconstruction.train_nats)
+    yield phrase("is {} nats above its test", omniglot.certificate_nats - omniglot.test_nats)
+    easier = omniglot.empirical_nats - omniglot.test_nats
+    yield phrase("accounts for {}. The other {} is", omniglot.sampling_nats, easier)
+    yield phrase("a standard error of {}", omniglot.test_se_nats)
+    bits = fashion.certificate_bits_per_dim - fashion.test_bits_per_dim
+    share = 100 * (error.certificate_mse / error.test_mse - 1)
+    yield phrase("are {} bits per dimension and {}% above", bits, share)
+    yield phrase("a PSNR of at least {} dB", int(10 * error.certificate_psnr) / 10)
+    sweep = table("vae_losses/rate-distortion.csv")
+    yield phrase("values of β, for {} steps each", sweep.steps.max())
+    least = (sweep.rate_nats + sweep.certificate_nats).min()
+    yield phrase("least sum is {} nats", least)
 
 
 def the_ablation():
@@ -347,7 +407,7 @@ def the_optima():
 def results():
     return Page(
         [
-            *(*the_records(), *the_ablation(), *the_grid()),
+            *(*the_records(), *the_other_losses(), *the_ablation(), *the_grid()),
             *(*the_long_runs(), *the_ladder(), *the_theory()),
             *(*the_localisation(), *the_wide_models(), *the_optima()),
             *(*the_chosen_lambda(), *the_gradient_steps()),
@@ -357,11 +417,14 @@ def results():
             *("2 × (training loss)", "95% intervals", "correlated at 0.5", "α/((1 − α)n)"),
             *("exponent is 1/4", "against 2/3", "1/(κλn), of exponent 5/6", "p − 1"),
             *("by over 5%", "from 100 starts", "λ = n^−1/2"),
+            *("2.1 GHz", "slope −1", "At most 88", "At most 32", "at most 112"),
+            *("Within 2 nats", "Within 0.05", "Within 10%"),
         ],
         no_cell=[
             *("30 and 15 minutes", "(6 minutes)", "(15 minutes)", "(16 minutes)"),
             *("about 90 minutes", "38 minutes", "110 minutes"),
             *("about 3 minutes", "about 2 minutes", "about 10 minutes"),
+            *("| 22 min |", "| 19 min |", "| 3 min |", "| 4 min |", "(4 minutes)"),
         ],
     )
 
