@@ -45,6 +45,7 @@ MAX_LOG_Z_ERROR = 1.0
 PARTICLES_PER_DIMENSION = 8
 SHORT_PATH = 3  # stages
 MAX_PATH_GAP = 3.0  # beyond it, the particles fell into a well late, and may not have filled it
+MODES_PATH_GAP = 0.25  # among several modes, a gap this small already skews their shares
 
 
 def _next_rise(risk: Tensor, remaining: Tensor) -> Tensor:
@@ -204,6 +205,7 @@ def run_smc(
     found = (modes.log_mass > -1e300).sum(1).numpy()
     stuck = (found > 1) & ~_mixed(report, max(ess, ESS_NEEDED * draws))
     stuck |= (report["path_gap"] > MAX_PATH_GAP) & ((found > 0) | (not target.continuous))
+    stuck |= (report["path_gap"] > MODES_PATH_GAP) & (found > 1) & target.continuous
     if modes.sliced is not None:
         stuck |= (modes.sliced >= 0).numpy()
     unstarted = (found > 0) & (report["stages"] == 0)  # the loss is infinite at the prior's draws

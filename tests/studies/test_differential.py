@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "studies"))
 import differential  # noqa: E402
 import differential_priors as priors  # noqa: E402
 import differential_trial as trials  # noqa: E402
-from differential_cases import Case  # noqa: E402
+from differential_cases import Case, draw_case  # noqa: E402
 from differential_reference import reference  # noqa: E402
 from differential_rules import Gaussians, outside_support, sampler_faults  # noqa: E402
 
@@ -42,6 +42,20 @@ def test_no_fit_of_the_first_cases_is_wrong_and_converged():
     total = differential.counts(rows).set_index("method").loc["all fits"]
     assert total["cases"] == (rows["method"] != "loss").sum()
     assert total["right"] >= 0.9 * total["cases"], rows[rows["outcome"] != "right"].to_string()
+
+
+@pytest.mark.parametrize(
+    ("number", "seeds"),
+    [(1147, [1147]), (1225, [1225, 12, 47])],
+    ids=["a thin island of a 0-1 loss", "a narrow mode that the particles reach late"],
+)
+def test_smc_gives_each_mode_its_share_where_a_first_audit_is_unsure(number, seeds):
+    case = draw_case(number)
+    true, problem = reference(case), case.problem()
+    for seed in seeds:
+        fit = gibbsvi.fit(problem, case.data, case.lam, "smc", seed, draws=trials.DRAWS)
+        assert fit.converged
+        assert not sampler_faults(fit, true)
 
 
 def case_of(loss, prior, rows):

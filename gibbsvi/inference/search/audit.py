@@ -25,6 +25,7 @@ from gibbsvi.inference.search.scouts import log_uniform, valleys
 STARTS = 4
 WEIGHINGS = 48  # draws from each q
 SLIGHT, SURE = 0.002, 4.5  # a share of the mass, and standard errors, that a mismatch must exceed
+DOUBT, SECOND_WEIGHINGS = 1.5, 768  # standard errors that earn a second look, and its draws
 IMPOSSIBLE = 100.0  # Markov: a mean importance weight exceeds this once in so many times at most
 WIDTHS = (0.3, 0.03, 3e-3, 3e-4)  # of q, where there is no curvature, as shares of the distance
 STEPS, TRIES = 4, 24
@@ -97,12 +98,12 @@ def missed_mass(
     level, level_error = (torch.from_numpy(part).nan_to_num(0, 0, 0)[:, None] for part in log_z)
     size = torch.from_numpy(np.clip(np.nan_to_num(ess), 1, u.shape[1]))
     worst, search, p = torch.zeros_like(size), target.for_search(), u.shape[2]
-    for slot in range(modes.mean.shape[1]):
-        rows = np.flatnonzero(modes.log_mass[:, slot] > -1e300)
-        if not len(rows):
-            continue
+    spare = np.random.Generator(rng.bit_generator.jumped())  # second looks leave `rng` as it is
+
+    def weigh(rows: np.ndarray, slot: int, count: int, rng: np.random.Generator) -> Tensor:
+        """The mismatch at a mode and its standard error, from `count` draws of q: (2, rows)."""
         mean, chol = modes.mean[rows, slot], modes.chol[rows, slot]
-        z = student_points(rng, len(rows), WEIGHINGS, p)
+        z = student_points(rng, len(rows), count, p)
         fresh = search.take(rows).log_density(mean[:, None] + z @ chol.mT) - level[rows]
         fresh -= student_log_density(squared_length(z), chol)
         held = student_log_density(squared_length(whiten(u[rows], mean, chol)), chol)
@@ -111,12 +112,22 @@ def missed_mass(
         found = held.clamp(max=0).exp().mean(1)
         larger = torch.maximum(due, found)
         # A few draws of q may all miss where the posterior is dense: then `due` falls short.
-        variance = spread / WEIGHINGS + (found - due).clamp(min=0) * 2 / WEIGHINGS
+        variance = spread / count + (found - due).clamp(min=0) * 2 / count
         variance += found.clamp(min=1 / size[rows]) / size[rows]
         variance += (larger * level_error[rows, 0].clamp(max=0.1)).square()
-        gap = (due - found).abs()
-        gap *= gap > SLIGHT + SURE * variance.sqrt()
-        gap[fresh.logsumexp(1) > math.log(IMPOSSIBLE * WEIGHINGS)] = 1.0
+        result = torch.stack([(due - found).abs(), variance.sqrt()])
+        result[:, fresh.logsumexp(1) > math.log(IMPOSSIBLE * count)] = result.new_tensor([[1], [0]])
+        return result
+
+    for slot in range(modes.mean.shape[1]):
+        rows = np.flatnonzero(modes.log_mass[:, slot] > -1e300)
+        if not len(rows):
+            continue
+        gap, error = weigh(rows, slot, WEIGHINGS, rng)
+        doubted = ((gap > SLIGHT + DOUBT * error) & (gap <= SLIGHT + SURE * error)).numpy()
+        if doubted.any():
+            gap[doubted], error[doubted] = weigh(rows[doubted], slot, SECOND_WEIGHINGS, spare)
+        gap *= gap > SLIGHT + SURE * error
         worst[rows] = torch.maximum(worst[rows], gap.nan_to_num())
     return worst.numpy()
 
