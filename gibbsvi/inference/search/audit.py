@@ -98,7 +98,7 @@ def missed_mass(
     level, level_error = (torch.from_numpy(part).nan_to_num(0, 0, 0)[:, None] for part in log_z)
     size = torch.from_numpy(np.clip(np.nan_to_num(ess), 1, u.shape[1]))
     worst, search, p = torch.zeros_like(size), target.for_search(), u.shape[2]
-    spare = np.random.Generator(rng.bit_generator.jumped())  # second looks leave `rng` as it is
+    (spare,) = rng.spawn(1)  # second looks leave the stream of `rng` as it is
 
     def weigh(rows: np.ndarray, slot: int, count: int, rng: np.random.Generator) -> Tensor:
         """The mismatch at a mode and its standard error, from `count` draws of q: (2, rows)."""
