@@ -229,7 +229,7 @@ class Block:
             arrays, lost = self._one_by_one(method)
         else:
             arrays, lost = self._together(method)
-        if arrays and EXCESS_RISK not in self.ours:
+        if arrays and all(metric.name != EXCESS_RISK.name for metric in self.ours):
             arrays[LOST] = lost
         values = {"seed": self._seed(0)}
         if self.faults:

@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from cloudpickle import dumps, loads
 
 import gibbsvi
 from gibbsvi.runs import Store
+from gibbsvi.study.cases import SimulatedCase
 from gibbsvi.study.records import KIND, fit_specs
 
 SERIAL = {"execution": gibbsvi.Execution(jobs=1)}
@@ -294,3 +296,17 @@ def test_bad_settings_are_refused_before_any_work(tmp_path, changes, arguments, 
     with pytest.raises(gibbsvi.InputError, match=message):
         study(own_problem(**changes), **({"n": [100]} | arguments), out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_blocks_fitted_here_and_by_a_worker_make_one_cell(tmp_path, monkeypatch, no_figures):
+    """A worker's metrics are copies, which do not equal ours."""
+    arguments, work = ("threshold", [64], 1), SimulatedCase.work
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            SimulatedCase, "work", lambda c: cloudpickle.loads(cloudpickle.dumps(work(c)))
+        )
+        study(*arguments, methods=["exact"], replicates=25, out=tmp_path)
+    mixed = study(*arguments, methods=["exact"], replicates=50, out=tmp_path)
+    whole = study(*arguments, methods=["exact"], replicates=50)
+    assert (mixed.failed, mixed.warnings) == (0, whole.warnings)
+    pd.testing.assert_frame_equal(mixed.diagnostics, whole.diagnostics)
