@@ -52,7 +52,8 @@ def test_the_trials_are_scored_as_a_certificate_would_score_them(script):
     vae, images = build_vae(784, hidden=8), strokes(1000, 0)
     losses, rate = script["score"](vae, images, 0.005)
     expected = score(vae, images, Bernoulli(), 0, CPU)
-    assert (losses.tolist(), rate) == (expected.losses.tolist(), expected.rate)
+    np.testing.assert_allclose(losses, expected.losses, rtol=1e-12)
+    assert rate == pytest.approx(expected.rate, rel=1e-12)  # summed in another order
 
 
 def test_the_ablation_certifies_each_change(script, tmp_path, no_figures):

@@ -70,7 +70,8 @@ def test_colour_images_are_trained_and_certified_without_binarising(tmp_path, no
     colours = rng.integers(40, 200, (600, 3, 1, 1)) + rng.integers(8, size=(600, 3, 5, 6))
     np.save(tmp_path / "colours.npy", colours.astype(np.uint8))
     settings = {"dataset": str(tmp_path / "colours.npy"), "likelihood": "discretised-logistic"}
-    settings |= {"hidden": 32, "latents": 4, "prior_steps": 400, "learning_rate": 0.005}
+    settings |= {"hidden": 32, "latents": 4, "prior_steps": 1500, "learning_rate": 0.005}
+    settings |= {"decay": "cosine"}  # at a constant rate the last step's loss is a matter of chance
     settings |= {"posterior_steps": 0, "sigma": 0, "bound": "betting", "batch_size": 50}
     (row,) = vae_certificates.run(settings, tmp_path / "out").to_dict("records")
     assert 90 * math.log(8) < row["certificate_nats"] < row["constant_decoder_nats"]

@@ -15,6 +15,7 @@ from gibbsvi.inference.numerics.diagnostics import chain_diagnostics
 from gibbsvi.inference.pymc.arviz_adapter import import_arviz
 from gibbsvi.inference.pymc.missing import holds_imputed_entries
 from gibbsvi.inference.pymc.models import tempered
+from gibbsvi.runs.progress import shown_elsewhere
 
 pytestmark = pytest.mark.pymc
 Y = np.random.default_rng(0).normal(2.0, 1.0, 20)
@@ -40,7 +41,7 @@ def test_nuts_tempers_the_loss_and_not_the_prior(capfd, caplog):
     counts = np.array([0, 3, 1, 2, 4, 2, 1, 3.0])
     prior = torch.distributions.Gamma(6.0, 12.0)
     problem = gibbsvi.Problem(lambda rate, x: rate[0] - x[:, 0] * rate[0].log(), prior)
-    with caplog.at_level(logging.INFO):
+    with caplog.at_level(logging.INFO), shown_elsewhere():  # our progress depends on the clock
         fit = gibbsvi.fit(problem, counts, lam=0.25, method="pymc", draws=600)
     exact = stats.gamma(6 + 0.25 * counts.sum(), scale=1 / (12 + 0.25 * len(counts)))
     assert fit.converged

@@ -302,9 +302,7 @@ def test_blocks_fitted_here_and_by_a_worker_make_one_cell(tmp_path, monkeypatch,
     """A worker's metrics are copies, which do not equal ours."""
     arguments, work = ("threshold", [64], 1), SimulatedCase.work
     with monkeypatch.context() as patch:
-        patch.setattr(
-            SimulatedCase, "work", lambda c: cloudpickle.loads(cloudpickle.dumps(work(c)))
-        )
+        patch.setattr(SimulatedCase, "work", lambda case: loads(dumps(work(case))))
         study(*arguments, methods=["exact"], replicates=25, out=tmp_path)
     mixed = study(*arguments, methods=["exact"], replicates=50, out=tmp_path)
     whole = study(*arguments, methods=["exact"], replicates=50)
