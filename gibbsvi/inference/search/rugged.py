@@ -72,11 +72,20 @@ def race(target: Target, rng: np.random.Generator, starts: int) -> MeanFields:
 
 
 def gaussian_peaks(target: Target, q: MeanFields, rng: np.random.Generator) -> Modes | None:
-    """The peaks above the winners, if most are nearly Gaussian, as a mixture's may be."""
+    """The peaks above the winners, if most are nearly Gaussian, as a mixture's may be.
+
+    A network's peak can look so by chance. The Gaussian there is then far worse than the winner.
+    """
     if target.clock.is_up():
         return None
     modes = modes_above(target, torch.from_numpy(q.mean)[:, None])
-    return modes if is_nearly_gaussian(target, modes, rng).mean() > 0.5 else None
+    if (guides := is_nearly_gaussian(target, modes, rng)).mean() <= 0.5:
+        return None
+    score = NoisyScore(target, rng.spawn(1)[0], None)
+    both = MeanFields.at_modes(modes.mean[:, 0], modes.chol[:, 0]), q
+    at_peak, winner = (assess(score, each, score.rng, 16, 4).objective for each in both)
+    guides &= at_peak < winner + target.prior.dimension / 2
+    return modes if guides.mean() > 0.5 else None
 
 
 def finish(target: Target, q: MeanFields, rng: np.random.Generator, draws: int) -> Posteriors:
