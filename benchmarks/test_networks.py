@@ -16,6 +16,7 @@ import torch
 import gibbsvi
 from benchmarks.printing import show, spread
 from benchmarks.sweep_peers import clocks
+from benchmarks.sweep_workload import peak_bytes
 from benchmarks.test_sweeps import one_core  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has not converged")
@@ -163,16 +164,12 @@ def test_a_step_on_a_large_network(benchmark, capsys):
         assert abs(each.elbo + value) <= 4 * np.hypot(error, each.diagnostics["elbo_error"])
 
 
-STATUS = Path("/proc/self/status")
-
-
 def print_peak_bytes():
-    """Of a process that makes one default fit. Unlike getrusage, this forgets a parent's."""
+    """Of a process that makes one default fit."""
     assert fit(LARGE, large_data(), "vi-stochastic", 0)[2].draws.shape == (4000, 10_081)
-    print(1024 * int(STATUS.read_text().split("VmHWM:")[1].split()[0]))
+    print(peak_bytes())
 
 
-@pytest.mark.skipif(not STATUS.exists(), reason="reads Linux's record of a process's memory")
 def test_memory_on_a_large_network(benchmark, capsys):
     code = "from benchmarks.test_networks import print_peak_bytes; print_peak_bytes()"
     root = Path(__file__).parents[1]

@@ -7,6 +7,7 @@ Each round times both, by the CPU's clock.
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,7 +23,8 @@ from vae_certificates.model import build_vae
 
 ROUNDS, DRAWS = 9, 500
 PEAK = """
-import resource, sys, torch
+import sys, torch
+from benchmarks.sweep_workload import peak_bytes
 from vae_certificates.certification.losses import Loss
 from vae_certificates.certification.scoring import score_batches
 from vae_certificates.likelihoods import Bernoulli
@@ -32,7 +34,7 @@ count, draws = map(int, sys.argv[1:])
 batches = (torch.rand(10, 784).round() for _ in range(count // 10))
 loss = Loss("nll", Bernoulli(), 0.01, draws)
 score_batches(build_vae(784), batches, loss, 0, torch.device("cpu"))
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+print(peak_bytes())
 """
 
 
@@ -77,11 +79,10 @@ def test_importance_sampling(benchmark, capsys, architecture, count, likelihood)
 
 def test_memory(benchmark, capsys):
     """Each size gets a process of its own, since a peak never falls."""
-    unit = 2**20 if sys.platform == "darwin" else 2**10
 
     def peak(count, draws):
         command = [sys.executable, "-c", PEAK, str(count), str(draws)]
-        return int(subprocess.run(command, capture_output=True, check=True).stdout) / unit
+        return int(subprocess.check_output(command, cwd=Path(__file__).parents[1])) / 2**20
 
     sizes = (10, 500), (10, 50_000), (1000, 500)
     peaks = benchmark.pedantic(lambda: [peak(*size) for size in sizes], rounds=1)
