@@ -68,3 +68,12 @@ def test_the_best_checkpoint_is_the_lowest_point_of_the_curve(command):
     steps = table.set_index("name")["steps"]
     assert steps["β-VAE, best checkpoint"] == curve["monitor_loss"].idxmin()
     assert (steps["β-VAE, last checkpoint"], steps["prior, dropout 0.1"]) == (10, 3)
+
+
+def test_the_core_is_twenty_models_and_claims_nothing_of_a_few_steps(command):
+    status, results = command("vae_questions", "core")
+    folder = results / "ink" / "core-authors"
+    assert status == 0
+    assert len(pd.read_csv(folder / "grid.csv").query("row == 'model' and bound == 'kl'")) == 20
+    verdicts = pd.read_csv(folder / "findings.csv")["verdict"]
+    assert verdicts.tolist() == ["not testable at this budget"] * 8
