@@ -8,8 +8,8 @@ rate-distortion  the preset of that name, a sweep over beta
 summary          the table of records and the rate-distortion figure, from the parts' tables
 
 Each part trains, certifies and verifies, and may run in a process of its own. A record certifies
-one model, and spends its whole delta on it. Running a part again resumes it. Weights stay under
---out; tables and copies of the certificates go to --results.
+one model. Running a part again resumes it. Weights stay under --out;
+tables and copies of the certificates go to --results.
 """
 
 from __future__ import annotations

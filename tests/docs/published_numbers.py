@@ -189,7 +189,6 @@ def the_other_losses():
     excesses = Up(nll.certificate_nats - 88), nll.sampling_nats
     yield phrase("misses by {} nats. The bound adds {}", *excesses)
     yield phrase("adds only {} nats", reconstruction.sampling_nats)
-    yield phrase("a loss of {} on all", reconstruction.train_nats)
     yield phrase("is {} nats above its test", omniglot.certificate_nats - omniglot.test_nats)
     easier = omniglot.empirical_nats - omniglot.test_nats
     yield phrase("accounts for {}. The other {} is", omniglot.sampling_nats, easier)
@@ -417,14 +416,15 @@ def results():
             *("2 × (training loss)", "95% intervals", "correlated at 0.5", "α/((1 − α)n)"),
             *("exponent is 1/4", "against 2/3", "1/(κλn), of exponent 5/6", "p − 1"),
             *("by over 5%", "from 100 starts", "λ = n^−1/2"),
-            *("2.1 GHz", "slope −1", "At most 88", "At most 32", "at most 112"),
+            *("Zen 4", "2.1 GHz", "slope −1", "At most 88", "At most 32", "at most 112"),
             *("Within 2 nats", "Within 0.05", "Within 10%"),
         ],
         no_cell=[
             *("30 and 15 minutes", "(6 minutes)", "(15 minutes)", "(16 minutes)"),
             *("about 90 minutes", "38 minutes", "110 minutes"),
             *("about 3 minutes", "about 2 minutes", "about 10 minutes"),
-            *("| 22 min |", "| 19 min |", "| 3 min |", "| 4 min |", "(4 minutes)"),
+            *("| 22 min |", "| 25 min |", "| 3 min |", "| 4 min |", "(4 minutes)"),
+            *("certified\n34.11", "gave 31.37"),
         ],
     )
 
