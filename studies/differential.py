@@ -1,6 +1,6 @@
 """Random problems, fitted by every method and judged against quadrature and plain torch.
 
-    python studies/differential.py                     # all 1,000 cases; writes the tables
+    python studies/differential.py                     # 1,000 cases; writes the tables
     python studies/differential.py --cases 0 100 --methods smc mcmc
     python studies/differential.py --show 17           # one case in detail
 
@@ -25,7 +25,7 @@ import gibbsvi
 from gibbsvi.report import print_table, write_table
 from gibbsvi.runs import Output, Store, Task, TaskContext, digest, file_checksum, run_tasks
 
-CASES = [0, 1000]
+CASES = [2000, 3000]  # after a correction against these, publish new ones
 HERE = Path(__file__).parent
 
 

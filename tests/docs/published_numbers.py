@@ -115,6 +115,7 @@ def readme():
         phrase("{} ms", bench(nuts, "our time for a fit")[0]),
         phrase("{} times faster", Roughly(bench(nuts, "speed-up (target 50x)")[0])),
         phrase("{}% of the fits", 100 * fits.right / fits.cases),
+        phrase("and {} of {} are wrong", fits["wrong and converged"], fits.cases),
     ]
     return Page(ties, tables_only=True)
 
@@ -131,7 +132,12 @@ def methods():
         "All": "cases",
     }
     ties = [row(label, {"Fits": fits[column]}) for label, column in columns.items()]
-    return Page(ties, tables_only=True, section="How often a fit is right")
+    langevin = find("differential/counts.csv", method="langevin")
+    ties.append(phrase("in {} of its {} fits", langevin.flagged, langevin.cases))
+    wrong = select("differential/not-right.csv", outcome="wrong and converged").case.unique()
+    shown = ["tail of 8% got 2–3%", "8 nats short", "0.07 too low", "0.6 too high"]  # by --show
+    given = [*map(str, wrong), "0-1 loss", "shape 0.001"]
+    return Page(ties, given, shown, tables_only=True, section="How often a fit is right")
 
 
 @cache
