@@ -58,6 +58,15 @@ def test_smc_gives_each_mode_its_share_where_a_first_audit_is_unsure(number, see
         assert not sampler_faults(fit, true)
 
 
+def test_a_wells_mirror_image_is_found_inside_a_broad_mode():
+    """The loss and the prior are even, so half of the mass lies on each side."""
+    case = draw_case(2343)
+    for seed in range(3):
+        fit = gibbsvi.fit(case.problem(), case.data, case.lam, "mcmc", seed, draws=trials.DRAWS)
+        assert fit.converged
+        assert (fit.draws < 0).mean() == pytest.approx(0.5, abs=0.05)
+
+
 def case_of(loss, prior, rows):
     data = np.pad(np.array(rows, float), ((0, 0), (0, 3 - len(rows[0]))))
     return Case(0, f"lambda t, x: {loss}", prior, data, 1.0, np.zeros(prior.centres.shape[1]))

@@ -153,7 +153,7 @@ def _with_twins(target: Target, modes: Modes) -> Modes:
         scale = images(modes.chol[used].norm(dim=-1)).abs()[same]
         height = target.prior.log_prior(twins) - risks[which, 0]
         peaks = Peaks(owner[which.numpy()], twins, height, scale)
-        peaks = peaks.take(elsewhere(peaks, modes))
+        peaks = peaks.take(elsewhere(peaks, modes, by_width=True))
         modes = with_peaks(target, modes, peaks)
         if (modes.log_mass > -1e300).sum() <= used.sum() or (modes.unexhausted > EXHAUSTED).all():
             break

@@ -177,11 +177,18 @@ def by_owner(owner: np.ndarray, values: Tensor, count: int) -> tuple[Tensor, Ten
     return torch.from_numpy(table).clamp(min=0), torch.from_numpy(table >= 0)
 
 
-def elsewhere(peaks: Peaks, modes: Modes) -> Tensor:
-    """Whether each peak lies apart from all of its posterior's modes."""
+def elsewhere(peaks: Peaks, modes: Modes, by_width: bool = False) -> Tensor:
+    """Whether each peak lies apart from all of its posterior's modes.
+
+    `by_width` is for peaks whose scales are their sds: a far broader mode then does not hide one.
+    """
     table, real = by_owner(peaks.owner, peaks.height, len(modes.mean))
     distance = whiten(peaks.point[table][:, None], modes.mean, modes.chol).norm(dim=-1)
-    apart = ~((distance < SAME_MODE) & modes.log_mass.isfinite()[..., None]).any(1)
+    covers = (distance < SAME_MODE) & modes.log_mass.isfinite()[..., None]
+    if by_width:
+        widths = modes.chol.norm(dim=-1)[:, :, None]
+        covers &= (widths < SAME_WIDTH * peaks.scale[table][:, None]).all(-1)
+    apart = ~covers.any(1)
     result = torch.zeros_like(peaks.height, dtype=torch.bool)
     result[table[real]] = apart[real]
     return result & peaks.height.isfinite()
