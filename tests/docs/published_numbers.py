@@ -192,8 +192,7 @@ def the_other_losses():
             draws = model.importance_samples if loss == "nll" else []
             yield row(f"`{part}`", sizes | {"K": draws})
     nll, reconstruction, omniglot, fashion, error = (other_record(*key) for key in OTHER_RECORDS)
-    excesses = Up(nll.certificate_nats - 88), nll.sampling_nats
-    yield phrase("misses by {} nats. The bound adds {}", *excesses)
+    yield phrase("bound adds {} nats. Training", nll.sampling_nats)
     yield phrase("adds only {} nats", reconstruction.sampling_nats)
     yield phrase("is {} nats above its test", omniglot.certificate_nats - omniglot.test_nats)
     easier = omniglot.empirical_nats - omniglot.test_nats
@@ -429,8 +428,8 @@ def results():
             *("30 and 15 minutes", "(6 minutes)", "(15 minutes)", "(16 minutes)"),
             *("about 90 minutes", "38 minutes", "110 minutes"),
             *("about 3 minutes", "about 2 minutes", "about 10 minutes"),
-            *("| 22 min |", "| 25 min |", "| 3 min |", "| 4 min |", "(4 minutes)"),
-            *("certified\n34.11", "gave 31.37"),
+            *("| 39 min |", "| 25 min |", "| 3 min |", "| 4 min |", "(4 minutes)"),
+            *("certified 88.14", "and 34.11", "gave 31.37"),
         ],
     )
 
