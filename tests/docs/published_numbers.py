@@ -429,7 +429,7 @@ def results():
             *("about 90 minutes", "38 minutes", "110 minutes"),
             *("about 3 minutes", "about 2 minutes", "about 10 minutes"),
             *("| 39 min |", "| 25 min |", "| 3 min |", "| 4 min |", "(4 minutes)"),
-            *("certified 88.14", "and 34.11", "gave 31.37"),
+            *("certified 88.14", "K = 16, and 34.11", "gave 31.37"),
         ],
     )
 
