@@ -302,6 +302,15 @@ def the_ladder():
     yield phrase("back to {},", each)
 
 
+def the_authors_baseline():
+    file = "vae_questions/budget-1/binarized-mnist/match-authors.csv"
+    best, last = (find(file, name=f"β-VAE, {x} checkpoint", bound="kl") for x in ("best", "last"))
+    for label, model in ("Best", best), ("Last", last):
+        columns = {"Steps": model.steps, "Training loss": model.unperturbed_train_nats}
+        yield row({"Checkpoint": label}, columns | {"Test loss": model.unperturbed_test_nats})
+    yield phrase("costs it {} nats", last.unperturbed_test_nats - best.unperturbed_test_nats)
+
+
 def the_theory():
     runs = {file.parent.name: find(file) for file in RESULTS.glob("*/run.csv")}
     runs = {name: runs[name] for name in table("theory.csv").study.unique()[:8]}
@@ -412,7 +421,7 @@ def results():
     return Page(
         [
             *(*the_records(), *the_other_losses(), *the_ablation(), *the_grid()),
-            *(*the_long_runs(), *the_ladder(), *the_theory()),
+            *(*the_long_runs(), *the_ladder(), *the_authors_baseline(), *the_theory()),
             *(*the_localisation(), *the_wide_models(), *the_optima()),
             *(*the_chosen_lambda(), *the_gradient_steps()),
         ],
@@ -426,7 +435,7 @@ def results():
         ],
         no_cell=[
             *("30 and 15 minutes", "(6 minutes)", "(15 minutes)", "(16 minutes)"),
-            *("about 90 minutes", "38 minutes", "110 minutes"),
+            *("about 90 minutes", "38 minutes", "110 minutes", "75 minutes"),
             *("about 3 minutes", "about 2 minutes", "about 10 minutes"),
             *("| 39 min |", "| 25 min |", "| 3 min |", "| 4 min |", "(4 minutes)"),
             *("certified 88.14", "K = 16, and 34.11", "gave 31.37"),
