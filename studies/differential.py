@@ -25,7 +25,7 @@ import gibbsvi
 from gibbsvi.report import print_table, write_table
 from gibbsvi.runs import Output, Store, Task, TaskContext, digest, file_checksum, run_tasks
 
-CASES = [2000, 3000]  # after a correction against these, publish new ones
+CASES = [2000, 3000]  # the methods were corrected against earlier ones
 HERE = Path(__file__).parent
 
 
