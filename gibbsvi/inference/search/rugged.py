@@ -60,6 +60,10 @@ def _entrants(
     return q, np.arange(count).repeat(mean.shape[1])
 
 
+def _rough_objective(score: NoisyScore, q: MeanFields) -> np.ndarray:
+    return assess(score, q, score.rng, 16, 4).objective
+
+
 def race(target: Target, rng: np.random.Generator, starts: int) -> MeanFields:
     """Each posterior's best mean-field Gaussian, roughly."""
     q, owner = _entrants(target, rng, starts)
@@ -67,7 +71,7 @@ def race(target: Target, rng: np.random.Generator, starts: int) -> MeanFields:
     score = NoisyScore(target.take(owner), rng, batch)
     q = Descent(score, q).run(STEPS, "racing starts")[0]
     score.anchor_at(q.mean)
-    values = assess(score, q, rng, 16, 4).objective.reshape(len(target), -1)
+    values = _rough_objective(score, q).reshape(len(target), -1)
     return q.take(values.argmin(1) + values.shape[1] * np.arange(len(target)))
 
 
@@ -82,9 +86,8 @@ def gaussian_peaks(target: Target, q: MeanFields, rng: np.random.Generator) -> M
     if (guides := is_nearly_gaussian(target, modes, rng)).mean() <= 0.5:
         return None
     score = NoisyScore(target, rng.spawn(1)[0], None)
-    both = MeanFields.at_modes(modes.mean[:, 0], modes.chol[:, 0]), q
-    at_peak, winner = (assess(score, each, score.rng, 16, 4).objective for each in both)
-    guides &= at_peak < winner + target.prior.dimension / 2
+    at_peak = _rough_objective(score, MeanFields.at_modes(modes.mean[:, 0], modes.chol[:, 0]))
+    guides &= at_peak < _rough_objective(score, q) + target.prior.dimension / 2
     return modes if guides.mean() > 0.5 else None
 
 
