@@ -14,7 +14,9 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from published_numbers import DATASETS, PAGES, RESULTS, ROOT, record
+from published_numbers import PAGES
+from published_results import record
+from published_tables import DATASETS, RESULTS, ROOT
 from published_ties import Page, Roughly, Up, check, phrase, row
 
 
