@@ -1,5 +1,6 @@
 """Which device a run uses, what it can do, and how to borrow its random state."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from gibbsvi.runs import InputError, check_choice, say
 
 CPU = torch.device("cpu")
 HUGE_PAGE = 2**21  # bytes
+# Buffers that start alike within their pages compete for the same few places in the caches.
+_STARTS = itertools.cycle(range(0, 2**17, 2**14 + 2**9))
 
 
 def choose_device(request: str | torch.device = "auto") -> torch.device:
@@ -111,6 +114,12 @@ def has_bfloat16(device: torch.device) -> bool:
     return query is not None and bool(query())
 
 
+def has_matrix_units() -> bool:
+    """Whether the CPU has AMX, whose bfloat16 products PyTorch uses."""
+    query = getattr(torch.cpu, "_is_amx_tile_supported", None)
+    return query is not None and bool(query())
+
+
 def lasting_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A float32 copy on `device`, for a buffer that every training step sweeps through.
 
@@ -118,8 +127,8 @@ def lasting_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """
     if device.type != "cpu" or tensor.nbytes < HUGE_PAGE:
         return tensor.to(device, torch.float32, copy=True)
-    memory = np.empty(tensor.nbytes + 2 * HUGE_PAGE, dtype=np.uint8)
-    start = -memory.ctypes.data % HUGE_PAGE
+    memory = np.empty(tensor.nbytes + 3 * HUGE_PAGE, dtype=np.uint8)
+    start = -memory.ctypes.data % HUGE_PAGE + next(_STARTS)
     aligned = memory[start : start + tensor.nbytes].view(np.float32).reshape(tensor.shape)
     return torch.from_numpy(aligned).copy_(tensor)
 

@@ -179,7 +179,7 @@ def test_a_setting_counts_only_where_it_bears_on_the_model(tiny):
 )
 def test_what_cannot_be_done_is_refused_before_any_training(tiny, changes, message):
     with pytest.raises(InputError, match=message):
-        build_candidates(read_grid(tiny | changes), None)
+        build_candidates(read_grid(tiny | {"precision": "float32"} | changes), None)
 
 
 def test_the_presets_hold_the_authors_numbers_of_images():

@@ -148,7 +148,7 @@ def test_a_stack_joins_only_what_it_can(bars):
 
 
 @pytest.mark.parametrize(("activation", "recipe"), [("tanh", BASE), ("relu", AUTHORS)])
-def test_the_compiled_engine_leaves_them_to_the_fast_one(bars, activation, recipe, monkeypatch):
+def test_in_float32_the_fast_engine_takes_them(bars, activation, recipe, monkeypatch):
     monkeypatch.setattr(CompiledEngine, "drawback", lambda *_: None)
     assert train(network("relu"), bars, replace(BASE, steps=0), device="cpu").method[0] == "c"
     assert train(network(activation), bars, recipe, device="cpu").method.startswith("fast")

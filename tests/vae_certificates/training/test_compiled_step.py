@@ -9,6 +9,7 @@ from torch import nn
 
 from gibbsvi.runs import InputError
 from vae_certificates.data import strokes
+from vae_certificates.devices import CPU, has_bfloat16
 from vae_certificates.likelihoods import Bernoulli
 from vae_certificates.model import build_vae
 from vae_certificates.training import (
@@ -34,18 +35,28 @@ BASE = Recipe(
     n_bound=900,
     attenuation=0.01,
     engine="compiled",
+    precision="float32",
 )
+
+NARROW = replace(BASE, precision="bfloat16")
+AUTHORS = replace(NARROW, objective="quadratic", posterior_noise="per-weight", attenuate="kl")
+NEEDS_BFLOAT16 = pytest.mark.skipif(not has_bfloat16(CPU), reason="needs a CPU with bfloat16")
+ROUNDING = (
+    2**-6
+)  # bfloat16 rounds by up to 2^-8, and a gradient has passed through a dozen products
 
 
 def both(vae, images, recipe):
     """Two stacks in mid-training, so that every term has a gradient and Adam a history."""
     stacks = []
-    for engine in ("compiled", "autograd"):
-        stack = Stack([vae], [replace(recipe, engine=engine)], torch.from_numpy(images))
+    for changes in ({}, {"engine": "autograd", "precision": "float32"}):
+        stack = Stack([vae], [replace(recipe, **changes)], torch.from_numpy(images))
         stack.feed.row.copy_(stack.feed.plan(0)[0])
         state, generator = stack.state, torch.Generator().manual_seed(0)
         state.position += 0.003 * torch.randn(state.position.shape, generator=generator)
         state.rho += torch.tensor([0.002, -0.003])
+        if state.stretch is not None:
+            state.stretch += 0.1 * torch.randn(state.stretch.shape, generator=generator)
         state.step_size.fill_(0.01)
         for moment, count in zip(state.second_moments, state.counts, strict=True):
             moment += 1e-6
@@ -54,7 +65,7 @@ def both(vae, images, recipe):
     return stacks
 
 
-def assert_same_step(compiled, readable):
+def assert_same_step(compiled, readable, error=1e-4):
     """The first moments start at zero, so they end as a tenth of the gradient."""
     results = []
     for stack in (compiled, readable):
@@ -66,14 +77,24 @@ def assert_same_step(compiled, readable):
             [
                 part
                 for group in (state.first_moments, state.second_moments, moves)
-                for part in (*state.layout.unflatten(group[0][0]).values(), *group[1:])
+                for (flat,) in group
+                for part in (state.layout.unflatten(flat).values() if len(flat) > 2 else [flat])
             ]
         )
     for actual, expected in zip(*results, strict=True):
-        assert (actual - expected).norm() < 1e-4 * expected.norm()
+        assert (actual - expected).norm() < error * expected.norm()
     assert compiled.state.counts == readable.state.counts
     measures = compiled.engine.measures, readable.engine.measures
-    torch.testing.assert_close(*measures, rtol=2e-5, atol=0)
+    torch.testing.assert_close(*measures, rtol=error if error == ROUNDING else 2e-5, atol=0)
+
+
+def share_masks(compiled, readable):
+    """Give autograd's dropout layers the masks that the compiled step will draw."""
+    rate, shape = compiled.recipe.dropout, (compiled.feed.batch, compiled.engine.sizes.hidden)
+    masks = (compiled.feed.draw(DROPOUT, 4, *shape)[0] >= rate) / (1 - rate)
+    layers = [m for m in readable.engine.vae.modules() if isinstance(m, nn.Dropout)]
+    for layer, mask in zip(layers, masks, strict=True):
+        layer.register_forward_hook(lambda _, args, __, mask=mask: args[0] * mask)
 
 
 @pytest.mark.parametrize("objective", PRIOR_OBJECTIVES + BOUND_OBJECTIVES)
@@ -91,10 +112,7 @@ def test_a_prior_under_weight_noise_on_binarised_images(vae, bars):
 @pytest.mark.parametrize("objective", ["beta-vae", "quadratic"])
 def test_dropout_given_the_same_masks(vae, bars, objective):
     compiled, readable = both(vae, bars, replace(BASE, objective=objective, dropout=0.3))
-    masks = (compiled.feed.draw(DROPOUT, 4, 22, 24)[0] >= 0.3) / 0.7
-    layers = [m for m in readable.engine.vae.modules() if isinstance(m, nn.Dropout)]
-    for layer, mask in zip(layers, masks, strict=True):
-        layer.register_forward_hook(lambda _, args, __, mask=mask: args[0] * mask)
+    share_masks(compiled, readable)
     assert_same_step(compiled, readable)
 
 
@@ -118,6 +136,62 @@ def test_sizes_that_fill_no_whole_vector(pixels, hidden, latents, settings):
     images = (np.random.default_rng(0).random((50, pixels)) < 0.15).astype(np.float32)
     vae = build_vae(pixels, hidden=hidden, latents=latents)
     assert_same_step(*both(vae, images, replace(BASE, **settings)))
+
+
+@NEEDS_BFLOAT16
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        *(replace(NARROW, objective=name) for name in PRIOR_OBJECTIVES + BOUND_OBJECTIVES),
+        replace(NARROW, weight_noise=(0.03, 0.01), dropout=0.3),
+        AUTHORS,
+        replace(AUTHORS, attenuation=1e-6),  # the loss, not the KL, then moves the noise
+        replace(AUTHORS, objective="two-roots", attenuate="distance", dropout=0.3),
+    ],
+)
+def test_the_step_in_bfloat16(bars, recipe):
+    stacks = both(build_vae(30, hidden=24, latents=4, activation="tanh"), bars, recipe)
+    assert stacks[0].engine.precision == "bfloat16"
+    if recipe.dropout:
+        share_masks(*stacks)
+    assert_same_step(*stacks, ROUNDING)
+
+
+@NEEDS_BFLOAT16
+@pytest.mark.parametrize(
+    ("pixels", "hidden", "latents", "batch"),
+    [(784, 400, 50, 100), (7, 13, 1, 3), (163, 209, 9, 1), (15, 31, 8, 10), (16, 80, 16, 7)],
+)
+def test_bfloat16_at_sizes_around_whole_vectors_and_tiles(pixels, hidden, latents, batch):
+    images = np.random.default_rng(0).random((100, pixels), dtype=np.float32) ** 4
+    vae = build_vae(pixels, hidden=hidden, latents=latents, activation="tanh")
+    recipe = replace(AUTHORS, batch_size=batch, attenuation=1e-6)
+    assert_same_step(*both(vae, images, recipe), ROUNDING)
+
+
+@NEEDS_BFLOAT16
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_relus_in_bfloat16(vae, bars, dropout):
+    """Each unit is far from its kink, since rounding could otherwise switch it on or off."""
+    with torch.no_grad():
+        for layer in (net[k] for net in (vae.encoder.network, vae.decoder) for k in (0, 3)):
+            layer.weight *= 0.3
+            layer.bias.copy_(torch.tensor([1, -1]).repeat(12))
+    stacks = both(vae, bars, replace(NARROW, dropout=dropout))
+    if dropout:
+        share_masks(*stacks)
+    assert_same_step(*stacks, ROUNDING)
+
+
+@NEEDS_BFLOAT16
+def test_a_tanh_unit_at_exactly_zero_passes_its_error_on(bars):
+    vae = build_vae(30, hidden=24, latents=4, activation="tanh")
+    stacks = both(vae, 0 * bars, replace(NARROW, dropout=0.3))
+    for stack in stacks:
+        stack.state.position[0, 30 * 24 : 31 * 24] = 0  # the first bias
+        stack.state.first_moments[0].fill_(1e-6)
+    share_masks(*stacks)
+    assert_same_step(*stacks, ROUNDING)
 
 
 def test_adams_epsilon_where_the_gradient_vanishes(vae, bars):
@@ -157,16 +231,22 @@ def test_the_marginal_kl_from_overlapping_to_distinct_codes(log_sd):
         np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-7)
 
 
-@pytest.mark.parametrize("objective", ["beta-vae", "marginal-kl", "two-roots"])
-def test_it_ends_where_autograd_does_and_resumes_exactly(vae, bars, objective, tmp_path):
-    recipe = replace(BASE, objective=objective, steps=120, shift=1, decay="cosine")
+@pytest.mark.parametrize(
+    ("recipe", "error"),
+    [
+        *((replace(BASE, objective=name), 1e-3) for name in (*PRIOR_OBJECTIVES, "two-roots")),
+        pytest.param(AUTHORS, ROUNDING, marks=NEEDS_BFLOAT16),
+    ],
+)
+def test_it_ends_where_autograd_does_and_resumes_exactly(vae, bars, recipe, error, tmp_path):
+    recipe = replace(recipe, steps=120, shift=1, decay="cosine")
     compiled, readable = (
-        train(vae, bars, replace(recipe, engine=engine), shape=(5, 6), device="cpu")
-        for engine in ("compiled", "autograd")
+        train(vae, bars, each, shape=(5, 6), device="cpu")
+        for each in (recipe, replace(recipe, engine="autograd", precision="float32"))
     )
     assert compiled.method.startswith("compiled")
     for name, curve in readable.curves.items():
-        np.testing.assert_allclose(compiled.curves[name], curve, rtol=1e-3, err_msg=name)
+        np.testing.assert_allclose(compiled.curves[name], curve, rtol=error, err_msg=name)
 
     def interrupt(_):
         raise KeyboardInterrupt
@@ -179,9 +259,10 @@ def test_it_ends_where_autograd_does_and_resumes_exactly(vae, bars, objective, t
     assert resumed.noise == compiled.noise
 
 
-def test_divergence_is_reported(vae, bars):
+@pytest.mark.parametrize("recipe", [BASE, pytest.param(NARROW, marks=NEEDS_BFLOAT16)])
+def test_divergence_is_reported(vae, bars, recipe):
     with pytest.raises(Diverged, match="overflowed"):
-        train(vae, bars, replace(BASE, steps=500, learning_rate=100), device="cpu")
+        train(vae, bars, replace(recipe, steps=500, learning_rate=100), device="cpu")
 
 
 def test_several_jobs_are_trained_in_turn(vae, bars):
@@ -196,6 +277,7 @@ def test_several_jobs_are_trained_in_turn(vae, bars):
     ("change", "cause"),
     [({"precision": "bfloat16"}, "runs in float32"), ({"batch_size": 5000}, "takes batches")],
 )
-def test_what_it_cannot_do_is_refused(vae, bars, change, cause):
+def test_what_it_cannot_do_is_refused(vae, bars, change, cause, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False, raising=False)
     with pytest.raises(InputError, match=f"compiled engine {cause}"):
         train(vae, bars, replace(BASE, **change), device="cpu")

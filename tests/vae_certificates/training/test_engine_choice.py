@@ -10,7 +10,6 @@ import vae_certificates
 from gibbsvi.runs import InputError
 from vae_certificates.model import build_vae
 from vae_certificates.training import Recipe
-from vae_certificates.training.engines import fast
 from vae_certificates.training.engines.choice import ENGINES, choose_engine
 
 CPU = torch.device("cpu")
@@ -23,8 +22,15 @@ NAMES = [engine.name for engine in ENGINES]
         ({}, {}, "compiled", "it is the quickest"),
         ({"capability": "AVX2"}, {}, "fast", "AVX-512"),
         ({"threads": 8}, {}, "fast", "2 threads"),
-        ({"bfloat16": True}, {}, "fast", "bfloat16"),
-        ({"bfloat16": True}, {"precision": "float32"}, "compiled", "it is the quickest"),
+        ({"bfloat16": True}, {}, "compiled", "it is the quickest"),
+        ({"bfloat16": True, "amx": True}, {}, "fast", "AMX"),
+        ({}, {"precision": "bfloat16"}, "fast", "without bfloat16"),
+        (
+            {"bfloat16": True, "amx": True},
+            {"precision": "float32"},
+            "compiled",
+            "it is the quickest",
+        ),
         ({"bfloat16": True, "threads": 8}, {"engine": "compiled"}, "compiled", "it was asked for"),
         ({}, {"steps": 100}, "fast", "so short a training"),
         ({}, {"batch_size": 500}, "fast", "batches of 256"),
@@ -32,10 +38,11 @@ NAMES = [engine.name for engine in ENGINES]
     ],
 )
 def test_auto_compiles_where_that_is_quicker(monkeypatch, machine, changes, name, reason):
-    machine = {"capability": "AVX512", "threads": 1, "bfloat16": False} | machine
+    machine = {"capability": "AVX512", "threads": 1, "bfloat16": False, "amx": False} | machine
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: machine["capability"])
     monkeypatch.setattr(torch, "get_num_threads", lambda: machine["threads"])
-    monkeypatch.setattr(fast, "has_bfloat16", lambda _: machine["bfloat16"])
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: machine["bfloat16"])
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: machine["amx"])
     engine, why = choose_engine(build_vae(784), Recipe(**{"steps": 5000} | changes), CPU)
     assert engine.name == name
     assert reason in why

@@ -60,7 +60,7 @@ class NoiseOfEachWeight:
         return self.draws, self.state.sigma
 
     def levels(self) -> Tensor:
-        return self.state.sigma * (1 + self.total_excess / self.state.sizes).clamp(min=0).sqrt()
+        return root_mean_square(self.state, self.total_excess)
 
     def price(self) -> Tensor:
         return self.total_excess / 2 - self.state.sums(self.stretch)
@@ -77,6 +77,11 @@ class NoiseOfEachWeight:
         )
         for gradient, excess, sigma, c in parts:
             gradient.mul_(sigma[:, None]).addcmul_(excess, c[:, None])
+
+
+def root_mean_square(state: State, total_excess: Tensor) -> Tensor:
+    """Of the s of each weight, (G, 2), from the sums of s^2/sigma^2 - 1."""
+    return state.sigma * (1 + total_excess / state.sizes).clamp(min=0).sqrt()
 
 
 def dots(left: Sequence[Tensor], right: Sequence[Tensor]) -> Tensor:

@@ -6,23 +6,21 @@ from functools import cache, partial
 from vae_certificates.training.engines.compiled.layer import (
     ALONG,
     DROP_GAIN,
-    EPSILON,
     PULL,
-    STEP,
     Layer,
     Panel,
     Weights,
+    adam,
     panels,
 )
 from vae_certificates.training.engines.compiled.writer import LANES, Places, Value, Writer
-from vae_certificates.training.state import ADAM_DECAYS
 
 PANEL = 10  # vectors of the gradient, and as many of the weights, that stay in registers
 
 
 @cache
 def backward_kernel(layer: Layer, passes: bool, hidden_input: bool) -> Callable[..., None]:
-    """kernel(x, error, below, first, second, scalars, position, draws, centre).
+    """kernel(x, error, below, first, second, scalars, *weights).
 
     `x` is the layer's input and `error` the derivative in its output. Row i of the gradient is the
     sum of x[b, i] error[b] over the images b where x[b, i] is not zero; Adam updates `position` and
@@ -37,7 +35,7 @@ def backward_kernel(layer: Layer, passes: bool, hidden_input: bool) -> Callable[
 class _Backward:
     def __init__(self, layer: Layer, passes: bool, hidden_input: bool) -> None:
         self.layer, self.passes, self.hidden_input = layer, passes, hidden_input
-        self.code = code = Writer(9)
+        self.code = code = Writer(10)
         self.x, self.error, self.below, self.first, self.second, self.scalars, *arrays = code.arrays
         self.weights = Weights(layer, arrays, self.scalars)
         self.gain = (self.scalars + DROP_GAIN).load() if hidden_input else 1.0
@@ -47,9 +45,7 @@ class _Backward:
 
     def write(self) -> Callable[..., None]:
         code, layer = self.code, self.layer
-        (along,) = code.loop(layer.inputs // LANES, partial(self._rows, LANES), code.zeros(LANES))
-        if rest := layer.inputs % LANES:
-            (along,) = self._rows(rest, code.constant(layer.inputs // LANES), along)
+        (along,) = code.in_pieces(layer.inputs, LANES, self._rows, code.zeros(LANES))
         along = self._bias(along)
         if layer.centred:
             (self.scalars + ALONG).store((self.scalars + ALONG).load() + along.sum())
@@ -119,18 +115,11 @@ class _Backward:
         return [(row + column).load(lanes) for column, lanes in panel]
 
     def _adam(self, row: Value, panel: Panel, gradients: list[Value], along: Value) -> Value:
-        step, epsilon, pull = ((self.scalars + k).load() for k in (STEP, EPSILON, PULL))
-        keep_first, keep_second = ADAM_DECAYS
+        position, pull = self.weights.position, (self.scalars + PULL).load()
         for gradient, (column, lanes) in zip(gradients, panel, strict=True):
             place = row * self.layer.outputs + column
-            targets = [array + place for array in (self.weights.position, self.first, self.second)]
-            position, first, second = (target.load(lanes) for target in targets)
             if self.layer.centred:
                 along += gradient.padded() * (self.weights.draws + place).load(lanes).padded()
-                gradient += position * pull
-            first = first * keep_first + gradient * (1 - keep_first)
-            second = second * keep_second + gradient * gradient * (1 - keep_second)
-            position -= first * step / (second.apply("sqrt") + epsilon)
-            for target, value in zip(targets, (position, first, second), strict=True):
-                target.store(value)
+                gradient += (position + place).load(lanes) * pull
+            adam([position, self.first, self.second], place, gradient, self.scalars)
         return along

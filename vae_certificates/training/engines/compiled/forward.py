@@ -7,6 +7,7 @@ from vae_certificates.training.engines.compiled.layer import (
     DISTANCE,
     DROP_GAIN,
     DROP_RATE,
+    TILE,
     Layer,
     Panel,
     Weights,
@@ -14,13 +15,12 @@ from vae_certificates.training.engines.compiled.layer import (
 )
 from vae_certificates.training.engines.compiled.writer import LANES, Array, Places, Value, Writer
 
-TILE = 5  # images by vectors in a dense product: 25 sums, of the 32 registers of AVX-512
 SPARSE_PANEL = 13  # vectors; 784 rows of them fill half of an L2 cache
 
 
 @cache
 def forward_kernel(layer: Layer, sparse: bool, hidden: bool, dropping: bool) -> Callable[..., None]:
-    """kernel(x, out, uniforms, packed, scalars, position, draws, centre): out = x W + bias.
+    """kernel(x, out, uniforms, packed, scalars, *weights): out = x W + bias.
 
     A `hidden` layer then applies ReLU and any dropout. `packed` is scratch memory for
     (inputs + 1) * SPARSE_PANEL vectors. A centred layer adds |position|^2 to scalars[DISTANCE].
@@ -32,7 +32,7 @@ def forward_kernel(layer: Layer, sparse: bool, hidden: bool, dropping: bool) -> 
 class _Forward:
     def __init__(self, layer: Layer, hidden: bool, dropping: bool) -> None:
         self.layer, self.hidden, self.dropping = layer, hidden, dropping
-        self.code = Writer(8)
+        self.code = Writer(9)
         self.x, self.out, self.uniforms, self.packed, self.scalars, *arrays = self.code.arrays
         self.weights = Weights(layer, arrays, self.scalars)
         self.rate, self.gain = ((self.scalars + k).load() for k in (DROP_RATE, DROP_GAIN))
@@ -49,9 +49,7 @@ class _Forward:
             if sparse:
                 code.loop(batch, partial(self._image, panel, row))
                 continue
-            code.loop(batch // TILE, partial(self._tile, panel, TILE))
-            if batch % TILE:
-                self._tile(panel, batch % TILE, code.constant(batch // TILE))
+            code.in_pieces(batch, TILE, partial(self._tile, panel))
         return code.finish()
 
     def _pack(self, panel: Panel) -> None:

@@ -25,9 +25,9 @@ def pixel_kernel(batch: int, pixels: int, rule: str, limit: float) -> Callable[.
             (x + place).load(lanes),
             code.zeros(lanes),
         )
-        edge = _clamp(logit, limit)
+        edge = logit.clamp(limit)
         p, small = _sigmoid(edge)
-        slope = (_sigmoid(_clamp(logit, SATURATED))[0] if rule == "none" else p) - pixel
+        slope = (_sigmoid(logit.clamp(SATURATED))[0] if rule == "none" else p) - pixel
         if rule == "hard":
             slope = edge.test("!=", logit).choose(zero, slope)
         elif rule == "leaky":
@@ -53,13 +53,6 @@ def pixel_kernel(batch: int, pixels: int, rule: str, limit: float) -> Callable[.
 
     code.loop(batch, image)
     return code.finish()
-
-
-def _clamp(logit: Value, limit: float) -> Value:
-    """NaN stays NaN."""
-    edge = logit.code.zeros(logit.raw.type.count) + limit
-    logit = logit.test(">", limit).choose(edge, logit)
-    return logit.test("<", -limit).choose(edge * -1, logit)
 
 
 def _sigmoid(logit: Value) -> tuple[Value, Value]:

@@ -9,12 +9,15 @@ import math
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from vae_certificates.devices import has_bfloat16, has_matrix_units
 from vae_certificates.likelihoods import Bernoulli
 from vae_certificates.model import VAE, rate
 from vae_certificates.training.engines.compiled import layer
+from vae_certificates.training.engines.compiled.bfloat16.network import NarrowPerceptron
 from vae_certificates.training.engines.compiled.marginal import marginal_slopes
-from vae_certificates.training.engines.compiled.network import CompiledPerceptron
+from vae_certificates.training.engines.compiled.network import SparsePerceptron
 from vae_certificates.training.engines.compiled.pixels import pixel_kernel
 from vae_certificates.training.engines.engine import Engine
 from vae_certificates.training.engines.fast import (
@@ -24,6 +27,7 @@ from vae_certificates.training.engines.fast import (
     precision_for,
 )
 from vae_certificates.training.engines.perceptron import SPARSE_DENSITY, sizes_of
+from vae_certificates.training.engines.weight_noise import root_mean_square
 from vae_certificates.training.feed import DROPOUT, LATENTS, WEIGHTS, Feed
 from vae_certificates.training.recipe import Recipe
 from vae_certificates.training.state import ADAM_DECAYS, ADAM_EPSILON, State
@@ -32,6 +36,12 @@ WIDEST = 2048  # the code of a compiled layer grows with its width
 COMPILED_WORK = 4e8  # steps times weights of the encoder: about 1,000 steps at the paper's sizes
 COMPILED_THREADS = 2  # with two, the fast engine has nearly caught up
 COMPILED_BATCH = 256  # a cautious limit: the kernels are tuned, and timed, at 100
+
+
+def _precision(recipe: Recipe, device: torch.device) -> str:
+    """A CPU with AMX gets bfloat16 only on request, since these kernels are untimed there."""
+    unasked = recipe.precision == "auto" and has_matrix_units()
+    return "float32" if unasked else precision_for(recipe, device)
 
 
 class CompiledEngine(Engine):
@@ -47,9 +57,15 @@ class CompiledEngine(Engine):
         self.scalars = np.zeros((2, len(layer.SCALARS)), np.float32)
         self.scalars[:, layer.DROP_RATE] = recipe.dropout
         self.scalars[:, layer.DROP_GAIN] = 1 / (1 - recipe.dropout)
-        self.distance = torch.from_numpy(self.scalars[None, :, layer.DISTANCE])
+        self.distance, self.excess, self.price = (
+            torch.from_numpy(self.scalars[None, :, place])
+            for place in (layer.DISTANCE, layer.EXCESS, layer.NOISE_PRICE)
+        )
+        self.precision = _precision(recipe, feed.device)
         self.encoder, self.decoder = (
-            CompiledPerceptron(sizes.widths[part], state, part, self.scalars[part], sparse)
+            NarrowPerceptron(sizes.widths[part], state, part, self.scalars[part], sizes.activation)
+            if self.precision == "bfloat16"
+            else SparsePerceptron(sizes.widths[part], state, part, self.scalars[part], sparse)
             for part, sparse in enumerate((feed.ink() < SPARSE_DENSITY, False))
         )
         limit = Bernoulli(recipe.p_min).limit
@@ -63,10 +79,13 @@ class CompiledEngine(Engine):
         if other_network := perceptron_obstacle(vae):
             return other_network
         sizes = sizes_of(vae)
-        if device.type != "cpu" or recipe.precision == "bfloat16":
-            return "runs in float32, on the CPU"
-        if sizes.activation != "relu" or recipe.per_weight:
-            return "trains only with ReLUs and per-network noise"
+        if device.type != "cpu":
+            return "runs on the CPU"
+        if _precision(recipe, device) == "bfloat16":
+            if not has_bfloat16(device):
+                return "runs in float32 on a CPU without bfloat16"
+        elif sizes.activation != "relu" or recipe.per_weight:
+            return "trains only with ReLUs and per-network noise, unless in bfloat16"
         if max(*sizes.widths[0], recipe.batch_size) > WIDEST:
             return f"takes batches and layers of at most {WIDEST:,}"
         return None
@@ -74,8 +93,8 @@ class CompiledEngine(Engine):
     @staticmethod
     def drawback(vae: VAE, recipe: Recipe, device: torch.device) -> str | None:
         sizes = sizes_of(vae)
-        if precision_for(recipe, device) == "bfloat16":
-            return "would not use this CPU's bfloat16"
+        if precision_for(recipe, device) == "bfloat16" and has_matrix_units():
+            return "would not use this CPU's AMX"
         if torch.backends.cpu.get_cpu_capability() != "AVX512":
             return "is tuned for AVX-512, which this CPU lacks"
         if recipe.batch_size > COMPILED_BATCH or torch.get_num_threads() > COMPILED_THREADS:
@@ -105,7 +124,7 @@ class CompiledEngine(Engine):
 
         marginal = None
         if recipe.trains_bound:
-            d_kl = self._weigh_bound(error)
+            self._weigh_bound(error)
         else:
             error *= 1 / feed.batch
         d_z = self.decoder.backward(draws)
@@ -124,11 +143,20 @@ class CompiledEngine(Engine):
 
         if measure:
             rates = rate(torch.from_numpy(mean), torch.from_numpy(log_sd))[None]
-            terms = (self.distance, state.noise_price(state.rho)) if recipe.trains_bound else None
+            terms = self._terms() if recipe.trains_bound else None
             values = measure_step(state, self.losses, rates, terms, marginal, self.scale)
-            torch.stack([*values, *state.noise().unbind(1)], dim=1, out=self.measures)
-        if recipe.trains_bound:
-            self._update_rho(d_kl * state.noise_attenuation.numpy()[0])
+            torch.stack([*values, *self._levels().unbind(1)], dim=1, out=self.measures)
+        if recipe.trains_bound and not recipe.per_weight:
+            self._update_rho()
+
+    def _terms(self) -> tuple[Tensor, Tensor]:
+        """The KL's, as `State.kl` takes them."""
+        state = self.state
+        return self.distance, self.price if self.recipe.per_weight else state.noise_price(state.rho)
+
+    def _levels(self) -> Tensor:
+        state = self.state
+        return root_mean_square(state, self.excess) if self.recipe.per_weight else state.noise()
 
     def _set_scalars(self) -> None:
         """Count the step, and fold Adam's bias corrections into its step size and epsilon."""
@@ -138,26 +166,27 @@ class CompiledEngine(Engine):
         first, second = (1 - decay ** state.counts[0].item() for decay in ADAM_DECAYS)
         scalars[:, layer.STEP] = state.step_size.item() * math.sqrt(second) / first
         scalars[:, layer.EPSILON] = ADAM_EPSILON * math.sqrt(second)
-        scalars[:, layer.NOISE] = state.noise().numpy()[0]
-        scalars[:, layer.DISTANCE] = scalars[:, layer.ALONG] = 0
+        scalars[:, layer.NOISE] = (state.sigma if self.recipe.per_weight else state.noise()).numpy()
+        scalars[:, layer.SUMS.start :] = 0
 
-    def _weigh_bound(self, error: np.ndarray) -> np.ndarray:
-        """Scale the error and set the KL's pull; gives d(objective)/d(KL) for the pair."""
+    def _weigh_bound(self, error: np.ndarray) -> None:
+        """Scale the error, and set the KL's pulls on the means and on the noise."""
         state, name = self.state, self.recipe.objective
-        kl = state.attenuated_kl(self.distance, state.noise_price(state.rho))
+        kl = state.attenuated_kl(*self._terms())
         d_losses, d_kl = bound_slopes(name, self.losses / self.scale, kl, state.n, state.delta)
         error *= d_losses.numpy().T
-        slope: np.ndarray = self.scale * d_kl.numpy()[0]
+        slope = self.scale * d_kl.numpy()[0]
         self.scalars[:, layer.PULL] = slope * self.stiffness
-        return slope
+        self.scalars[:, layer.NOISE_PULL] = slope * state.noise_attenuation.numpy()[0]
 
-    def _update_rho(self, d_kl: np.ndarray) -> None:
+    def _update_rho(self) -> None:
         state, scalars, (keep_first, keep_second) = self.state, self.scalars, ADAM_DECAYS
         rho, first, second, sigma = (
             tensor.numpy()[0]
             for tensor in (state.rho, state.first_moments[1], state.second_moments[1], state.sigma)
         )
-        gradient = d_kl * state.sizes.numpy() * np.expm1(2 * (rho - np.log(sigma)))
+        pull = scalars[:, layer.NOISE_PULL]
+        gradient = pull * state.sizes.numpy() * np.expm1(2 * (rho - np.log(sigma)))
         gradient += scalars[:, layer.NOISE] * scalars[:, layer.ALONG]
         first[:] = keep_first * first + (1 - keep_first) * gradient
         second[:] = keep_second * second + (1 - keep_second) * gradient * gradient

@@ -6,6 +6,7 @@ import ctypes
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -71,12 +72,32 @@ class Value:
         name = f"llvm.vector.reduce.fadd.v{self.raw.type.count}f32"
         return self.code.call(name, FLOAT, FLOAT(-0.0), self.raw, flags=("reassoc",))
 
+    @property
+    def lanes(self) -> int:
+        return int(self.raw.type.count)
+
+    def shuffle(self, other: Value, order: Sequence[int]) -> Value:
+        """These lanes of this vector followed by the `other`."""
+        mask = ir.VectorType(_SMALL, len(order))(list(order))
+        return Value(self.code, self.code.builder.shuffle_vector(self.raw, other.raw, mask))
+
+    def part(self, first: int, lanes: int) -> Value:
+        return self.shuffle(self, range(first, first + lanes))
+
     def padded(self) -> Value:
         """A vector, with zeros after it up to LANES."""
-        lanes = self.raw.type.count
-        order = ir.VectorType(_SMALL, LANES)([min(lane, lanes) for lane in range(LANES)])
-        wide = self.code.builder.shuffle_vector(self.raw, self.raw.type(None), order)
-        return Value(self.code, wide)
+        order = [min(lane, self.lanes) for lane in range(LANES)]
+        return self.shuffle(self.code.zeros(self.lanes), order)
+
+    def seen_as(self, kind: Any) -> Value:
+        """The same bits as another type."""
+        return Value(self.code, self.code.builder.bitcast(self.raw, kind))
+
+    def clamp(self, limit: float) -> Value:
+        """A vector brought within +-limit. NaN stays NaN."""
+        edge = self.code.zeros(self.lanes) + limit
+        low = self.test(">", limit).choose(edge, self)
+        return low.test("<", -limit).choose(edge * -1, low)
 
     def test(self, relation: str, other: Value | float) -> Value:
         """A comparison. As in Python, only != holds for NaN."""
@@ -202,6 +223,15 @@ class Writer:
         builder.branch(head)
         builder.position_at_end(after)
         return current
+
+    def in_pieces(
+        self, count: int, size: int, body: Callable[..., Sequence[Value] | None], *carried: Value
+    ) -> list[Value]:
+        """`loop` over `count` things, `size` at a time: body(things, piece's number, *carried)."""
+        later = self.loop(count // size, partial(body, size), *carried)
+        if count % size:
+            return list(body(count % size, self.constant(count // size), *later) or [])
+        return later
 
     def finish(self) -> Callable[..., None]:
         """The machine code. It checks nothing: the caller answers for the arrays' sizes."""

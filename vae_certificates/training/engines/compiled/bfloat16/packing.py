@@ -1,0 +1,104 @@
+"""The kernels that round the factors of a layer's products to words.
+
+Rows are padded to whole vectors, and an odd number of them with one more, all with zeros.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+from vae_certificates.training.engines.compiled.bfloat16.words import (
+    across,
+    along,
+    transposed,
+    whole,
+)
+from vae_certificates.training.engines.compiled.layer import (
+    DISTANCE,
+    EXCESS,
+    NOISE_PRICE,
+    Layer,
+    Weights,
+)
+from vae_certificates.training.engines.compiled.writer import LANES, Value, Writer
+
+
+@cache
+def batch_kernel(batch: int, width: int, ones: bool) -> Callable[..., None]:
+    """kernel(x, by_unit, by_image): x in words of two units, and in words of two images.
+
+    With `ones`, x gets a last column of them, which makes the bias one more row of the weights.
+    """
+    code, room, half = Writer(3), whole(width + ones), LANES // 2
+    x, by_unit, by_image = code.arrays
+
+    def load(image: Value, column: Value, lanes: int) -> Value:
+        value = (x + image * width + column).load(lanes).padded() if lanes else code.zeros(LANES)
+        if lanes == LANES or not ones:
+            return value
+        order = [LANES if lane == lanes else lane for lane in range(LANES)]
+        return value.shuffle(code.zeros(LANES) + 1, order)
+
+    def vector(images: int, pair: Value, lanes: int, number: Value) -> None:
+        first = load(pair * 2, number * LANES, lanes)
+        second = load(pair * 2 + 1, number * LANES, lanes) if images == 2 else code.zeros(LANES)
+        (by_image + pair * room + number * LANES).store(across(first, second))
+        words = along(first, second)
+        for k in range(images):
+            place = (pair * 2 + k) * (room // 2) + number * half
+            (by_unit + place).store(words.part(k * half, half))
+
+    def row(images: int, pair: Value) -> None:
+        code.loop(width // LANES, partial(vector, images, pair, LANES))
+        if room > width - width % LANES:
+            vector(images, pair, width % LANES, code.constant(width // LANES))
+
+    code.in_pieces(batch, 2, row)
+    return code.finish()
+
+
+@cache
+def weight_kernel(layer: Layer, passes: bool) -> Callable[..., None]:
+    """kernel(by_input, by_output, scalars, position, draws, centre, stretch): the step's weights.
+
+    `by_input` is W in words of two inputs. If the layer `passes` its error on, `by_output` is W's
+    transpose in words of two outputs. A centred layer adds its terms of the KL to the scalars.
+    """
+    code = Writer(7)
+    by_input, by_output, scalars, *arrays = code.arrays
+    weights, drawn = Weights(layer, arrays, scalars), code.scratch(LANES * layer.outputs)
+    height, width = whole(layer.inputs + 1), whole(layer.outputs)
+    totals = [DISTANCE, EXCESS, NOISE_PRICE][: layer.centred + 2 * layer.per_weight]
+
+    def draw(start: Value, lanes: int, number: Value, *sums: Value) -> list[Value]:
+        place = start + number * LANES
+        value, position = weights.load(place, lanes), (weights.position + place).load(lanes)
+        terms = [position * position]
+        if layer.per_weight:
+            ratio = weights.ratio(place, lanes)
+            excess = ratio * ratio - 1
+            terms += [excess, excess * 0.5 - (weights.stretch + place).load(lanes)]
+        (drawn + number * LANES).store(value)
+        return [total + term.padded() for total, term in zip(sums, terms, strict=False)]
+
+    def square(rows: int, block: Value, lanes: int, number: Value) -> None:
+        corner = drawn + number * LANES
+        values = [(corner + k * layer.outputs).load(lanes).padded() for k in range(rows)]
+        values += [code.zeros(LANES)] * (LANES - rows)
+        targets = [(values, by_input + block * (LANES // 2 * width) + number * LANES, width)]
+        if passes:
+            start = by_output + number * (LANES // 2 * height) + block * LANES
+            targets.append((transposed(values), start, height))
+        for vectors, start, stride in targets:
+            for k in range(LANES // 2):
+                (start + k * stride).store(across(vectors[2 * k], vectors[2 * k + 1]))
+
+    def block(rows: int, number: Value, *sums: Value) -> list[Value]:
+        start = number * (LANES * layer.outputs)
+        later = code.in_pieces(rows * layer.outputs, LANES, partial(draw, start), *sums)
+        code.in_pieces(layer.outputs, LANES, partial(square, rows, number))
+        return later
+
+    sums = code.in_pieces(layer.inputs + 1, LANES, block, *[code.zeros(LANES)] * len(totals))
+    for place, total in zip(totals, sums, strict=True):
+        (scalars + place).store((scalars + place).load() + total.sum())
+    return code.finish()
