@@ -1,11 +1,11 @@
 """The core of the paper's grid: 20 of its 74 models, for those who cannot train all at full length.
 
 The models were chosen before any was run at that length, and the rules are those of the whole grid.
-They judge the first eight findings. The ninth needs the sweep over σ.
+They judge the first eight findings. The ninth needs the sweep over σ, which is 15 more.
 """
 
 import pandas as pd
-from vae_findings import judge
+from vae_findings import COLUMNS, FINDINGS, judge, verdict_on
 from vae_paper_figures import draw_figures
 from vae_readings import Config, Study, folder_of, grid_of, models_of
 
@@ -39,4 +39,16 @@ def core(study: Study, reading: str) -> pd.DataFrame:
     write_tables(table, folder / "grid")
     draw_figures(table, folder, reading)
     write_table(judge(table, reading=reading).head(JUDGED), folder / "findings")
+    return table
+
+
+def sigma(study: Study, reading: str) -> pd.DataFrame:
+    """The grid's sweep, which shares its prior and one model with the core."""
+    parts = grid_of(reading, study.dataset, study.budget)["grid"]
+    sweep = [part | {"order": 0} for part in parts if "sigma_encoder" in part]
+    table = study.run(models_of(reading, study.dataset, study.budget, *sweep), folder_of(reading))
+    folder = study.table(f"sigma-{reading}")
+    write_tables(table, folder / "grid")
+    row = verdict_on(FINDINGS[JUDGED], table, reading)
+    write_table(pd.DataFrame([row], columns=COLUMNS), folder / "findings")
     return table

@@ -4,16 +4,25 @@ The rules were set before any run. A model matches the β-VAE if its test loss i
 findings' 5%. That is asked of the β-VAE's last checkpoint and of its best: a match with the last
 alone needs an over-trained baseline. Dropout is judged by the finding's own rule, and only if the
 model without dropout at the smallest β over-fits: its test curve ends over 1 nat above its lowest.
+
+It is the prior that over-fits, or that dropout guards, and the posterior that takes the time.
+So a `short` run keeps the prior's length and cuts the posterior's to 4%. That is too few steps for
+the findings' own verdicts. Its rows and verdicts say that they are of a short posterior, and they
+need a prior of full length.
 """
+
+import math
+from dataclasses import replace
 
 import pandas as pd
 from vae_findings import COLUMNS, COMPARABLE, FINDINGS, certified_models, verdict_on
-from vae_readings import Config, Study, baseline_of, folder_of, models_of
+from vae_readings import Config, Study, baseline_of, folder_of, grid_of, models_of
 
 from gibbsvi.bounds import format_up
 from gibbsvi.report import write_table
 
 OVERFITS = 1.0  # nats
+SHORT, SHORTENED = 0.04, "with a short posterior"
 DROPOUT = FINDINGS[7]
 LAST, BEST = "β-VAE, last checkpoint", "β-VAE, best checkpoint"
 PRIORS: dict[str, Config] = {
@@ -34,7 +43,8 @@ def match_summary(table: pd.DataFrame, reading: str) -> pd.DataFrame:
     models = certified_models(table, reading).set_index("name")
     models["test"] = models["test"].mask(models.index.isin(PRIORS), models["unperturbed_test_nats"])
     rows = []
-    for name in (LAST, BEST, *PRIORS, *POSTERIORS):
+    shortened = [each for name in POSTERIORS if (each := f"{name}, short") in models.index]
+    for name in (LAST, BEST, *PRIORS, *POSTERIORS, *shortened):
         row = {"model": name, "steps": models["status"].get(name, "pending")}
         if row["steps"] == "done":
             model = models.loc[name]
@@ -92,23 +102,57 @@ def priors(study: Study, reading: str) -> pd.DataFrame:
     return pd.concat(_add_to_match(study, reading, *each) for each in PRIORS.items())
 
 
-def posteriors(study: Study, reading: str) -> pd.DataFrame:
-    return pd.concat(_add_to_match(study, reading, *each) for each in POSTERIORS.items())
+def _shortened(grid: Config) -> Config:
+    return {"posterior_steps": math.ceil(SHORT * grid["posterior_steps"])}
 
 
-def dropout(study: Study, reading: str) -> pd.DataFrame:
-    """Figure 1's model at the grid's smallest and largest β, with and without dropout."""
-    name, part = f"dropout-{reading}", {"beta": [0.03, 3], "dropout": [0, 0.3]}
-    table = study.run(models_of(reading, study.dataset, study.budget, part), folder_of(reading))
-    row = dict(zip(COLUMNS, verdict_on(DROPOUT, table, reading), strict=True))
+def posteriors(study: Study, reading: str, short: bool = False) -> pd.DataFrame:
+    length = _shortened(grid_of(reading, study.dataset, study.budget)) if short else {}
+    return pd.concat(
+        _add_to_match(study, reading, name + ", short" * short, part | length)
+        for name, part in POSTERIORS.items()
+    )
+
+
+def dropout_verdict(table: pd.DataFrame, reading: str, rise: float, short: bool) -> dict[str, str]:
+    """`rise` is how far the test curve of the model that should over-fit ends above its lowest."""
+    finding = DROPOUT
+    if short:
+        full = grid_of(reading, table["dataset"].iloc[0], 1)
+        steps = full["prior_steps"] + _shortened(full)["posterior_steps"]
+        finding = replace(DROPOUT, needs_steps=steps)
+    row = dict(zip(COLUMNS, verdict_on(finding, table, reading), strict=True))
     if (table["status"] == "done").all():
-        curve = study.test_curve(
-            folder_of(reading), table.query("beta == 0.03 and dropout == 0")["folder"].iloc[0]
-        )
-        rise = curve.iloc[-1] - curve.min()
         row["numbers"] += f"; without it the test curve ends {rise:.2f} above its lowest"
-        if rise <= OVERFITS and "reproduced" in row["verdict"]:
-            row["verdict"] = "not testable: no over-fitting"
+    if "reproduced" in row["verdict"] and rise <= OVERFITS:
+        row["verdict"] = "not testable: no over-fitting"
+    elif "reproduced" in row["verdict"] and short:
+        row["verdict"] += f", {SHORTENED}"
+    return row
+
+
+def dropout(study: Study, reading: str, short: bool = False) -> pd.DataFrame:
+    """Figure 1's model at the grid's smallest and largest β, with and without dropout."""
+    name, folder = f"dropout-{reading}" + "-short" * short, folder_of(reading)
+    part = {"beta": [0.03, 3], "dropout": [0, 0.3]}
+    if short:
+        part |= _shortened(grid_of(reading, study.dataset, study.budget))
+    table = study.run(models_of(reading, study.dataset, study.budget, part), folder)
+    rise = math.nan
+    if (table["status"] == "done").all():
+        models = table.query("row == 'model'").drop_duplicates("folder").itertuples()
+        curves = pd.DataFrame(
+            {
+                f"beta {model.beta:g}, dropout {model.dropout:g}": study.test_curve(
+                    folder, str(model.folder)
+                )
+                for model in models
+            }
+        )
+        write_table(curves.reset_index(), study.table(f"{name}-curves"), formats=("csv",))
+        curve = curves["beta 0.03, dropout 0"]
+        rise = curve.iloc[-1] - curve.min()
+    row = dropout_verdict(table, reading, rise, short)
     write_table(table, study.table(name), formats=("csv",))
     write_table(pd.DataFrame([row]), study.table(name), formats=("md", "tex"))
     return table

@@ -77,3 +77,35 @@ def test_the_core_is_twenty_models_and_claims_nothing_of_a_few_steps(command):
     assert len(pd.read_csv(folder / "grid.csv").query("row == 'model' and bound == 'kl'")) == 20
     verdicts = pd.read_csv(folder / "findings.csv")["verdict"]
     assert verdicts.tolist() == ["not testable at this budget"] * 8
+
+
+def test_the_sweep_over_sigma_has_every_pair(command):
+    status, results = command("vae_questions", "sigma")
+    folder = results / "ink" / "sigma-authors"
+    models = pd.read_csv(folder / "grid.csv").query("row == 'model' and bound == 'kl'")
+    assert status == 0
+    assert len(set(zip(models["sigma_encoder"], models["sigma_decoder"], strict=True))) == 16
+    assert pd.read_csv(folder / "findings.csv")["finding"].item().startswith("σ")
+
+
+def test_a_short_posterior_is_named_so_and_is_judged_only_after_a_whole_prior(command):
+    status, results = command("vae_questions", "dropout", "posteriors", "--short")
+    assert status == 0
+    match = (results / "ink" / "match-authors.md").read_text("utf-8")
+    assert "| Figure 1's posterior, dropout 0.3 | pending |" in match
+    assert "| Figure 1's posterior, dropout 0.3, short | 4 |" in match  # 3 for the prior, as ever
+    assert command("vae_questions", "core", "--short")[0] == 2
+
+    table = pd.read_csv(results / "ink" / "dropout-authors-short.csv")
+    helped = (table["beta"] == 0.03) & (table["dropout"] > 0)
+    judge = importlib.import_module("vae_overfitting").dropout_verdict
+
+    def verdict(steps=174_000, change=-5, rise=2, short=True):
+        losses = table.assign(steps=steps, sampled_test_nats=70 + change * helped)
+        return judge(losses, "authors", rise, short)["verdict"]
+
+    assert verdict() == "reproduced, with a short posterior"
+    assert verdict(change=5) == "not reproduced, with a short posterior"
+    assert verdict(rise=0.5) == "not testable: no over-fitting"
+    assert verdict(steps=173_999) == verdict(short=False) == "not testable at this budget"
+    assert verdict(steps=750_000, short=False) == "reproduced"
