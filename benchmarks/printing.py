@@ -17,4 +17,4 @@ def show(benchmark, capsys, title, rounds, figures):
     with capsys.disabled():
         print(f"\n{title}" + (f"; median (range) of {rounds} rounds" if rounds > 1 else ""))
         for name, figure in figures.items():
-            print(f"  {name:<36}{figure}")
+            print(f"  {name:<39} {figure}")

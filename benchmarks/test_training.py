@@ -31,7 +31,7 @@ BATCH, BETA, SIGMA, N_BOUND, DELTA, P_MIN, ATTENUATION = 100, 0.1, 0.01, 30_000,
 WIDTHS = ((784, 400, 400, 100), (50, 400, 400, 784))
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 PLACES = [("cpu", 1), ("cpu", 2), pytest.param("cuda", None, marks=[pytest.mark.gpu, NEEDS_GPU])]
-OWN = "own modules"
+OWN, WIDE = "own modules", "compiled engine in float32"
 
 
 @pytest.fixture(scope="module")
@@ -246,6 +246,8 @@ def test_step(benchmark, capsys, images, objective, device, threads):
             for name in engines
             if name != stack.engine.name
         } | {OWN: Stack([own], [recipe], on_device)}
+        if stack.engine.name == "compiled" and stack.engine.precision == "bfloat16":
+            others[WIDE] = Stack([vae], [replace(recipe, precision="float32")], on_device)
         peers = {"plain": plain.step, "products": bare_products(device)}
         ours, theirs = race(benchmark, stack, peers, others)
 
@@ -261,7 +263,7 @@ def test_step(benchmark, capsys, images, objective, device, threads):
         "final loss, ours and plain": f"{losses[0]:.1f} and {losses[1]:.1f} nats",
     }
     times = theirs | {f"{stack.engine.name} engine": ours}
-    for name in (*(f"{engine} engine" for engine in engines), OWN):
+    for name in (*(f"{engine} engine" for engine in engines), *[WIDE] * (WIDE in others), OWN):
         figures[f"{name}: step"] = spread(times[name] * milliseconds, " ms")
         figures[f"{name}: over plain"] = spread(times["plain"] / times[name], "x")
     for quicker, slower in pairwise(engines):
@@ -293,17 +295,16 @@ def test_stack(benchmark, capsys, images, reading, device, models):
         plain = peer(vae, images.to(device), pac_bayes=True)
         stack = Stack([vae] * models, recipes, images.to(device))
         fast = [replace(recipe, engine="fast") for recipe in recipes]
-        others = {"fast": Stack([vae] * models, fast, images.to(device))} if models > 1 else {}
+        others = {"fast": Stack([vae] * models, fast, images.to(device))}
         ours, theirs = race(benchmark, stack, {"plain": plain.step}, others)
 
     aim = " (target 10x)" if models > 1 else ""
     figures = {
         "our step, for each model": spread(ours * 1000 / BLOCK / models, " ms"),
         f"speed-up over plain, one by one{aim}": spread(models * theirs["plain"] / ours, "x"),
+        "plain PyTorch step": spread(theirs["plain"] * 1000 / BLOCK, " ms"),
+        "fast engine: over plain": spread(models * theirs["plain"] / theirs["fast"], "x"),
     }
-    if others:
-        figures["plain PyTorch step"] = spread(theirs["plain"] * 1000 / BLOCK, " ms")
-        figures["fast engine: over plain"] = spread(models * theirs["plain"] / theirs["fast"], "x")
     show(benchmark, capsys, f"quadratic step of the {reading}: {stack.describe()}", ROUNDS, figures)
     losses = [final_loss(trained_network(stack, i, vae), images) for i in range(models)]
     assert np.mean(losses) == pytest.approx(final_loss(plain.as_vae(), images), rel=0.1)

@@ -42,17 +42,18 @@ def the_sweeps():
 def the_training_steps():
     for step, objective in {"PAC-Bayes": "quadratic", "β-VAE": "beta-vae"}.items():
         for threads in ("1 thread", "2 threads"):
-            name = f"{objective} step: fast engine, bfloat16, cpu ({threads})"
+            name = f"{objective} step: compiled engine, bfloat16, cpu ({threads})"
             columns = {
                 "Plain": bench(name, "plain PyTorch step")[0],
                 "Compiled over fast": bench(name, "compiled engine: over fast"),
             }
-            for kind in ("compiled engine", "fast engine", "autograd engine", "own modules"):
+            engines = ("compiled engine", "compiled engine in float32", "fast engine")
+            for kind in (*engines, "autograd engine", "own modules"):
                 figures = [bench(name, f"{kind}: {each}")[0] for each in ("step", "over plain")]
-                columns[kind.removesuffix(" engine").capitalize()] = figures
+                columns[kind.replace(" engine", "").replace(" in", ",").capitalize()] = figures
             yield row({"Step": step, "Threads": threads[0]}, columns)
-    name = "quadratic step of the authors: fast engine, bfloat16, cpu (2 threads)"
-    yield phrase("takes {} ms on two threads", bench(name, "our step, for each model")[0])
+    name = "quadratic step of the authors: compiled engine, bfloat16, cpu (2 threads)"
+    yield phrase("takes {} ms. That", bench(name, "our step, for each model")[0])
     yield phrase("{}× faster than plain", bench(name, "speed-up over plain, one by one")[0])
 
 
