@@ -2,6 +2,7 @@
 
 The models were chosen before any was run at that length, and the rules are those of the whole grid.
 They judge the first eight findings. The ninth needs the sweep over σ, which is 15 more.
+Fewer pairs can turn a close call, so its verdicts say that they are of the core.
 """
 
 import pandas as pd
@@ -38,7 +39,9 @@ def core(study: Study, reading: str) -> pd.DataFrame:
     folder = study.table(f"core-{reading}")
     write_tables(table, folder / "grid")
     draw_figures(table, folder, reading)
-    write_table(judge(table, reading=reading).head(JUDGED), folder / "findings")
+    findings = judge(table, reading=reading).head(JUDGED)
+    findings["verdict"] = findings["verdict"].str.replace("reproduced", "reproduced, on the core")
+    write_table(findings, folder / "findings")
     return table
 
 

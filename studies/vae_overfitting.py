@@ -1,27 +1,27 @@
 """The two findings that rest on over-fitting, with the few long trainings that decide them.
 
 The rules were set before any run. A model matches the β-VAE if its test loss is within the
-findings' 5%. That is asked of the β-VAE's last checkpoint and of its best: a match with the last
-alone needs an over-trained baseline. Dropout is judged by the finding's own rule, and only if the
-model without dropout at the smallest β over-fits: its test curve ends over 1 nat above its lowest.
+findings' 5%, both at full length. That is asked of the β-VAE's last checkpoint and of its best: a
+match with the last alone needs an over-trained baseline. Dropout is judged by the finding's own
+rule, and only if the prior without dropout at the smallest β over-fits: its test curve, as means of
+five points, ends over 1 nat above its lowest.
 
-It is the prior that over-fits, or that dropout guards, and the posterior that takes the time.
-So a `short` run keeps the prior's length and cuts the posterior's to 4%. That is too few steps for
-the findings' own verdicts. Its rows and verdicts say that they are of a short posterior, and they
-need a prior of full length.
+Dropout acts on the prior, but the posterior takes most of the time. So a `short` run keeps the
+prior's length and cuts the posterior's to 4%. That is too few steps for the findings' own verdicts.
+Its rows and verdicts say that they are of a short posterior, and they need a prior of full length.
 """
 
 import math
 from dataclasses import replace
 
 import pandas as pd
-from vae_findings import COLUMNS, COMPARABLE, FINDINGS, certified_models, verdict_on
+from vae_findings import COLUMNS, COMPARABLE, FINDINGS, PAPER_STEPS, certified_models, verdict_on
 from vae_readings import Config, Study, baseline_of, folder_of, grid_of, models_of
 
 from gibbsvi.bounds import format_up
 from gibbsvi.report import write_table
 
-OVERFITS = 1.0  # nats
+OVERFITS, SMOOTHING = 1.0, 5  # nats; points of a curve
 SHORT, SHORTENED = 0.04, "with a short posterior"
 DROPOUT = FINDINGS[7]
 LAST, BEST = "β-VAE, last checkpoint", "β-VAE, best checkpoint"
@@ -59,9 +59,9 @@ def match_summary(table: pd.DataFrame, reading: str) -> pd.DataFrame:
             }
             for column, rival in (("matches the last", LAST), ("matches the best", BEST)):
                 if not model["baseline"] and models["status"].get(rival) == "done":
-                    row[column] = (
-                        "yes" if model["test"] <= COMPARABLE * models["test"][rival] else "no"
-                    )
+                    close = model["test"] <= COMPARABLE * models["test"][rival]
+                    whole = models["steps"][LAST] >= PAPER_STEPS  # all rows share one budget
+                    row[column] = ("yes" if close else "no") if whole else "too few steps"
         rows.append(row)
     return pd.DataFrame(rows).fillna("")
 
@@ -114,8 +114,14 @@ def posteriors(study: Study, reading: str, short: bool = False) -> pd.DataFrame:
     )
 
 
+def rise_of(curve: pd.Series) -> float:
+    """How far a test curve ends above its lowest."""
+    smooth = curve.rolling(min(SMOOTHING, len(curve))).mean()
+    return float(smooth.iloc[-1] - smooth.min())
+
+
 def dropout_verdict(table: pd.DataFrame, reading: str, rise: float, short: bool) -> dict[str, str]:
-    """`rise` is how far the test curve of the model that should over-fit ends above its lowest."""
+    """The finding's row, given the `rise` of the prior that should over-fit."""
     finding = DROPOUT
     if short:
         full = grid_of(reading, table["dataset"].iloc[0], 1)
@@ -123,7 +129,7 @@ def dropout_verdict(table: pd.DataFrame, reading: str, rise: float, short: bool)
         finding = replace(DROPOUT, needs_steps=steps)
     row = dict(zip(COLUMNS, verdict_on(finding, table, reading), strict=True))
     if (table["status"] == "done").all():
-        row["numbers"] += f"; without it the test curve ends {rise:.2f} above its lowest"
+        row["numbers"] += f"; without it the prior's test curve ends {rise:.2f} above its lowest"
     if "reproduced" in row["verdict"] and rise <= OVERFITS:
         row["verdict"] = "not testable: no over-fitting"
     elif "reproduced" in row["verdict"] and short:
@@ -140,18 +146,17 @@ def dropout(study: Study, reading: str, short: bool = False) -> pd.DataFrame:
     table = study.run(models_of(reading, study.dataset, study.budget, part), folder)
     rise = math.nan
     if (table["status"] == "done").all():
-        models = table.query("row == 'model'").drop_duplicates("folder").itertuples()
+        models = table.query("row == 'model'").drop_duplicates("folder").to_dict("records")
         curves = pd.DataFrame(
             {
-                f"beta {model.beta:g}, dropout {model.dropout:g}": study.test_curve(
-                    folder, str(model.folder)
+                f"beta {m['beta']:g}, dropout {m['dropout']:g}": study.test_curve(
+                    folder, m["folder"], "prior"
                 )
-                for model in models
+                for m in models
             }
         )
         write_table(curves.reset_index(), study.table(f"{name}-curves"), formats=("csv",))
-        curve = curves["beta 0.03, dropout 0"]
-        rise = curve.iloc[-1] - curve.min()
+        rise = rise_of(curves["beta 0.03, dropout 0"])
     row = dropout_verdict(table, reading, rise, short)
     write_table(table, study.table(name), formats=("csv",))
     write_table(pd.DataFrame([row]), study.table(name), formats=("md", "tex"))

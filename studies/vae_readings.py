@@ -75,7 +75,8 @@ class Study:
     def bounds(self, name: str) -> pd.DataFrame:
         return pd.read_csv(self.work(name) / "bounds.csv")
 
-    def test_curve(self, name: str, folder: str) -> pd.Series:
+    def test_curve(self, name: str, folder: str, stage: str | None = None) -> pd.Series:
         """By step, a model's loss at μ on a fixed sample of 500 test images."""
         curves = pd.read_csv(self.work(name) / "curves.csv")
+        curves = curves[curves["stage"] == stage] if stage else curves
         return curves[curves["folder"] == folder].set_index("step")["monitor_loss"]

@@ -68,6 +68,8 @@ def test_the_best_checkpoint_is_the_lowest_point_of_the_curve(command):
     steps = table.set_index("name")["steps"]
     assert steps["β-VAE, best checkpoint"] == curve["monitor_loss"].idxmin()
     assert (steps["β-VAE, last checkpoint"], steps["prior, dropout 0.1"]) == (10, 3)
+    match = (results / "ink" / "match-authors.md").read_text("utf-8")
+    assert match.count("| too few steps | too few steps |") == 3
 
 
 def test_the_core_is_twenty_models_and_claims_nothing_of_a_few_steps(command):
@@ -98,11 +100,14 @@ def test_a_short_posterior_is_named_so_and_is_judged_only_after_a_whole_prior(co
 
     table = pd.read_csv(results / "ink" / "dropout-authors-short.csv")
     helped = (table["beta"] == 0.03) & (table["dropout"] > 0)
-    judge = importlib.import_module("vae_overfitting").dropout_verdict
+    curves = pd.read_csv(results / "ink" / "dropout-authors-short-curves.csv")
+    assert curves["step"].tolist() == [3]  # the priors' alone
+    script = importlib.import_module("vae_overfitting")
+    assert script.rise_of(pd.Series([9, 7, 5, 5, 5, 2, 5, 5, 5, 5, 5, 7])) == pytest.approx(1)
 
     def verdict(steps=174_000, change=-5, rise=2, short=True):
         losses = table.assign(steps=steps, sampled_test_nats=70 + change * helped)
-        return judge(losses, "authors", rise, short)["verdict"]
+        return script.dropout_verdict(losses, "authors", rise, short)["verdict"]
 
     assert verdict() == "reproduced, with a short posterior"
     assert verdict(change=5) == "not reproduced, with a short posterior"
