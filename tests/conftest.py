@@ -32,8 +32,8 @@ settings.load_profile("seeded")
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# These need hardware or a server that `make gpu` and `make test-slurm` are there for.
-MAY_SKIP = ("gpu", "slurm")
+# These need hardware or a server that not every machine has.
+MAY_SKIP = ("gpu", "slurm", "bfloat16")
 
 
 @pytest.fixture(scope="session")
@@ -58,6 +58,11 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU: run `make gpu` on a machine that has one")
+    if item.get_closest_marker("bfloat16"):
+        from vae_certificates.devices import CPU, has_bfloat16
+
+        if not has_bfloat16(CPU):
+            pytest.skip("needs a CPU with the BF16 extension of AVX-512")
     if item.get_closest_marker("slurm") and not os.environ.get("GIBBSVI_TEST_SLURM"):
         pytest.skip("needs the one-node Slurm that `make test-slurm` starts")
 
