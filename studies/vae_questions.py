@@ -31,6 +31,7 @@ def questions(
     reading: Literal["authors", "paper"] = "authors",
     budget: float = 1,
     short: bool = False,
+    same_steps: bool = False,
     finding: tuple[int, ...] = (5, 9),
     out: Path = Path("out/vae_questions"),
     results: Path = RESULTS / "vae_questions",
@@ -55,6 +56,8 @@ def questions(
         The share of the full number of steps.
     short
         For posteriors and dropout: cut the posterior to 4% of its steps, and leave the prior whole.
+    same_steps
+        For core: give each PAC-Bayes model only the β-VAE's steps, as the paper's text does.
     finding
         For seeds: a finding's number, from 1 to 9. Give it again for more.
     out
@@ -68,14 +71,18 @@ def questions(
         raise InputError(f"Name a part: {', '.join(get_args(Part))}.")
     if short and not set(parts) <= {"posteriors", "dropout"}:
         raise InputError("--short is for the parts posteriors and dropout. Run the others apart.")
+    if same_steps and set(parts) != {"core"}:
+        raise InputError("--same-steps is for the part core. Run the others apart.")
     numbers = [check_number("finding", n, low=1, high=len(FINDINGS), integer=True) for n in finding]
     study = Study(dataset, budget, out, results, data_dir, execution or Execution())
     failed = False
     for part in parts:
         if part == "ladder":
             table = vae_ladder.ladder(study)
-        elif part in ("core", "sigma"):
-            table = getattr(vae_core, part)(study, reading)
+        elif part == "core":
+            table = vae_core.core(study, reading, same_steps)
+        elif part == "sigma":
+            table = vae_core.sigma(study, reading)
         elif short:
             table = getattr(vae_overfitting, part)(study, reading, short)
         elif part == "seeds":

@@ -81,6 +81,16 @@ def test_the_core_is_twenty_models_and_claims_nothing_of_a_few_steps(command):
     assert verdicts.tolist() == ["not testable at this budget"] * 8
 
 
+def test_with_the_same_steps_each_model_of_the_core_is_as_long_as_the_baseline(command):
+    status, results = command("vae_questions", "core", "--same-steps")
+    assert status == 0
+    models = pd.read_csv(results / "ink" / "core-authors-same-steps" / "grid.csv")
+    assert set(models["steps"].dropna()) == {10}
+    assert command("vae_questions", "sigma", "--same-steps")[0] == 2
+    learnt = importlib.import_module("vae_core").core_of("authors", "omniglot", 1, True)["grid"][1]
+    assert (learnt["prior_steps"], learnt["posterior_steps"]) == (100_000, 400_000)
+
+
 def test_the_sweep_over_sigma_has_every_pair(command):
     status, results = command("vae_questions", "sigma")
     folder = results / "ink" / "sigma-authors"
