@@ -120,6 +120,20 @@ def has_matrix_units() -> bool:
     return query is not None and bool(query())
 
 
+def gains_from_bfloat16(device: torch.device) -> bool:
+    """An Intel CPU has the instructions but, without AMX, takes longer over them than float32."""
+    if not has_bfloat16(device):
+        return False
+    from llvmlite.binding import get_host_cpu_name  # slow to load
+
+    return device.type != "cpu" or has_matrix_units() or get_host_cpu_name().startswith("znver")
+
+
+def has_wide_vectors() -> bool:
+    """Whether the CPU has AVX-512, whose registers hold four times as much as AVX2's."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def lasting_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A float32 copy on `device`, for a buffer that every training step sweeps through.
 

@@ -34,7 +34,7 @@ DECIMAL = re.compile(r"(-?\d+\.\d+)")
 @pytest.fixture(autouse=True)
 def _in_float32(monkeypatch):
     """As the pages were made. bfloat16 acts like another seed, and these trainings are short."""
-    monkeypatch.setattr(fast, "has_bfloat16", lambda device: False)
+    monkeypatch.setattr(fast, "gains_from_bfloat16", lambda device: False)
 
 
 def block(page, language):

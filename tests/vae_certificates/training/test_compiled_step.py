@@ -1,4 +1,4 @@
-"""The compiled step against autograd and PyTorch's Adam. It runs, more slowly, without AVX-512."""
+"""The compiled step against autograd and PyTorch's Adam. Kernels for AVX-512 run on any CPU."""
 
 from dataclasses import replace
 
@@ -9,7 +9,6 @@ from torch import nn
 
 from gibbsvi.runs import InputError
 from vae_certificates.data import strokes
-from vae_certificates.devices import CPU, has_bfloat16
 from vae_certificates.likelihoods import Bernoulli
 from vae_certificates.model import build_vae
 from vae_certificates.training import (
@@ -40,10 +39,20 @@ BASE = Recipe(
 
 NARROW = replace(BASE, precision="bfloat16")
 AUTHORS = replace(NARROW, objective="quadratic", posterior_noise="per-weight", attenuate="kl")
-NEEDS_BFLOAT16 = pytest.mark.skipif(not has_bfloat16(CPU), reason="needs a CPU with bfloat16")
+NEEDS_BFLOAT16 = pytest.mark.bfloat16
 ROUNDING = (
     2**-6
 )  # bfloat16 rounds by up to 2^-8, and a gradient has passed through a dozen products
+PRECISIONS = [("float32", 1e-4), pytest.param("bfloat16", ROUNDING, marks=NEEDS_BFLOAT16)]
+
+
+@pytest.fixture(params=["AVX2", "AVX512"])
+def each_width(request, monkeypatch):
+    """It decides the size of a dense tile, and whether ReLUs get the sparse kernels."""
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: request.param)
+
+
+EACH_WIDTH = pytest.mark.usefixtures("each_width")
 
 
 def both(vae, images, recipe):
@@ -99,17 +108,20 @@ def share_masks(compiled, readable):
 
 @pytest.mark.parametrize("objective", PRIOR_OBJECTIVES + BOUND_OBJECTIVES)
 @pytest.mark.parametrize("clamp", ["auto", "leaky"])
+@EACH_WIDTH
 def test_gradients_update_and_measures(confident_vae, bars, objective, clamp):
     grey = np.where(np.arange(30) % 3, bars, 0.999 * bars + 0.0005).astype(np.float32)
     assert_same_step(*both(confident_vae, grey, replace(BASE, objective=objective, clamp=clamp)))
 
 
+@EACH_WIDTH
 def test_a_prior_under_weight_noise_on_binarised_images(vae, bars):
     recipe = replace(BASE, weight_noise=(0.03, 0.01), binarise=True)
     assert_same_step(*both(vae, 0.7 * bars, recipe))
 
 
 @pytest.mark.parametrize("objective", ["beta-vae", "quadratic"])
+@EACH_WIDTH
 def test_dropout_given_the_same_masks(vae, bars, objective):
     compiled, readable = both(vae, bars, replace(BASE, objective=objective, dropout=0.3))
     share_masks(compiled, readable)
@@ -117,6 +129,7 @@ def test_dropout_given_the_same_masks(vae, bars, objective):
 
 
 @pytest.mark.parametrize("objective", ["beta-vae", "two-roots"])
+@EACH_WIDTH
 def test_the_papers_network_on_mostly_blank_images(objective):
     images = strokes(200, seed=0) * np.linspace(0.2, 1, 784, dtype=np.float32)
     images[::9] = 0
@@ -132,13 +145,14 @@ def test_the_papers_network_on_mostly_blank_images(objective):
         (163, 209, 9, {"batch_size": 6, "weight_noise": 0.01}),
     ],
 )
+@EACH_WIDTH
 def test_sizes_that_fill_no_whole_vector(pixels, hidden, latents, settings):
     images = (np.random.default_rng(0).random((50, pixels)) < 0.15).astype(np.float32)
     vae = build_vae(pixels, hidden=hidden, latents=latents)
     assert_same_step(*both(vae, images, replace(BASE, **settings)))
 
 
-@NEEDS_BFLOAT16
+@pytest.mark.parametrize(("precision", "error"), PRECISIONS)
 @pytest.mark.parametrize(
     "recipe",
     [
@@ -149,12 +163,28 @@ def test_sizes_that_fill_no_whole_vector(pixels, hidden, latents, settings):
         replace(AUTHORS, objective="two-roots", attenuate="distance", dropout=0.3),
     ],
 )
-def test_the_step_in_bfloat16(bars, recipe):
+def test_the_step_with_tanh(bars, recipe, precision, error):
+    recipe = replace(recipe, precision=precision)
     stacks = both(build_vae(30, hidden=24, latents=4, activation="tanh"), bars, recipe)
-    assert stacks[0].engine.precision == "bfloat16"
+    assert stacks[0].engine.precision == precision
     if recipe.dropout:
         share_masks(*stacks)
-    assert_same_step(*stacks, ROUNDING)
+    assert_same_step(*stacks, error)
+
+
+@EACH_WIDTH
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+@pytest.mark.parametrize(
+    ("pixels", "hidden", "latents", "batch", "ink"),
+    [(784, 400, 50, 100, 0.1), (7, 13, 1, 3, 1), (201, 99, 9, 1, 0.1), (100, 251, 8, 87, 0.6)],
+)
+def test_noise_for_each_weight_at_sizes_around_whole_blocks(
+    activation, pixels, hidden, latents, batch, ink
+):
+    grey, chance = np.random.default_rng(0).random((2, 100, pixels), dtype=np.float32)
+    vae = build_vae(pixels, hidden=hidden, latents=latents, activation=activation)
+    recipe = replace(AUTHORS, batch_size=batch, attenuation=1e-6, precision="float32")
+    assert_same_step(*both(vae, grey * (chance < ink), recipe))
 
 
 @NEEDS_BFLOAT16
@@ -194,6 +224,7 @@ def test_a_tanh_unit_at_exactly_zero_passes_its_error_on(bars):
     assert_same_step(*stacks, ROUNDING)
 
 
+@EACH_WIDTH
 def test_adams_epsilon_where_the_gradient_vanishes(vae, bars):
     stacks = both(vae, 0 * bars, BASE)  # so the first matrix has no gradient
     for stack in stacks:
@@ -235,6 +266,7 @@ def test_the_marginal_kl_from_overlapping_to_distinct_codes(log_sd):
     ("recipe", "error"),
     [
         *((replace(BASE, objective=name), 1e-3) for name in (*PRIOR_OBJECTIVES, "two-roots")),
+        (replace(AUTHORS, precision="float32"), 1e-3),
         pytest.param(AUTHORS, ROUNDING, marks=NEEDS_BFLOAT16),
     ],
 )
@@ -260,6 +292,7 @@ def test_it_ends_where_autograd_does_and_resumes_exactly(vae, bars, recipe, erro
 
 
 @pytest.mark.parametrize("recipe", [BASE, pytest.param(NARROW, marks=NEEDS_BFLOAT16)])
+@EACH_WIDTH
 def test_divergence_is_reported(vae, bars, recipe):
     with pytest.raises(Diverged, match="overflowed"):
         train(vae, bars, replace(recipe, steps=500, learning_rate=100), device="cpu")

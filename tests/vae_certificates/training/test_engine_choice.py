@@ -11,6 +11,7 @@ from gibbsvi.runs import InputError
 from vae_certificates.model import build_vae
 from vae_certificates.training import Recipe
 from vae_certificates.training.engines.choice import ENGINES, choose_engine
+from vae_certificates.training.engines.fast import precision_for
 
 CPU = torch.device("cpu")
 NAMES = [engine.name for engine in ENGINES]
@@ -20,7 +21,10 @@ NAMES = [engine.name for engine in ENGINES]
     ("machine", "changes", "name", "reason"),
     [
         ({}, {}, "compiled", "it is the quickest"),
-        ({"capability": "AVX2"}, {}, "fast", "AVX-512"),
+        ({"threads": 2}, {}, "compiled", "it is the quickest"),
+        ({"capability": "AVX2"}, {}, "compiled", "it is the quickest"),
+        ({"capability": "AVX2", "threads": 2}, {}, "fast", "only on one thread"),
+        ({"capability": "DEFAULT"}, {}, "fast", "AVX2 and AVX-512"),
         ({"threads": 8}, {}, "fast", "2 threads"),
         ({"bfloat16": True}, {}, "compiled", "it is the quickest"),
         ({"bfloat16": True, "amx": True}, {}, "fast", "AMX"),
@@ -46,6 +50,23 @@ def test_auto_compiles_where_that_is_quicker(monkeypatch, machine, changes, name
     engine, why = choose_engine(build_vae(784), Recipe(**{"steps": 5000} | changes), CPU)
     assert engine.name == name
     assert reason in why
+
+
+@pytest.mark.parametrize(
+    ("cpu", "bfloat16", "amx", "precision"),
+    [
+        ("znver3", False, False, "float32"),
+        ("znver4", True, False, "bfloat16"),
+        ("emeraldrapids", True, True, "bfloat16"),
+        ("emeraldrapids", True, False, "float32"),  # a virtual machine can hide AMX
+    ],
+)
+def test_auto_takes_bfloat16_where_that_is_quicker(monkeypatch, cpu, bfloat16, amx, precision):
+    monkeypatch.setattr("llvmlite.binding.get_host_cpu_name", lambda: cpu)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bfloat16)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
+    assert precision_for(Recipe(), CPU) == precision
+    assert precision_for(Recipe(precision="bfloat16"), CPU) == "bfloat16"
 
 
 def test_what_no_engine_can_do_is_refused_with_each_ones_cause(own_vae):

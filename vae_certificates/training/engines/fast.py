@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vae_certificates.devices import has_bfloat16
+from vae_certificates.devices import gains_from_bfloat16
 from vae_certificates.model import VAE, rate
 from vae_certificates.training.engines.engine import Engine
 from vae_certificates.training.engines.perceptron import (
@@ -40,7 +40,7 @@ def precision_for(recipe: Recipe, device: torch.device) -> str:
     """That of the matrix products. Weights, losses and the optimiser stay in float32."""
     if recipe.precision != "auto":
         return recipe.precision
-    return "bfloat16" if has_bfloat16(device) else "float32"
+    return "bfloat16" if gains_from_bfloat16(device) else "float32"
 
 
 class FastEngine(Engine):

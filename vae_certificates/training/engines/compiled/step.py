@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vae_certificates.devices import has_bfloat16, has_matrix_units
+from vae_certificates.devices import has_bfloat16, has_matrix_units, has_wide_vectors
 from vae_certificates.likelihoods import Bernoulli
 from vae_certificates.model import VAE, rate
 from vae_certificates.training.engines.compiled import layer
 from vae_certificates.training.engines.compiled.bfloat16.network import NarrowPerceptron
+from vae_certificates.training.engines.compiled.dense.network import DensePerceptron
 from vae_certificates.training.engines.compiled.marginal import marginal_slopes
-from vae_certificates.training.engines.compiled.network import SparsePerceptron
+from vae_certificates.training.engines.compiled.network import CompiledPerceptron, SparsePerceptron
 from vae_certificates.training.engines.compiled.pixels import pixel_kernel
 from vae_certificates.training.engines.engine import Engine
 from vae_certificates.training.engines.fast import (
@@ -44,6 +45,11 @@ def _precision(recipe: Recipe, device: torch.device) -> str:
     return "float32" if unasked else precision_for(recipe, device)
 
 
+def _skips_units(activation: str, recipe: Recipe) -> bool:
+    """Whether a float32 step gets the sparse kernels."""
+    return activation == "relu" and not recipe.per_weight and has_wide_vectors()
+
+
 class CompiledEngine(Engine):
     """Its kernels take Adam's step too, so it never stores a gradient."""
 
@@ -62,15 +68,20 @@ class CompiledEngine(Engine):
             for place in (layer.DISTANCE, layer.EXCESS, layer.NOISE_PRICE)
         )
         self.precision = _precision(recipe, feed.device)
-        self.encoder, self.decoder = (
-            NarrowPerceptron(sizes.widths[part], state, part, self.scalars[part], sizes.activation)
-            if self.precision == "bfloat16"
-            else SparsePerceptron(sizes.widths[part], state, part, self.scalars[part], sparse)
-            for part, sparse in enumerate((feed.ink() < SPARSE_DENSITY, False))
-        )
+        self.encoder = self._perceptron(0, feed.ink() < SPARSE_DENSITY)
+        self.decoder = self._perceptron(1, False)
         limit = Bernoulli(recipe.p_min).limit
         self.score = pixel_kernel(feed.batch, sizes.pixels, recipe.clamp_rule, limit)
         self.stiffness = state.stiffness.numpy()[0]
+
+    def _perceptron(self, part: int, sparse: bool) -> CompiledPerceptron:
+        activation = self.sizes.activation
+        shared = self.sizes.widths[part], self.state, part, self.scalars[part]
+        if self.precision == "bfloat16":
+            return NarrowPerceptron(*shared, activation)
+        if _skips_units(activation, self.recipe):
+            return SparsePerceptron(*shared, sparse)
+        return DensePerceptron(*shared, activation, sparse)
 
     @staticmethod
     def obstacle(vae: VAE, recipe: Recipe, device: torch.device) -> str | None:
@@ -81,11 +92,8 @@ class CompiledEngine(Engine):
         sizes = sizes_of(vae)
         if device.type != "cpu":
             return "runs on the CPU"
-        if _precision(recipe, device) == "bfloat16":
-            if not has_bfloat16(device):
-                return "runs in float32 on a CPU without bfloat16"
-        elif sizes.activation != "relu" or recipe.per_weight:
-            return "trains only with ReLUs and per-network noise, unless in bfloat16"
+        if _precision(recipe, device) == "bfloat16" and not has_bfloat16(device):
+            return "runs in float32 on a CPU without bfloat16"
         if max(*sizes.widths[0], recipe.batch_size) > WIDEST:
             return f"takes batches and layers of at most {WIDEST:,}"
         return None
@@ -95,10 +103,15 @@ class CompiledEngine(Engine):
         sizes = sizes_of(vae)
         if precision_for(recipe, device) == "bfloat16" and has_matrix_units():
             return "would not use this CPU's AMX"
-        if torch.backends.cpu.get_cpu_capability() != "AVX512":
-            return "is tuned for AVX-512, which this CPU lacks"
+        if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+            return "is tuned for AVX2 and AVX-512, which this CPU lacks"
         if recipe.batch_size > COMPILED_BATCH or torch.get_num_threads() > COMPILED_THREADS:
             return f"gains only up to {COMPILED_THREADS} threads and batches of {COMPILED_BATCH}"
+        dense = _precision(recipe, device) == "float32" and not _skips_units(
+            sizes.activation, recipe
+        )
+        if dense and torch.get_num_threads() > 1:
+            return "gains only on one thread with its dense float32 kernels"
         if recipe.steps * sizes.hidden * (sizes.pixels + sizes.hidden) < COMPILED_WORK:
             return "would not repay its seconds of compiling in so short a training"
         return None

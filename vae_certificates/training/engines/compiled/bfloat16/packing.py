@@ -12,13 +12,8 @@ from vae_certificates.training.engines.compiled.bfloat16.words import (
     transposed,
     whole,
 )
-from vae_certificates.training.engines.compiled.layer import (
-    DISTANCE,
-    EXCESS,
-    NOISE_PRICE,
-    Layer,
-    Weights,
-)
+from vae_certificates.training.engines.compiled.elementwise import add_to, draw, kl_places
+from vae_certificates.training.engines.compiled.layer import Layer, Weights
 from vae_certificates.training.engines.compiled.writer import LANES, Value, Writer
 
 
@@ -67,18 +62,7 @@ def weight_kernel(layer: Layer, passes: bool) -> Callable[..., None]:
     by_input, by_output, scalars, *arrays = code.arrays
     weights, drawn = Weights(layer, arrays, scalars), code.scratch(LANES * layer.outputs)
     height, width = whole(layer.inputs + 1), whole(layer.outputs)
-    totals = [DISTANCE, EXCESS, NOISE_PRICE][: layer.centred + 2 * layer.per_weight]
-
-    def draw(start: Value, lanes: int, number: Value, *sums: Value) -> list[Value]:
-        place = start + number * LANES
-        value, position = weights.load(place, lanes), (weights.position + place).load(lanes)
-        terms = [position * position]
-        if layer.per_weight:
-            ratio = weights.ratio(place, lanes)
-            excess = ratio * ratio - 1
-            terms += [excess, excess * 0.5 - (weights.stretch + place).load(lanes)]
-        (drawn + number * LANES).store(value)
-        return [total + term.padded() for total, term in zip(sums, terms, strict=False)]
+    totals = kl_places(layer)
 
     def square(rows: int, block: Value, lanes: int, number: Value) -> None:
         corner = drawn + number * LANES
@@ -94,11 +78,12 @@ def weight_kernel(layer: Layer, passes: bool) -> Callable[..., None]:
 
     def block(rows: int, number: Value, *sums: Value) -> list[Value]:
         start = number * (LANES * layer.outputs)
-        later = code.in_pieces(rows * layer.outputs, LANES, partial(draw, start), *sums)
+        later = code.in_pieces(
+            rows * layer.outputs, LANES, partial(draw, weights, start, drawn), *sums
+        )
         code.in_pieces(layer.outputs, LANES, partial(square, rows, number))
         return later
 
     sums = code.in_pieces(layer.inputs + 1, LANES, block, *[code.zeros(LANES)] * len(totals))
-    for place, total in zip(totals, sums, strict=True):
-        (scalars + place).store((scalars + place).load() + total.sum())
+    add_to(scalars, totals, sums)
     return code.finish()

@@ -4,22 +4,16 @@ from collections.abc import Callable
 from functools import cache, partial
 
 from vae_certificates.training.engines.compiled.bfloat16.words import Product, pairs, whole
+from vae_certificates.training.engines.compiled.elementwise import Learner, Units, add_to
 from vae_certificates.training.engines.compiled.layer import (
     ALONG,
-    DROP_GAIN,
-    DROP_RATE,
-    NOISE_PULL,
-    PULL,
     TILE,
     Layer,
     Panel,
     Weights,
-    adam,
     panels,
 )
 from vae_certificates.training.engines.compiled.writer import LANES, Array, Value, Writer
-
-FLAT_TANH = 10.0  # from here on it is 1 in float32
 
 
 def _each_image(
@@ -62,25 +56,8 @@ def forward_kernel(layer: Layer, activation: str | None, dropping: bool) -> Call
     With an `activation`, that and any dropout follow, and `slopes` gets their derivative.
     """
     code = Writer(6)
-    x, weights, out, slopes, uniforms, scalars = code.arrays
-    rate, gain = ((scalars + k).load() for k in (DROP_RATE, DROP_GAIN))
-
-    def finish(place: Value, value: Value) -> None:
-        zero = code.zeros(value.lanes)
-        if activation == "tanh":
-            grown = (value.clamp(FLAT_TANH) * 2).exp()
-            value = (grown - 1) / (grown + 1)
-            slope = zero + 1 - value * value
-        elif activation:
-            slope = value.test(">", 0).choose(zero + 1, 0)
-            value = value.test("<", 0).choose(zero, value)
-        if activation and dropping:
-            kept = (uniforms + place).load(value.lanes).test(">=", rate).choose(zero + gain, 0)
-            value, slope = value * kept, slope * kept
-        if activation:
-            (slopes + place).store(slope)
-        (out + place).store(value)
-
+    x, weights, *arrays = code.arrays
+    finish = Units(activation, dropping, arrays).finish
     shape = layer.batch, layer.inputs + 1, layer.outputs
     _each_image(x, weights, shape, whole(layer.outputs), finish)
     return code.finish()
@@ -105,34 +82,21 @@ def passing_kernel(layer: Layer, hidden_input: bool) -> Callable[..., None]:
 def update_kernel(layer: Layer) -> Callable[..., None]:
     """kernel(x, error, scalars, position, draws, centre, stretch, *moments): Adam along x^T error.
 
-    The four moments are the position's and then the stretch's. A few rows of the gradient are made
-    at a time, while what Adam needs for them is fetched. `weight_noise.py` derives the noise's
-    gradient. A centred layer with one noise level adds gradient . draws to scalars[ALONG].
+    A few rows of the gradient are made at a time, while what Adam needs for them is fetched.
     """
     code = Writer(11)
     x, error, scalars, *arrays = code.arrays
     weights, gradients = Weights(layer, arrays[:4], scalars), code.scratch(TILE * layer.outputs)
-    means, stretches = [weights.position, *arrays[4:6]], [weights.stretch, *arrays[6:]]
-    streams = means + [weights.draws] * layer.centred + stretches * layer.per_weight
+    learner = Learner(weights, arrays[4:], scalars)
     product = Product(1, whole(layer.inputs + 1), pairs(layer.batch), whole(layer.outputs))
 
     def fetch(start: Value, count: int, d: Value) -> None:
-        for stream in streams:
+        for stream in learner.streams:
             (stream + start + d * -(-count // product.depth)).prefetch()
 
     def move(start: Value, lanes: int, number: Value, along: Value) -> list[Value]:
         place, gradient = start + number * LANES, (gradients + number * LANES).load(lanes)
-        if layer.centred:
-            noisy = gradient * (weights.draws + place).load(lanes)
-            if layer.per_weight:
-                ratio = weights.ratio(place, lanes)
-                pull = (ratio * ratio - 1) * (scalars + NOISE_PULL).load()
-                adam(stretches, place, noisy * ratio * weights.noise + pull, scalars)
-            else:
-                along += noisy.padded()
-            gradient += (weights.position + place).load(lanes) * (scalars + PULL).load()
-        adam(means, place, gradient, scalars)
-        return [along]
+        return learner.move(place, gradient, along)
 
     def strip(rows: int, number: Value, along: Value) -> list[Value]:
         start = number * (TILE * layer.outputs)
@@ -142,6 +106,5 @@ def update_kernel(layer: Layer) -> Callable[..., None]:
             _store(tile, panel, gradients, layer.outputs)
         return code.in_pieces(rows * layer.outputs, LANES, partial(move, start), along)
 
-    (along,) = code.in_pieces(layer.inputs + 1, TILE, strip, code.zeros(LANES))
-    (scalars + ALONG).store((scalars + ALONG).load() + along.sum())
+    add_to(scalars, [ALONG], code.in_pieces(layer.inputs + 1, TILE, strip, code.zeros(LANES)))
     return code.finish()
