@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -86,5 +87,7 @@ def draw_figures(table: pd.DataFrame, folder: Path, reading: str = "paper") -> N
         for axes in (left, right):
             axes.set_xlabel("Test loss minus training loss")
         figure.suptitle(f"{name}, {steps} steps{partial}")
-        figure.legend(*right.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+        pairs = zip(left.lines, right.lines, strict=True)  # part of a grid lacks some series
+        shown = [a for a, b in pairs if np.size(a.get_xdata()) or np.size(b.get_xdata())]
+        figure.legend(handles=shown, loc="outside lower center", ncols=3)
         save_figure(figure, folder / "figure2")
