@@ -66,7 +66,10 @@ def _draw_certificates(axes: Axes, part: pd.DataFrame) -> None:
     has_test = shown["test"].notna().all()
     loss = shown["test" if has_test else "empirical"].to_numpy()
     top, places = shown["certificate"].to_numpy(), np.arange(len(shown))
-    sensible = top[top <= 2 * shown["constant_decoder"].max()]
+    others = part.drop(first.index)
+    others = others[others["folder"].isin(shown["folder"])]
+    drawn = np.concatenate([top, others["certificate"]])
+    sensible = drawn[drawn <= 2 * shown["constant_decoder"].max()]
     measured = f"unperturbed_{'test' if has_test else 'train'}"
     baselines = first[first["baseline"] & first[measured].notna()]
     levels = baselines[measured]
@@ -75,8 +78,6 @@ def _draw_certificates(axes: Axes, part: pd.DataFrame) -> None:
     name = f"certificate ({', '.join(shown['bound'].unique())})"
     hatch = {"facecolor": "white", "edgecolor": COLOURS[0], "hatch": "/////", "linewidth": 0.6}
     axes.barh(places, np.maximum(top - loss, 0), 0.7, left=loss, label=name, **hatch)  # type: ignore[arg-type]
-    others = part.drop(first.index)
-    others = others[others["folder"].isin(shown["folder"])]
     place_of = dict(zip(shown["folder"], places, strict=True))
     for number, (bound, rows) in enumerate(others.groupby("bound", sort=False)):
         at, style = rows["folder"].map(place_of), {"color": "black", "markerfacecolor": "white"}

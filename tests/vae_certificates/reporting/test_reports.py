@@ -112,6 +112,15 @@ def test_the_figures_draw_the_tables_numbers(run_tiny, drawn, tmp_path, capsys):
     assert "loss on the bound set, n = " in capsys.readouterr().out
 
 
+def test_a_looser_bound_than_the_stacked_one_stays_in_view(certified, drawn, tmp_path):
+    table = pd.read_csv(certified.parents[1] / "bounds.csv").head(2)
+    table = table.assign(test_nats=10.0, constant_decoder_nats=100.0, certificate_nats=[20.0, 50.0])
+    figures.certificate_figure(table, tmp_path)
+    axes = drawn[0].axes[0]
+    assert [list(line.get_xdata()) for line in axes.lines] == [[50]]
+    assert axes.get_xlim()[1] > 50
+
+
 @pytest.mark.parametrize(
     ("shape", "expected"), [([4, 6], (4, 14)), ([3, 2, 4], (2, 10, 3)), ([24], (1, 50))]
 )
