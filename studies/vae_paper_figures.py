@@ -38,11 +38,12 @@ def _certificates(table: pd.DataFrame, stem: Path) -> None:
     certificate_figure(rows.assign(model=rows.apply(_bar_name, axis=1)).reset_index(), stem)
 
 
-def _gaps(axes: Axes, models: pd.DataFrame, dropout: bool) -> None:
+def _gaps(axes: Axes, models: pd.DataFrame, dropout: bool, sampled: bool) -> None:
     """Lines join the values of β. Filled markers are for attenuation."""
+    aside = f", {TESTED['unperturbed']}" * sampled
     for objective, (name, grey) in BASELINES.items():
         rows = models[models["objective"] == objective].sort_values("beta")
-        axes.plot(rows["gap"], rows["test"], "--s", color=grey, ms=4, label=name)
+        axes.plot(rows["gap"], rows["test"], "--s", color=grey, ms=4, label=name + aside)
     labelled = models.query(BETA_VAE).sort_values("test").to_dict("records") if dropout else []
     for number, row in enumerate(labelled):  # the lowest two nearly coincide
         where = {"xytext": (8, 3 if number else -8), "textcoords": "offset points"}
@@ -61,7 +62,7 @@ def _gaps(axes: Axes, models: pd.DataFrame, dropout: bool) -> None:
             label = f"{prior} prior, {name}, attenuated"
             axes.plot(rows["gap"], rows["test"], marker, label=label, zorder=3, **look)  # type: ignore[arg-type]
     axes.set_title("With dropout" if dropout else "Without dropout")
-    axes.margins(0.1, 0.05)
+    axes.margins(0.15, 0.05)
     axes.grid()
 
 
@@ -81,9 +82,10 @@ def draw_figures(table: pd.DataFrame, folder: Path, reading: str = "paper") -> N
     with paper_style():
         figure = Figure(figsize=(10, 5.2))
         left, right = figure.subplots(1, 2, sharex=True, sharey=True)
-        _gaps(left, models, dropout=True)
-        _gaps(right, models, dropout=False)
-        left.set_ylabel(f"Test loss {TESTED[READINGS[reading].weights]} (nats per image)")
+        weights = READINGS[reading].weights
+        _gaps(left, models, dropout=True, sampled=weights == "sampled")
+        _gaps(right, models, dropout=False, sampled=weights == "sampled")
+        left.set_ylabel(f"Test loss {TESTED[weights]} (nats per image)")
         for axes in (left, right):
             axes.set_xlabel("Test loss minus training loss")
         figure.suptitle(f"{name}, {steps} steps{partial}")
