@@ -117,6 +117,7 @@ def the_grid():
     learnt = grid[grid.prior == "beta-vae"]
     usual, free = learnt[learnt.sigma == 0.01], grid[grid.prior.isin(["zero", "random"])]
     baselines, one = grid[grid.baseline], usual.iloc[0]
+    yield phrase("each model had {} steps", grid.steps.max())
     yield phrase("its {} models, for {} steps each", len(grid), grid.steps.max())
     yield row("marginal-KL", {"Number": len(baselines), "Steps": baselines.steps.max()})
     steps = one.prior_steps, one.posterior_steps
@@ -165,6 +166,53 @@ def the_long_runs():
     own_half = 2 * pac.train_nats - pac.empirical_nats
     yield phrase("gap is {} on MNIST and {} on Omniglot", *(pac.test_nats - own_half))
     yield phrase("draw has {} and {}", *(vae.test_nats - vae.train_nats))
+
+
+def core_of(dataset):
+    return f"vae_questions/budget-0.04/{dataset}/core-authors-same-steps"
+
+
+def core_figures(dataset):
+    """What the manual quotes from one data set's core."""
+    models = select(f"{core_of(dataset)}/grid.csv", row="model", bound="kl")
+    test = models.sampled_test_nats
+    models = models.assign(test=test, gap=test - models.sampled_train_nats)
+    learnt = models[models.prior == "beta-vae"]
+    certified = learnt.query("attenuation == 1 and dropout > 0").set_index("beta")
+    quadratic, mcallester = (
+        learnt[(learnt.attenuation < 1) & (learnt.objective == name)].set_index("beta")
+        for name in ("quadratic", "mcallester")
+    )
+    best = models.groupby("prior").test.min()
+    return {
+        "models": len(models),
+        "prior_steps": learnt.prior_steps.max(),
+        "posterior_steps": learnt.posterior_steps.max(),
+        "sampled": certified.test.min(),
+        "noiseless": certified.unperturbed_test_nats[certified.test.idxmin()],
+        "baseline": models[models.baseline].unperturbed_test_nats.min(),
+        "short": 100 * (1 - quadratic.certificate_nats / quadratic.loss_range).max(),
+        "gain": (mcallester.test - quadratic.test).mean(),
+        "wider": (quadratic.gap - mcallester.gap).mean(),
+        "miss": certified.gap[3] - certified.gap[0.1],
+        "learnt": best["beta-vae"],
+    } | dict(best[["zero", "random"]])
+
+
+def the_core():
+    core = pd.DataFrame(map(core_figures, DATASETS))
+    yield phrase("trains the {} models", core.models[0])
+    yield phrase("{} for a prior, then {} for", core.prior_steps[0], core.posterior_steps[0])
+    yield phrase("has {} and {} under sampled weights", *core.sampled)
+    yield phrase("{} and {} without noise", *core.noiseless)
+    yield phrase("against the β-VAE's {} and {}.", *core.baseline)
+    yield phrase("come within {}% and {}% of it", *map(Up, core.short))
+    yield phrase("it gains {} and {} nats", *core.gain)
+    yield phrase("by {} and {} on average", *core.wider)
+    yield phrase("with {} and {}, it beats", *core.random)
+    yield phrase("learnt prior's {} and {}.", *core.learnt)
+    yield phrase("still fails, at {} and {}.", *core.zero)
+    yield phrase("misses that, by {} nat", core.miss[0])
 
 
 def the_ladder():
@@ -302,20 +350,26 @@ def results():
         [
             *(*the_records(), *the_other_losses(), *the_ablation(), *the_grid()),
             *(*the_long_runs(), *the_ladder(), *the_authors_baseline(), *the_theory()),
-            *(*the_localisation(), *the_wide_models(), *the_optima()),
+            *(*the_core(), *the_localisation(), *the_wide_models(), *the_optima()),
             *(*the_chosen_lambda(), *the_gradient_steps()),
         ],
         given=[
             *("Zen 3", "2.6 GHz", "the paper's 500,000", "dropout 0.3", "within 1% of the largest"),
             *("2 × (training loss)", "95% intervals", "correlated at 0.5", "α/((1 − α)n)"),
             *("exponent is 1/4", "against 2/3", "1/(κλn), of exponent 5/6", "p − 1"),
-            *("by over 5%", "from 100 starts", "λ = n^−1/2"),
+            *(
+                "by over 5%",
+                "from 100 starts",
+                "λ = n^−1/2",
+                "posterior's to 4%",
+                "0.03, 0.1 and 3;",
+            ),
             *("Zen 4", "2.1 GHz", "slope −1", "At most 88", "At most 32", "at most 112"),
             *("Within 2 nats", "Within 0.05", "Within 10%"),
         ],
         no_cell=[
             *("30 and 15 minutes", "(6 minutes)", "(15 minutes)", "(16 minutes)"),
-            *("about 90 minutes", "38 minutes", "110 minutes", "75 minutes"),
+            *("about 90 minutes", "38 minutes", "110 minutes", "75 minutes", "about 80 minutes"),
             *("about 3 minutes", "about 2 minutes", "about 10 minutes"),
             *("| 39 min |", "| 25 min |", "| 3 min |", "| 4 min |", "(4 minutes)"),
             *("certified 88.14", "K = 16, and 34.11", "gave 31.37"),

@@ -4,6 +4,7 @@ published_numbers.py ties each number to its cell, and says how to add one.
 """
 
 import importlib
+import re
 import shutil
 import sys
 from itertools import pairwise
@@ -15,8 +16,8 @@ import pytest
 sys.path.insert(0, str(Path(__file__).parent))
 
 from published_numbers import PAGES
-from published_results import record
-from published_tables import DATASETS, RESULTS, ROOT
+from published_results import core_of, record
+from published_tables import DATASETS, RESULTS, ROOT, table
 from published_ties import Page, Roughly, Up, check, phrase, row
 
 
@@ -36,10 +37,24 @@ def test_the_findings_follow_from_the_bound_tables(dataset, tmp_path, monkeypatc
     assert {file.name for file in tmp_path.glob("*.png")} == {"figure1.png", "figure2.png"}
 
 
+@pytest.mark.parametrize("dataset", DATASETS)
+def test_the_cores_findings_follow_from_its_bound_table(dataset, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "studies")
+    grid, published = (table(f"{core_of(dataset)}/{name}.csv") for name in ("grid", "findings"))
+    judged = importlib.import_module("vae_findings").judge(grid, reading="authors")
+    for column in ("verdict", "numbers"):
+        shown = published[column].str.removesuffix(", on the core")
+        assert list(shown) == list(judged[column].head(len(published)))
+
+
 def test_the_manual_gives_the_tables_verdicts():
-    mnist, omniglot = (pd.read_csv(RESULTS / "vae_paper" / d / "findings.csv") for d in DATASETS)
-    rows = zip(mnist["finding"], mnist["verdict"], omniglot["verdict"], strict=True)
-    assert {f"| {' | '.join(each)} |" for each in rows} <= set(read("docs/results.md").splitlines())
+    folders = [f"vae_paper/{dataset}" for dataset in DATASETS] + list(map(core_of, DATASETS))
+    columns = [table(f"{each}/findings.csv").set_index("finding")["verdict"] for each in folders]
+    verdicts = pd.concat(columns, axis=1, ignore_index=True).fillna("not run")
+    words = {", on the core": "", "not testable at this budget": "too short"}
+    rows = verdicts.replace(words, regex=True).itertuples()
+    unlinked = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", read("docs/results.md"))
+    assert not {f"| {' | '.join(each)} |" for each in rows} - set(unlinked.splitlines())
 
 
 @pytest.mark.parametrize("page", PAGES)
