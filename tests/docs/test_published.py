@@ -29,11 +29,11 @@ def read(page):
 def test_the_findings_follow_from_the_bound_tables(dataset, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "studies")
     published = RESULTS / "vae_paper" / dataset
-    for table in set(published.glob("*.csv")) - {published / "findings.csv"}:
-        shutil.copy(table, tmp_path)
+    for file in set(published.glob("*.csv")) - {published / "findings.csv"}:
+        shutil.copy(file, tmp_path)
     assert importlib.import_module("vae_paper").paper(dataset=dataset, results=tmp_path) == 0
-    for table in ("findings.md", "long-runs.md"):
-        assert (tmp_path / table).read_bytes() == (published / table).read_bytes()
+    for file in ("findings.md", "long-runs.md"):
+        assert (tmp_path / file).read_bytes() == (published / file).read_bytes()
     assert {file.name for file in tmp_path.glob("*.png")} == {"figure1.png", "figure2.png"}
 
 
