@@ -230,13 +230,55 @@ def the_ladder():
     yield phrase("back to {},", each)
 
 
+MATCH = "vae_questions/budget-1/binarized-mnist/match-authors.csv"
+
+
 def the_authors_baseline():
-    file = "vae_questions/budget-1/binarized-mnist/match-authors.csv"
-    best, last = (find(file, name=f"β-VAE, {x} checkpoint", bound="kl") for x in ("best", "last"))
+    best, last = (find(MATCH, name=f"β-VAE, {x} checkpoint", bound="kl") for x in ("best", "last"))
     for label, model in ("Best", best), ("Last", last):
         columns = {"Steps": model.steps, "Training loss": model.unperturbed_train_nats}
         yield row({"Checkpoint": label}, columns | {"Test loss": model.unperturbed_test_nats})
     yield phrase("costs it {} nats", last.unperturbed_test_nats - best.unperturbed_test_nats)
+
+
+def dropout_of(dataset):
+    return f"vae_questions/budget-1/{dataset}/dropout-authors-short"
+
+
+def dropout_models(dataset):
+    """By β and dropout, each model with the `rise` of its prior's test curve."""
+    models = select(f"{dropout_of(dataset)}.csv", row="model", bound="kl")
+    smooth = table(f"{dropout_of(dataset)}-curves.csv").rolling(5).mean()
+    rises = smooth.iloc[-1] - smooth.min()
+    names = [f"beta {each.beta:g}, dropout {each.dropout:g}" for each in models.itertuples()]
+    return models.assign(rise=rises[names].to_numpy()).set_index(["beta", "dropout"])
+
+
+def the_full_priors():
+    mnist = dropout_models("binarized-mnist")
+    for name, models in (("MNIST", mnist),):
+        for (beta, rate), model in models.iterrows():
+            label = {"Data": name, "β": f" {beta:g} ", "Dropout": f" {rate:g} "}
+            columns = {
+                "Rise": model.rise,
+                "Training loss": model.unperturbed_train_nats,
+                "Test loss": model.unperturbed_test_nats,
+                "Test loss, sampled": model.sampled_test_nats,
+                "`kl` certificate": Up(model.certificate_nats),
+            }
+            yield row(label, columns)
+    yield phrase("its full {} steps", mnist.prior_steps.min())
+    yield phrase("posterior has {} of", mnist.posterior_steps.min())
+    sampled, noiseless = (
+        -mnist[f"{weights}_test_nats"].unstack().diff(axis=1)[0.3]
+        for weights in ("sampled", "unperturbed")
+    )
+    yield phrase("and gains {} nats under", sampled[0.03])
+    yield phrase("noise it gains {}. At the largest β it costs {}", noiseless[0.03], -noiseless[3])
+    best = mnist.unperturbed_test_nats.min()
+    baseline = find(MATCH, name="β-VAE, best checkpoint", bound="kl").unperturbed_test_nats
+    yield phrase("model here has {} without", best)
+    yield phrase("is {}% above its best", 100 * (best / baseline - 1))
 
 
 def the_theory():
@@ -351,7 +393,7 @@ def results():
             *(*the_records(), *the_other_losses(), *the_ablation(), *the_grid()),
             *(*the_long_runs(), *the_ladder(), *the_authors_baseline(), *the_theory()),
             *(*the_core(), *the_localisation(), *the_wide_models(), *the_optima()),
-            *(*the_chosen_lambda(), *the_gradient_steps()),
+            *(*the_chosen_lambda(), *the_gradient_steps(), *the_full_priors()),
         ],
         given=[
             *("Zen 3", "2.6 GHz", "the paper's 500,000", "dropout 0.3", "within 1% of the largest"),
@@ -365,12 +407,12 @@ def results():
                 "0.03, 0.1 and 3;",
             ),
             *("Zen 4", "2.1 GHz", "slope −1", "At most 88", "At most 32", "at most 112"),
-            *("Within 2 nats", "Within 0.05", "Within 10%"),
+            *("Within 2 nats", "Within 0.05", "Within 10%", "of its 600,000"),
         ],
         no_cell=[
             *("30 and 15 minutes", "(6 minutes)", "(15 minutes)", "(16 minutes)"),
             *("about 90 minutes", "38 minutes", "110 minutes", "75 minutes", "about 80 minutes"),
-            *("about 3 minutes", "about 2 minutes", "about 10 minutes"),
+            *("about 3 minutes", "about 2 minutes", "about 10 minutes", "about 95 minutes"),
             *("| 39 min |", "| 25 min |", "| 3 min |", "| 4 min |", "(4 minutes)"),
             *("certified 88.14", "K = 16, and 34.11", "gave 31.37"),
         ],

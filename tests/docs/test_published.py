@@ -16,7 +16,7 @@ import pytest
 sys.path.insert(0, str(Path(__file__).parent))
 
 from published_numbers import PAGES
-from published_results import core_of, record
+from published_results import core_of, dropout_models, dropout_of, record
 from published_tables import DATASETS, RESULTS, ROOT, table
 from published_ties import Page, Roughly, Up, check, phrase, row
 
@@ -47,11 +47,32 @@ def test_the_cores_findings_follow_from_its_bound_table(dataset, monkeypatch):
         assert list(shown) == list(judged[column].head(len(published)))
 
 
+@pytest.mark.parametrize("dataset", DATASETS[:1])
+def test_the_verdict_on_dropout_follows_from_its_tables(dataset, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "studies")
+    bounds, rise = table(f"{dropout_of(dataset)}.csv"), dropout_models(dataset).rise[0.03, 0]
+    study = importlib.import_module("vae_overfitting")
+    judged = study.dropout_verdict(bounds, "authors", rise, short=True)
+    assert list(judged.values()) == verdict_on_dropout(dataset)
+
+
+def verdict_on_dropout(dataset):
+    """The cells of the table's one row."""
+    text = (RESULTS / f"{dropout_of(dataset)}.md").read_text("utf-8")
+    return text.splitlines()[-1].strip("| ").split(" | ")
+
+
 def test_the_manual_gives_the_tables_verdicts():
     folders = [f"vae_paper/{dataset}" for dataset in DATASETS] + list(map(core_of, DATASETS))
     columns = [table(f"{each}/findings.csv").set_index("finding")["verdict"] for each in folders]
     verdicts = pd.concat(columns, axis=1, ignore_index=True).fillna("not run")
-    words = {", on the core": "", "not testable at this budget": "too short"}
+    for column, dataset in enumerate(DATASETS[:1], len(DATASETS)):
+        finding, verdict, *_ = verdict_on_dropout(dataset)
+        verdicts.loc[finding, column] = verdict
+    words = {
+        ", (on the core|with a short posterior)": "",
+        "not testable at this budget": "too short",
+    }
     rows = verdicts.replace(words, regex=True).itertuples()
     unlinked = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", read("docs/results.md"))
     assert not {f"| {' | '.join(each)} |" for each in rows} - set(unlinked.splitlines())
