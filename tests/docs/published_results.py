@@ -228,6 +228,8 @@ def the_ladder():
     *_, short, long, each = map(Up, rungs[rungs.kind == "attenuated"].certificate_nats)
     yield phrase("from {} to {}, of a possible {}.", short, long, rungs.loss_range[0])
     yield phrase("back to {},", each)
+    zero = rungs[rungs.prior == "zero"].set_index("change").sampled_test_nats
+    yield phrase("prior's loss by {}%", -100 * zero.pct_change().filter(like="whole KL").item())
 
 
 MATCH = "vae_questions/budget-1/binarized-mnist/match-authors.csv"
@@ -277,8 +279,13 @@ def the_full_priors():
     yield phrase("noise it gains {}. At the largest β it costs {}", noiseless[0.03], -noiseless[3])
     best = mnist.unperturbed_test_nats.min()
     baseline = find(MATCH, name="β-VAE, best checkpoint", bound="kl").unperturbed_test_nats
-    yield phrase("model here has {} without", best)
+    yield phrase("the best has {}. That", best)
     yield phrase("is {}% above its best", 100 * (best / baseline - 1))
+    curve = table(f"{dropout_of('binarized-mnist')}-curves.csv").set_index("step")
+    prior = curve["beta 0.03, dropout 0"]
+    yield phrase("reaches {} after {} steps", prior.min(), prior.idxmin())
+    lowest = table(MATCH.replace("match", "baseline-curve")).monitor_loss.min()
+    yield phrase("baseline's lowest is {}.", lowest)
 
 
 def the_theory():
@@ -401,6 +408,7 @@ def results():
             *("exponent is 1/4", "against 2/3", "1/(κλn), of exponent 5/6", "p − 1"),
             *(
                 "by over 5%",
+                "within 5% of the best",
                 "from 100 starts",
                 "λ = n^−1/2",
                 "posterior's to 4%",
