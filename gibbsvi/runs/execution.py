@@ -102,14 +102,15 @@ def _device_for(gpus: int, device: str) -> str:
 
 
 def limit_in_seconds(limit: object) -> float:
-    """`stop_after`, from 90s, 9m, 1.5h, 2d or 1h30m. The unit is needed."""
-    text, term = str(limit).lower().replace(" ", ""), r"(\d{1,7}(?:\.\d+)?)(s|m|h|d)(?:in|ec)?"
+    """`stop_after`, from 90s, 1h30m, 2 hours or 1:30:00. The unit of 90 or 1:30 is ambiguous."""
+    text = re.sub(r"^(\d+):(\d\d):(\d\d)$", r"\1h\2m\3s", str(limit).lower().replace(" ", ""))
+    term = r"(\d{1,7}(?:\.\d+)?|\.\d+)(s|(?:sec|second|min|minute|hr|hour|day)s?|m|h|d)"
     if len(text) > 40 or not re.fullmatch(f"(?:{term})+", text, re.ASCII):
         raise InputError(
             f"Cannot read --stop-after {limit!r}. Write it with a unit: 90s, 9m or 4h."
         )
     units = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-    seconds = sum(float(number) * units[unit] for number, unit in re.findall(term, text))
+    seconds = sum(float(number) * units[unit[0]] for number, unit in re.findall(term, text))
     return check_number("--stop-after, in seconds,", seconds, low=1)
 
 

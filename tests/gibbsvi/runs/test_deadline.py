@@ -85,7 +85,11 @@ def test_a_command_pauses_with_its_own_status_and_goes_on(toy, jobs):
 
 @pytest.mark.parametrize(
     ("text", "seconds"),
-    [("9m", 540), ("90 s", 90), ("1.5H", 5400), ("1h30min", 5400), ("2d", 172800)],
+    [
+        *(("9m", 540), ("90 s", 90), ("1.5H", 5400), ("1h30min", 5400), ("2d", 172800)),
+        *(("9 minutes", 540), ("1 hour 30 secs", 3630), ("2hr", 7200), (".5h", 1800)),
+        ("1:30:05", 5405),
+    ],
 )
 def test_limits_are_read(text, seconds):
     assert limit_in_seconds(text) == seconds
