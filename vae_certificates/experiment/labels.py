@@ -15,7 +15,7 @@ _WORDING = {
     "architecture": "{}",
     "activation": "{}",
     "posterior_noise": "{} noise",
-    "attenuate": "on the {}",
+    "attenuate": "attenuating the {}",
     "objective_n": "n from {} images",
     "zero_start": "started at {}",
     "binarisation": "{} binarisation",
