@@ -32,7 +32,7 @@ _WIDTHS = {
     **dict.fromkeys("ijl.,:;'![]", 0.28),
     **dict.fromkeys("f -", 0.34),
     **dict.fromkeys("Irst()", 0.4),
-    **dict.fromkeys("cez†", 0.45),
+    **dict.fromkeys("cez†‡", 0.45),
     **dict.fromkeys("0123456789ago/*", 0.5),
     **dict.fromkeys("bdhknpquvxyS", 0.56),
     **dict.fromkeys("βδσ", 0.62),

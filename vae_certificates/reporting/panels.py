@@ -44,11 +44,15 @@ def _frame(rows: list[Row]) -> pd.DataFrame:
     return frame
 
 
+def _is_vacuous(row: Row) -> bool:
+    return row.get("vacuous") is True  # a model without a certificate has NaN
+
+
 def _cells(row: Row) -> dict[str, str]:
     done = row["status"] == "done"
     return {
         "model": wording.name_of(row) + ("" if done else f" ({row['status']})"),
-        "bound": row["bound"] + ("†" if wording.lost_to_prior(row) else ""),
+        "bound": row["bound"] + "†" * wording.lost_to_prior(row) + "‡" * _is_vacuous(row),
         "certificate": wording.upper(row),
         **wording.in_usual_unit(row),
         "bound set": wording.mean(row, "empirical_nats"),
@@ -65,10 +69,12 @@ def _notes(rows: list[Row]) -> Iterator[str]:
     best = next((row for row in done if row["row"] == "best"), None)
     choice = f"; the best holds for {best['valid_for']}" if best else ""
     yield f"A row holds alone, at δ = {wording.delta(done[0]['delta'])}{choice}."
-    yield f"Loss of the constant decoder: {wording.mean(done[0], 'constant_decoder_nats')}."
+    yield f"Loss of the constant decoder: {wording.constant_decoder(done)}."
     yield "Prior: the prior hold-out bound. The rate is in nats."
     if any(map(wording.lost_to_prior, rows)):
         yield "† The posterior lost to its prior."
+    if any(map(_is_vacuous, rows)):
+        yield "‡ Vacuous: it is the largest possible loss."
 
 
 def _extent(rows: list[Row], name: str) -> str:

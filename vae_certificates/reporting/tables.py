@@ -67,9 +67,10 @@ def bound_table(table: pd.DataFrame) -> pd.DataFrame:
         return joined[["loss", *joined.columns.drop("loss")]]
     rows = [_bound_row(row) for row in table.to_dict("records")]
     done = table[table["status"] == "done"]
-    for row in done.drop_duplicates([*same_loss(done), "p_min"]).to_dict("records"):
+    for _, part in done.groupby([*same_loss(done), "p_min"], sort=False, dropna=False):
+        row, *_ = alike = part.to_dict("records")
         name = "constant decoder" + (f", {row['dataset']}" if done["dataset"].nunique() > 1 else "")
-        name, loss = name + wording.likelihood_of(row), mean(row, "constant_decoder_nats")
+        name, loss = name + wording.likelihood_of(row), wording.constant_decoder(alike)
         rows.append({"model": name, "train": loss, "data": data_of(row)})
     return pd.DataFrame(rows)
 

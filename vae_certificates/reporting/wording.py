@@ -59,6 +59,15 @@ def mean(row: Any, name: str) -> str:
     return number(value(row, name), decimals_of(row))
 
 
+def constant_decoder(rows: list[Row]) -> str:
+    """Its loss. Dynamic binarisation draws pixels for each model, so it may have a range."""
+    losses = pd.Series([value(row, "constant_decoder_nats") for row in rows])
+    middle, low, high = (
+        number(x, decimals_of(rows[0])) for x in losses.agg(["mean", "min", "max"])
+    )
+    return middle if low == high else f"{middle} ({low} to {high})"
+
+
 def upper(row: Any, name: str = "certificate_nats") -> str:
     """A bound, or nothing for a model that has none."""
     return "" if pd.isna(found := value(row, name)) else format_up(found, decimals_of(row))

@@ -129,6 +129,23 @@ def test_a_posterior_that_lost_to_its_prior_is_said_to(results):
     assert wording.defeats(rows.assign(certificate_nats=90.0)) is None
 
 
+def test_the_short_tables_mark_vacuous_certificates(results, tmp_path):
+    rows = results.table.query("loss == 'clamped' and row == 'model'")
+    assert "‡" not in next(panels(rows.assign(vacuous=False))).text()
+    rows = rows.assign(vacuous=[True, False, True, False, False, float("nan")])
+    assert next(panels(rows)).text().count("‡") == 2 + 1
+    write_tables(rows, tmp_path / "bounds")
+    assert (tmp_path / "bounds.tex").read_text("utf-8").count(r"\ddagger") == 2 + 1
+
+
+def test_constant_decoders_that_differ_are_shown_with_their_range(results):
+    rows = results.table.query("loss == 'clamped' and row == 'model'")
+    for losses, shown in (([40, 40, 40, 40, 41, 45], "41.00 (40.00 to 45.00)"), (40, "40.00")):
+        rows = rows.assign(constant_decoder_nats=losses)
+        assert bound_table(rows)["train"].iloc[-1] == shown
+        assert f"constant decoder: {shown}. " in next(panels(rows)).notes[0]
+
+
 def test_the_notice_reaches_the_terminal_and_the_page(run_tiny, capsys):
     results = run_tiny(bound="product", posterior_learning_rate=0.1)  # which jumps far away
     (row,) = results.table.to_dict("records")
