@@ -256,9 +256,15 @@ def dropout_models(dataset):
     return models.assign(rise=rises[names].to_numpy()).set_index(["beta", "dropout"])
 
 
+def gains_from_dropout(models):
+    """By β, under sampled weights and without noise."""
+    tests = (models[f"{weights}_test_nats"].unstack() for weights in ("sampled", "unperturbed"))
+    return (test[0] - test[0.3] for test in tests)
+
+
 def the_full_priors():
-    mnist = dropout_models("binarized-mnist")
-    for name, models in (("MNIST", mnist),):
+    mnist, omniglot = map(dropout_models, DATASETS)
+    for name, models in ("MNIST", mnist), ("Omniglot", omniglot):
         for (beta, rate), model in models.iterrows():
             label = {"Data": name, "β": f" {beta:g} ", "Dropout": f" {rate:g} "}
             columns = {
@@ -271,15 +277,15 @@ def the_full_priors():
             yield row(label, columns)
     yield phrase("its full {} steps", mnist.prior_steps.min())
     yield phrase("posterior has {} of", mnist.posterior_steps.min())
-    sampled, noiseless = (
-        -mnist[f"{weights}_test_nats"].unstack().diff(axis=1)[0.3]
-        for weights in ("sampled", "unperturbed")
-    )
+    sampled, noiseless = gains_from_dropout(omniglot)
+    yield phrase("does gain {} nats", sampled[0.03])
+    yield phrase("that noise it costs {}.", -noiseless[0.03])
+    sampled, noiseless = gains_from_dropout(mnist)
     yield phrase("and gains {} nats under", sampled[0.03])
     yield phrase("noise it gains {}. At the largest β it costs {}", noiseless[0.03], -noiseless[3])
     best = mnist.unperturbed_test_nats.min()
     baseline = find(MATCH, name="β-VAE, best checkpoint", bound="kl").unperturbed_test_nats
-    yield phrase("the best has {}. That", best)
+    yield phrase("The best has {}. That", best)
     yield phrase("is {}% above its best", 100 * (best / baseline - 1))
     curve = table(f"{dropout_of('binarized-mnist')}-curves.csv").set_index("step")
     prior = curve["beta 0.03, dropout 0"]
@@ -415,12 +421,12 @@ def results():
                 "0.03, 0.1 and 3;",
             ),
             *("Zen 4", "2.1 GHz", "slope −1", "At most 88", "At most 32", "at most 112"),
-            *("Within 2 nats", "Within 0.05", "Within 10%", "of its 600,000"),
+            *("Within 2 nats", "Within 0.05", "Within 10%", "of its 600,000", "over 1 nat"),
         ],
         no_cell=[
             *("30 and 15 minutes", "(6 minutes)", "(15 minutes)", "(16 minutes)"),
             *("about 90 minutes", "38 minutes", "110 minutes", "75 minutes", "about 80 minutes"),
-            *("about 3 minutes", "about 2 minutes", "about 10 minutes", "about 95 minutes"),
+            *("about 3 minutes", "about 2 minutes", "about 10 minutes", "about 100 minutes"),
             *("| 39 min |", "| 25 min |", "| 3 min |", "| 4 min |", "(4 minutes)"),
             *("certified 88.14", "K = 16, and 34.11", "gave 31.37"),
         ],

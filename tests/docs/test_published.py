@@ -47,7 +47,7 @@ def test_the_cores_findings_follow_from_its_bound_table(dataset, monkeypatch):
         assert list(shown) == list(judged[column].head(len(published)))
 
 
-@pytest.mark.parametrize("dataset", DATASETS[:1])
+@pytest.mark.parametrize("dataset", DATASETS)
 def test_the_verdict_on_dropout_follows_from_its_tables(dataset, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "studies")
     bounds, rise = table(f"{dropout_of(dataset)}.csv"), dropout_models(dataset).rise[0.03, 0]
@@ -66,12 +66,13 @@ def test_the_manual_gives_the_tables_verdicts():
     folders = [f"vae_paper/{dataset}" for dataset in DATASETS] + list(map(core_of, DATASETS))
     columns = [table(f"{each}/findings.csv").set_index("finding")["verdict"] for each in folders]
     verdicts = pd.concat(columns, axis=1, ignore_index=True).fillna("not run")
-    for column, dataset in enumerate(DATASETS[:1], len(DATASETS)):
+    for column, dataset in enumerate(DATASETS, len(DATASETS)):
         finding, verdict, *_ = verdict_on_dropout(dataset)
         verdicts.loc[finding, column] = verdict
     words = {
         ", (on the core|with a short posterior)": "",
         "not testable at this budget": "too short",
+        "not testable: ": "",
     }
     rows = verdicts.replace(words, regex=True).itertuples()
     unlinked = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", read("docs/results.md"))
