@@ -169,17 +169,10 @@ def test_a_setting_counts_only_where_it_bears_on_the_model(tiny):
     assert count(activation=["relu", "tanh"], order=[0, 1]) == 2
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"engine": "compiled", "activation": ["relu", "tanh"]}, "with ReLUs"),
-        ({"engine": "compiled", "posterior_noise": ["per-network", "per-weight"]}, "per-network"),
-        ({"activation": "tanh", "model": "mine.py:vae", "seen": "none"}, "Yours has its own"),
-    ],
-)
-def test_what_cannot_be_done_is_refused_before_any_training(tiny, changes, message):
-    with pytest.raises(InputError, match=message):
-        build_candidates(read_grid(tiny | {"precision": "float32"} | changes), None)
+def test_an_activation_for_ones_own_model_is_refused_before_any_training(tiny):
+    changes = {"activation": "tanh", "model": "mine.py:vae", "seen": "none"}
+    with pytest.raises(InputError, match="Yours has its own"):
+        build_candidates(read_grid(tiny | changes), None)
 
 
 def test_the_presets_hold_the_authors_numbers_of_images():

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch.distributions import Bernoulli, Normal, kl_divergence
 
-from gibbsvi.runs import InputError
 from vae_certificates.model import build_vae, zero_weights
 from vae_certificates.training import Job, Recipe, train, train_stack
 from vae_certificates.training.engines.compiled.step import CompiledEngine
@@ -73,6 +72,9 @@ def plain_objective(means, log_sds, centres, feed, layout, recipe, activation):
         ("autograd", "relu", {"attenuate": "distance"}),
         ("autograd", "tanh", {"posterior_noise": "per-network", "zero_start": "zero"}),
         ("compiled", "relu", {"posterior_noise": "per-network"}),
+        ("compiled", "relu", {}),
+        ("compiled", "tanh", {"objective": "mcallester", "dropout": 0.3}),
+        ("compiled", "tanh", {"posterior_noise": "per-network", "zero_start": "zero"}),
     ],
 )
 def test_each_step_has_plain_pytorchs_gradient(bars, engine, activation, changes):
@@ -148,12 +150,10 @@ def test_a_stack_joins_only_what_it_can(bars):
 
 
 @pytest.mark.parametrize(("activation", "recipe"), [("tanh", BASE), ("relu", AUTHORS)])
-def test_in_float32_the_fast_engine_takes_them(bars, activation, recipe, monkeypatch):
-    monkeypatch.setattr(CompiledEngine, "drawback", lambda *_: None)
-    assert train(network("relu"), bars, replace(BASE, steps=0), device="cpu").method[0] == "c"
+def test_they_get_the_compiled_engine_where_it_gains(bars, activation, recipe, monkeypatch):
     assert train(network(activation), bars, recipe, device="cpu").method.startswith("fast")
-    with pytest.raises(InputError, match="ReLUs and per-network noise"):
-        train(network(activation), bars, replace(recipe, engine="compiled"), device="cpu")
+    monkeypatch.setattr(CompiledEngine, "drawback", lambda *_: None)
+    assert train(network(activation), bars, recipe, device="cpu").method.startswith("compiled")
 
 
 def test_a_convolutional_network_takes_them(bars):
