@@ -1,7 +1,7 @@
 """Each number that the manual publishes, and the cell in studies/results that it comes from.
 
 To publish a number, add one entry to its page's function. Those of the two longest pages are in
-published_results.py and published_performance.py.
+published_performance.py, and in the three files that published_results.py joins.
 
     row("MNIST", {"Test loss": mnist.test_nats})       a table's cell, by its row and column
     phrase("gains {} nats", before.test_nats - after.test_nats)      a number in a sentence
@@ -15,7 +15,8 @@ When only a table's figures change, nothing changes here: the test names what to
 from functools import cache
 
 from published_performance import performance
-from published_results import OTHER_RECORDS, headline, in_unit, other_record, record, results
+from published_records import OTHER_RECORDS, headline, in_unit, other_record, record
+from published_results import results
 from published_tables import bench, find, select, table
 from published_ties import Page, Roughly, phrase, row
 

@@ -16,7 +16,8 @@ import pytest
 sys.path.insert(0, str(Path(__file__).parent))
 
 from published_numbers import PAGES
-from published_results import core_of, dropout_models, dropout_of, record
+from published_paper import core_of, dropout_models, dropout_of
+from published_records import record
 from published_tables import DATASETS, RESULTS, ROOT, table
 from published_ties import Page, Roughly, Up, check, phrase, row
 
