@@ -19,16 +19,8 @@ _GREEK = (
 _LATEX_MATHS = {
     **dict(zip("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ", _GREEK.split(), strict=True)),
     **{"≤": "leq", "≥": "geq", "≈": "approx", "≠": "neq", "∞": "infty", "→": "to", "‖": "|"},
-    **{
-        "±": "pm",
-        "×": "times",
-        "·": "cdot",
-        "√": "surd",
-        "ℓ": "ell",
-        "†": "dagger",
-        "‡": "ddagger",
-    },
-    **{"|": "vert", "\\": "backslash", "~": "sim"},
+    **{"±": "pm", "×": "times", "·": "cdot", "√": "surd", "ℓ": "ell", "†": "dagger"},
+    **{"‡": "ddagger", "|": "vert", "\\": "backslash", "~": "sim"},
 }
 _LATEX = str.maketrans(
     {

@@ -68,7 +68,8 @@ def bound_table(table: pd.DataFrame) -> pd.DataFrame:
     rows = [_bound_row(row) for row in table.to_dict("records")]
     done = table[table["status"] == "done"]
     for _, part in done.groupby([*same_loss(done), "p_min"], sort=False, dropna=False):
-        row, *_ = alike = part.to_dict("records")
+        alike = part.to_dict("records")
+        row = alike[0]
         name = "constant decoder" + (f", {row['dataset']}" if done["dataset"].nunique() > 1 else "")
         name, loss = name + wording.likelihood_of(row), wording.constant_decoder(alike)
         rows.append({"model": name, "train": loss, "data": data_of(row)})
