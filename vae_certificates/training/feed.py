@@ -11,6 +11,7 @@ Shapes: G models, B images, D pixels.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -46,6 +47,7 @@ class Feed:
         # It is overwritten in place, so that a captured CUDA graph sees each new step.
         self.row = images.new_zeros((len(recipes), 3 * self.batch + len(USES)), dtype=torch.int64)
         self._pools: dict[tuple[int, int], Tensor] = {}
+        self._arrays: dict[tuple[int, int], np.ndarray] = {}
         self._orders = functools.lru_cache(2 * len(recipes))(functools.partial(_order, self.count))
 
     def plan(self, block: int) -> Tensor:
@@ -85,9 +87,9 @@ class Feed:
         if self.recipes[0].shift:
             x[:] = self.x().numpy()[0]
             return
-        self.images.numpy().take(self.row.numpy()[0, : self.batch], axis=0, out=x, mode="clip")
+        self.images.numpy().take(self._lone_row[: self.batch], axis=0, out=x, mode="clip")
         if self.recipes[0].binarise:
-            torch.from_numpy(x).gt_(self.draw(PIXELS, self.batch, self.pixels)[0])
+            x[:] = x > self.array(PIXELS, self.batch, self.pixels)
 
     def ink(self) -> float:
         """Roughly the share of a batch's pixels that are not zero."""
@@ -95,16 +97,34 @@ class Feed:
 
     def draw(self, use: int, *shape: int) -> Tensor:
         """(G, *shape), read-only: normals for WEIGHTS and LATENTS, else uniforms on [0, 1)."""
-        size = torch.Size(shape).numel()
+        windows, offsets = self._windows(use, math.prod(shape)), self.row[:, 3 * self.batch + use]
+        if self.device.type == "cpu" and len(self.recipes) == 1:
+            return windows[int(offsets)].view(1, *shape)  # no copy
+        return windows[offsets].reshape(-1, *shape)
+
+    def array(self, use: int, *shape: int) -> np.ndarray:
+        """`draw` for a lone model on the CPU, at a fraction of the cost of PyTorch's calls."""
+        size = math.prod(shape)
+        if (use, size) not in self._arrays:
+            self._arrays[use, size] = self._windows(use, size).numpy()
+        return self._arrays[use, size][self._lone_row[3 * self.batch + use]].reshape(shape)
+
+    def address(self, use: int, size: int) -> int:
+        """Where that array starts."""
+        offset = int(self._lone_row[3 * self.batch + use])
+        return self._windows(use, size).data_ptr() + 4 * STRIDE * offset
+
+    @functools.cached_property
+    def _lone_row(self) -> np.ndarray:
+        return self.row.numpy()[0]
+
+    def _windows(self, use: int, size: int) -> Tensor:
         if (use, size) not in self._pools:
             fill = torch.randn if use in (WEIGHTS, LATENTS) else torch.rand
             generator = torch.Generator().manual_seed(use)
             pool = fill(size + OFFSETS * STRIDE, generator=generator, dtype=torch.float32)
             self._pools[use, size] = lasting_copy(pool, self.device).unfold(0, size, STRIDE)
-        windows, offsets = self._pools[use, size], self.row[:, 3 * self.batch + use]
-        if self.device.type == "cpu" and len(self.recipes) == 1:
-            return windows[int(offsets)].view(1, *shape)  # no copy
-        return windows[offsets].reshape(-1, *shape)
+        return self._pools[use, size]
 
 
 def _order(count: int, seed: int, epoch: int) -> np.ndarray:

@@ -24,6 +24,7 @@ class Units:
         self.activation, self.dropping = activation, dropping
         self.out, self.slopes, self.uniforms, scalars = arrays
         self.rate, self.gain = ((scalars + k).load() for k in (DROP_RATE, DROP_GAIN))
+        self.streams = arrays[: 2 + dropping] if activation else arrays[:1]
 
     def finish(self, place: Value, value: Value) -> None:
         zero = value.code.zeros(value.lanes)

@@ -6,6 +6,7 @@ Shapes: B images, L latents. Pairs are (encoder, decoder).
 """
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -71,7 +72,14 @@ class CompiledEngine(Engine):
         self.encoder = self._perceptron(0, feed.ink() < SPARSE_DENSITY)
         self.decoder = self._perceptron(1, False)
         limit = Bernoulli(recipe.p_min).limit
-        self.score = pixel_kernel(feed.batch, sizes.pixels, recipe.clamp_rule, limit)
+        scored = self.decoder.values[-1], self.encoder.values[0], self.decoder.errors[-1]
+        self.score = partial(
+            pixel_kernel(feed.batch, sizes.pixels, recipe.clamp_rule, limit),
+            *(array.ctypes.data for array in (*scored, self.losses.numpy())),
+        )
+        self.counts = [count.numpy() for count in state.counts]
+        self.step_size, self.beta = state.step_size.numpy(), state.beta.numpy()
+        self.scalars[:, layer.NOISE] = (state.sigma if recipe.per_weight else state.noise()).numpy()
         self.stiffness = state.stiffness.numpy()[0]
 
     def _perceptron(self, part: int, sparse: bool) -> CompiledPerceptron:
@@ -120,20 +128,19 @@ class CompiledEngine(Engine):
     def step(self, measure: bool) -> None:
         state, feed, recipe, latents = self.state, self.feed, self.recipe, self.sizes.latents
         self._set_scalars()
-        draws = feed.draw(WEIGHTS, state.layout.size) if recipe.noisy else state.position
-        drops = [None, None]
-        if recipe.dropout:
-            drops = list(feed.draw(DROPOUT, 2, 2, feed.batch, self.sizes.hidden)[0])
+        units = 2 * feed.batch * self.sizes.hidden  # in each of the pair
+        draws = feed.address(WEIGHTS, state.layout.size) if recipe.noisy else 0
+        drops = feed.address(DROPOUT, 2 * units) if recipe.dropout else 0
 
         x, z, error = self.encoder.values[0], self.decoder.values[0], self.decoder.errors[-1]
         feed.fill(x)
-        code = self.encoder.forward(draws, drops[0])
+        code = self.encoder.forward(draws, drops)
         mean, log_sd = code[:, :latents], code[:, latents:]
         sd = np.exp(log_sd)
-        spread = sd * feed.draw(LATENTS, feed.batch, latents).numpy()[0]
+        spread = sd * feed.array(LATENTS, feed.batch, latents)
         np.add(mean, spread, out=z)
-        logits = self.decoder.forward(draws, drops[1])
-        self.score(logits.ctypes.data, x.ctypes.data, error.ctypes.data, self.losses.data_ptr())
+        self.decoder.forward(draws, drops + 4 * units)
+        self.score()
 
         marginal = None
         if recipe.trains_bound:
@@ -145,7 +152,7 @@ class CompiledEngine(Engine):
             self.encoder.errors[-1][:, :latents],
             self.encoder.errors[-1][:, latents:],
         )
-        weight = 0 if recipe.trains_bound else float(self.state.beta) / feed.batch
+        weight = 0 if recipe.trains_bound else self.beta.item() / feed.batch
         if recipe.objective == "marginal-kl":
             value, through_z, *direct = marginal_slopes(z, mean, log_sd, feed.count)
             d_z, marginal = d_z + weight * through_z, self.losses.new_full((1,), value)
@@ -174,12 +181,13 @@ class CompiledEngine(Engine):
     def _set_scalars(self) -> None:
         """Count the step, and fold Adam's bias corrections into its step size and epsilon."""
         state, scalars = self.state, self.scalars
-        for count in state.counts:
-            count.numpy()[...] += 1
-        first, second = (1 - decay ** state.counts[0].item() for decay in ADAM_DECAYS)
-        scalars[:, layer.STEP] = state.step_size.item() * math.sqrt(second) / first
+        for count in self.counts:
+            count[...] += 1
+        first, second = (1 - decay ** self.counts[0].item() for decay in ADAM_DECAYS)
+        scalars[:, layer.STEP] = self.step_size.item() * math.sqrt(second) / first
         scalars[:, layer.EPSILON] = ADAM_EPSILON * math.sqrt(second)
-        scalars[:, layer.NOISE] = (state.sigma if self.recipe.per_weight else state.noise()).numpy()
+        if self.recipe.trains_bound and not self.recipe.per_weight:  # the others' stays as it is
+            scalars[:, layer.NOISE] = state.noise().numpy()
         scalars[:, layer.SUMS.start :] = 0
 
     def _weigh_bound(self, error: np.ndarray) -> None:

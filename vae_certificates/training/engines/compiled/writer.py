@@ -170,10 +170,10 @@ class Places:
 class Writer:
     """One function, whose arguments are the addresses of `arrays` arrays."""
 
-    def __init__(self, arrays: int) -> None:
-        self.module = ir.Module()
+    def __init__(self, arrays: int, module: Any = None) -> None:
+        self.module = ir.Module() if module is None else module
         kind = ir.FunctionType(ir.VoidType(), [POINTER] * arrays)
-        self.function = ir.Function(self.module, kind, "kernel")
+        self.function = ir.Function(self.module, kind, self.module.get_unique_name("kernel"))
         self.builder = ir.IRBuilder(self.function.append_basic_block())
         self.arrays = [Array(self, argument) for argument in self.function.args]
 
@@ -232,6 +232,20 @@ class Writer:
         if count % size:
             return list(body(count % size, self.constant(count // size), *later) or [])
         return later
+
+    def apart(self, body: Callable[..., None], *arrays: Array) -> None:
+        """Run body(*arrays) in a function of its own, where it has every register to itself."""
+        inner = Writer(len(arrays), self.module)
+        body(*inner.arrays)
+        inner.builder.ret_void()
+        self.builder.call(inner.function, [array.raw for array in arrays])
+
+    def run(self, kernel: Any, *arrays: Array | int) -> None:
+        """Call a finished kernel, which must outlive this one. An integer is a fixed address."""
+        kind = ir.FunctionType(ir.VoidType(), [POINTER] * len(arrays))
+        start = INTEGER(kernel.engine.get_function_address("kernel"))
+        given = [a.raw if isinstance(a, Array) else INTEGER(a).inttoptr(POINTER) for a in arrays]
+        self.builder.call(self.builder.inttoptr(start, kind.as_pointer()), given)
 
     def finish(self) -> Callable[..., None]:
         """The machine code. It checks nothing: the caller answers for the arrays' sizes."""

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from vae_certificates.devices import CPU, lasting_copy
 from vae_certificates.training.engines.compiled.bfloat16.packing import batch_kernel, weight_kernel
@@ -14,7 +13,8 @@ from vae_certificates.training.engines.compiled.bfloat16.products import (
     update_kernel,
 )
 from vae_certificates.training.engines.compiled.bfloat16.words import pairs, whole
-from vae_certificates.training.engines.compiled.network import CompiledPerceptron
+from vae_certificates.training.engines.compiled.network import Addresses, CompiledPerceptron
+from vae_certificates.training.engines.compiled.writer import Array, Writer
 from vae_certificates.training.state import State
 
 
@@ -54,21 +54,18 @@ class NarrowPerceptron(CompiledPerceptron):
             piece.data_ptr() for piece in self._memory.split(sizes)
         )
 
-    def forward(self, draws: Tensor, uniforms: Tensor | None) -> np.ndarray:
-        for k, (draw, pack, multiply) in enumerate(self._forwards):
-            x, by_output = self._words[2 * k : 2 * k + 2]
-            draw(self._by_input, by_output, self._scalars, *self._weights(k, draws))
-            pack(self._values[k], self._by_unit, x)
-            outputs = self._values[k + 1], self._errors[k + 1]
-            drops = self._uniforms(k, uniforms)
-            multiply(self._by_unit, self._by_input, *outputs, drops, self._scalars)
-        return self.values[-1]
+    def _write_forward(self, code: Writer, k: int, weights: Addresses, uniforms: Array) -> None:
+        draw, pack, multiply = self._forwards[k]
+        x, by_output = self._words[2 * k : 2 * k + 2]
+        code.run(draw, self._by_input, by_output, self._scalars, *weights)
+        code.run(pack, self._values[k], self._by_unit, x)
+        outputs = self._values[k + 1], self._errors[k + 1]
+        code.run(multiply, self._by_unit, self._by_input, *outputs, uniforms, self._scalars)
 
-    def backward(self, draws: Tensor) -> np.ndarray:
-        for k, (pack, pass_on, update) in reversed(list(enumerate(self._backwards))):
-            x, by_output = self._words[2 * k : 2 * k + 2]
-            pack(self._errors[k + 1], self._by_unit, self._by_image)
-            if pass_on is not None:
-                pass_on(self._by_unit, by_output, self._errors[k])
-            update(x, self._by_image, self._scalars, *self._weights(k, draws), *self._moments[k])
-        return self.errors[0]
+    def _write_backward(self, code: Writer, k: int, weights: Addresses) -> None:
+        pack, pass_on, update = self._backwards[k]
+        x, by_output = self._words[2 * k : 2 * k + 2]
+        code.run(pack, self._errors[k + 1], self._by_unit, self._by_image)
+        if pass_on is not None:
+            code.run(pass_on, self._by_unit, by_output, self._errors[k])
+        code.run(update, x, self._by_image, self._scalars, *weights, *self._moments[k])

@@ -14,7 +14,7 @@ from vae_certificates.training.engines.compiled.bfloat16.words import (
 )
 from vae_certificates.training.engines.compiled.elementwise import add_to, draw, kl_places
 from vae_certificates.training.engines.compiled.layer import Layer, Weights
-from vae_certificates.training.engines.compiled.writer import LANES, Value, Writer
+from vae_certificates.training.engines.compiled.writer import LANES, Array, Value, Writer
 
 
 @cache
@@ -64,8 +64,8 @@ def weight_kernel(layer: Layer, passes: bool) -> Callable[..., None]:
     height, width = whole(layer.inputs + 1), whole(layer.outputs)
     totals = kl_places(layer)
 
-    def square(rows: int, block: Value, lanes: int, number: Value) -> None:
-        corner = drawn + number * LANES
+    def square(source: Array, rows: int, block: Value, lanes: int, number: Value) -> None:
+        corner = source + number * LANES
         values = [(corner + k * layer.outputs).load(lanes).padded() for k in range(rows)]
         values += [code.zeros(LANES)] * (LANES - rows)
         targets = [(values, by_input + block * (LANES // 2 * width) + number * LANES, width)]
@@ -78,10 +78,11 @@ def weight_kernel(layer: Layer, passes: bool) -> Callable[..., None]:
 
     def block(rows: int, number: Value, *sums: Value) -> list[Value]:
         start = number * (LANES * layer.outputs)
-        later = code.in_pieces(
-            rows * layer.outputs, LANES, partial(draw, weights, start, drawn), *sums
-        )
-        code.in_pieces(layer.outputs, LANES, partial(square, rows, number))
+        source, later = weights.position + start, list(sums)
+        if layer.noisy:
+            each = partial(draw, weights, start, drawn)
+            source, later = drawn, code.in_pieces(rows * layer.outputs, LANES, each, *sums)
+        code.in_pieces(layer.outputs, LANES, partial(square, source, rows, number))
         return later
 
     sums = code.in_pieces(layer.inputs + 1, LANES, block, *[code.zeros(LANES)] * len(totals))

@@ -1,6 +1,7 @@
 """The kernels of a layer's three products, whose factors `packing.py` has made."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 from vae_certificates.training.engines.compiled.bfloat16.words import Product, pairs, whole
@@ -15,6 +16,8 @@ from vae_certificates.training.engines.compiled.layer import (
 )
 from vae_certificates.training.engines.compiled.writer import LANES, Array, Value, Writer
 
+STRIP = 3 * TILE  # rows of the gradient made at a time: their tiles share a panel in the L1 cache
+
 
 def _each_image(
     left: Array,
@@ -22,16 +25,21 @@ def _each_image(
     shape: tuple[int, int, int],
     width: int,
     finish: Callable[[Value, Value], None],
+    streams: Sequence[Array],
 ) -> None:
-    """For shape (images, depth, columns), call finish(place, vector) on all of left @ right."""
+    """For shape (images, depth, columns), call finish(place, vector) on all of left @ right.
+
+    The `streams` are the arrays that `finish` touches. A tile's part of them is fetched beforehand.
+    """
     images, depth, columns = shape
-    product = Product(whole(depth) // 2, 1, pairs(depth), width)
+    product = Product(whole(depth) // 2, 1, pairs(depth), width, TILE * LANES)
     sums = left.code.scratch(TILE * TILE * LANES)
 
     def tile(panel: Panel, rows: int, number: Value) -> None:
         start, count = panel[0][0], sum(lanes for _, lanes in panel)
-        values = product.tile(left + number * (TILE * product.row), right, rows, panel)
-        _store(values, panel, sums + -start, TILE * LANES)
+        for stream, row, (column, _) in itertools.product(streams, range(rows), panel):
+            (stream + number * (TILE * columns) + (row * columns + column)).prefetch()
+        product.tile(left + number * (TILE * product.row), right, sums + -start, rows, panel)
 
         def vector(row: Value, lanes: int, k: Value) -> None:
             value = (sums + (row * TILE + k) * LANES).load(lanes)
@@ -43,12 +51,6 @@ def _each_image(
         left.code.in_pieces(images, TILE, partial(tile, panel))
 
 
-def _store(tile: list[list[Value]], panel: Panel, target: Array, stride: int) -> None:
-    for row, values in enumerate(tile):
-        for value, (column, _) in zip(values, panel, strict=True):
-            (target + (row * stride + column)).store(value)
-
-
 @cache
 def forward_kernel(layer: Layer, activation: str | None, dropping: bool) -> Callable[..., None]:
     """kernel(x, weights, out, slopes, uniforms, scalars): out = x W + bias.
@@ -57,9 +59,9 @@ def forward_kernel(layer: Layer, activation: str | None, dropping: bool) -> Call
     """
     code = Writer(6)
     x, weights, *arrays = code.arrays
-    finish = Units(activation, dropping, arrays).finish
+    units = Units(activation, dropping, arrays)
     shape = layer.batch, layer.inputs + 1, layer.outputs
-    _each_image(x, weights, shape, whole(layer.outputs), finish)
+    _each_image(x, weights, shape, whole(layer.outputs), units.finish, units.streams)
     return code.finish()
 
 
@@ -74,7 +76,7 @@ def passing_kernel(layer: Layer, hidden_input: bool) -> Callable[..., None]:
         target.store(value * target.load(value.lanes) if hidden_input else value)
 
     shape = layer.batch, layer.outputs, layer.inputs
-    _each_image(error, weights, shape, whole(layer.inputs + 1), finish)
+    _each_image(error, weights, shape, whole(layer.inputs + 1), finish, [below])
     return code.finish()
 
 
@@ -82,29 +84,31 @@ def passing_kernel(layer: Layer, hidden_input: bool) -> Callable[..., None]:
 def update_kernel(layer: Layer) -> Callable[..., None]:
     """kernel(x, error, scalars, position, draws, centre, stretch, *moments): Adam along x^T error.
 
-    A few rows of the gradient are made at a time, while what Adam needs for them is fetched.
+    While a strip of the gradient is made, what Adam needs for it is fetched.
     """
     code = Writer(11)
     x, error, scalars, *arrays = code.arrays
-    weights, gradients = Weights(layer, arrays[:4], scalars), code.scratch(TILE * layer.outputs)
+    weights, gradients = Weights(layer, arrays[:4], scalars), code.scratch(STRIP * layer.outputs)
     learner = Learner(weights, arrays[4:], scalars)
-    product = Product(1, whole(layer.inputs + 1), pairs(layer.batch), whole(layer.outputs))
-
-    def fetch(start: Value, count: int, d: Value) -> None:
-        for stream in learner.streams:
-            (stream + start + d * -(-count // product.depth)).prefetch()
+    height, width = whole(layer.inputs + 1), whole(layer.outputs)
+    product = Product(1, height, pairs(layer.batch), width, layer.outputs)
 
     def move(start: Value, lanes: int, number: Value, along: Value) -> list[Value]:
         place, gradient = start + number * LANES, (gradients + number * LANES).load(lanes)
         return learner.move(place, gradient, along)
 
     def strip(rows: int, number: Value, along: Value) -> list[Value]:
-        start = number * (TILE * layer.outputs)
+        start = number * (STRIP * layer.outputs)
+
+        def tile(panel: Panel, count: int, k: Value) -> None:
+            fetched = start + rows * panel[0][0] + k * (TILE * len(panel) * LANES)
+            wanted = [stream + fetched for stream in learner.streams]
+            target = gradients + k * (TILE * layer.outputs)
+            product.tile(x + number * STRIP + k * TILE, error, target, count, panel, wanted)
+
         for panel in panels(layer.outputs, TILE):
-            ahead = partial(fetch, start + rows * panel[0][0], rows * len(panel) * LANES)
-            tile = product.tile(x + number * TILE, error, rows, panel, ahead)
-            _store(tile, panel, gradients, layer.outputs)
+            code.in_pieces(rows, TILE, partial(tile, panel))
         return code.in_pieces(rows * layer.outputs, LANES, partial(move, start), along)
 
-    add_to(scalars, [ALONG], code.in_pieces(layer.inputs + 1, TILE, strip, code.zeros(LANES)))
+    add_to(scalars, [ALONG], code.in_pieces(layer.inputs + 1, STRIP, strip, code.zeros(LANES)))
     return code.finish()

@@ -1,6 +1,7 @@
 """Vectors of bfloat16 pairs, and the tile of a matrix product that is made of them."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -51,36 +52,52 @@ def transposed(rows: list[Value]) -> list[Value]:
 
 
 class Product(NamedTuple):
-    """Left word (i, d) is at i * row + d * step, and right word (d, j) at d * width + j."""
+    """Left word (i, d) is at i * row + d * step, and right word (d, j) at d * width + j.
+
+    Sum (i, j) goes to i * stride + j.
+    """
 
     row: int
     step: int
     depth: int
     width: int
+    stride: int
 
     def tile(
         self,
         left: Array,
         right: Array,
+        target: Array,
         rows: int,
         panel: Panel,
-        meanwhile: Callable[[Value], None] | None = None,
-    ) -> list[list[Value]]:
-        """A panel of the first rows. It reads whole vectors, and gives only the panel's lanes."""
-        code = left.code
+        wanted: Sequence[Array] = (),
+    ) -> None:
+        """Store a panel of the first rows. It reads whole vectors, and stores only the panel's.
+
+        Meanwhile as many numbers as it stores are fetched from the start of each `wanted` array.
+        Its sums need nearly all registers, so it runs apart from the constants of its caller.
+        """
+        left.code.apart(partial(self._tile, rows, panel), left, right, target, *wanted)
+
+    def _tile(self, rows: int, panel: Panel, *arrays: Array) -> None:
+        left, right, target, *wanted = arrays
+        code, pace = left.code, -(-rows * len(panel) * LANES // self.depth)
 
         def add(d: Value, *sums: Value) -> list[Value]:
-            if meanwhile is not None:
-                meanwhile(d)
             vectors = [(right + d * self.width + at).load(LANES).seen_as(HALVES) for at, _ in panel]
             factors = []
             for i in range(rows):
                 word = code.broadcast((left + d * self.step + i * self.row).load().raw, WORDS)
                 factors += [(Value(code, word).seen_as(HALVES), vector) for vector in vectors]
-            return [
+            later = [
                 code.call("llvm.x86.avx512bf16.dpbf16ps.512", WORDS, total.raw, a.raw, b.raw)
                 for total, (a, b) in zip(sums, factors, strict=True)
             ]
+            for stream in wanted:  # last, or LLVM loads all factors at once and spills the sums
+                (stream + d * pace).prefetch()
+            return later
 
         sums = iter(code.loop(self.depth, add, *[code.zeros(LANES)] * (rows * len(panel))))
-        return [[next(sums).part(0, lanes) for _, lanes in panel] for _ in range(rows)]
+        for i in range(rows):
+            for column, lanes in panel:
+                (target + (i * self.stride + column)).store(next(sums).part(0, lanes))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from vae_certificates.devices import has_wide_vectors
 from vae_certificates.training.engines.compiled.dense.kernels import (
@@ -12,7 +11,8 @@ from vae_certificates.training.engines.compiled.dense.kernels import (
     backward_kernel,
     forward_kernel,
 )
-from vae_certificates.training.engines.compiled.network import CompiledPerceptron
+from vae_certificates.training.engines.compiled.network import Addresses, CompiledPerceptron
+from vae_certificates.training.engines.compiled.writer import Array, Writer
 from vae_certificates.training.state import State
 
 
@@ -41,16 +41,12 @@ class DensePerceptron(CompiledPerceptron):
             for rows in (ROWS, 2 * state.recipe.batch_size)
         )
 
-    def forward(self, draws: Tensor, uniforms: Tensor | None) -> np.ndarray:
-        for k, kernel in enumerate(self._forwards):
-            units = self._values[k + 1], self._errors[k + 1], self._uniforms(k, uniforms)
-            x = self._values[k], self._block.data_ptr()
-            kernel(*x, *units, self._scalars, *self._weights(k, draws))
-        return self.values[-1]
+    def _write_forward(self, code: Writer, k: int, weights: Addresses, uniforms: Array) -> None:
+        x = self._values[k], self._block.data_ptr()
+        units = self._values[k + 1], self._errors[k + 1], uniforms
+        code.run(self._forwards[k], *x, *units, self._scalars, *weights)
 
-    def backward(self, draws: Tensor) -> np.ndarray:
-        for k, kernel in reversed(list(enumerate(self._backwards))):
-            errors = self._errors[k + 1], self._errors[k], self._turned.data_ptr()
-            x = self._values[k], self._block.data_ptr()
-            kernel(*x, *errors, self._scalars, *self._weights(k, draws), *self._moments[k])
-        return self.errors[0]
+    def _write_backward(self, code: Writer, k: int, weights: Addresses) -> None:
+        x = self._values[k], self._block.data_ptr()
+        errors = self._errors[k + 1], self._errors[k], self._turned.data_ptr()
+        code.run(self._backwards[k], *x, *errors, self._scalars, *weights, *self._moments[k])
