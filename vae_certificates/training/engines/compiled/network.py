@@ -101,8 +101,8 @@ class SparsePerceptron(CompiledPerceptron):
         self._packed = torch.empty((max(widths) + 1) * SPARSE_PANEL * LANES, dtype=torch.float32)
 
     def _write_forward(self, code: Writer, k: int, weights: Addresses, uniforms: Array) -> None:
-        arrays = *self._values[k : k + 2], uniforms, self._packed.data_ptr()
-        code.run(self._forwards[k], *arrays, self._scalars, *weights)
+        x, out, packed = self._values[k], self._values[k + 1], self._packed.data_ptr()
+        code.run(self._forwards[k], x, out, uniforms, packed, self._scalars, *weights)
 
     def _write_backward(self, code: Writer, k: int, weights: Addresses) -> None:
         arrays = self._values[k], self._errors[k + 1], self._errors[k], *self._moments[k][:2]
