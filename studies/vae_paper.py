@@ -20,6 +20,7 @@ from vae.readings import ReadingName
 from vae.sizes import SIZES
 
 from gibbsvi.runs import Execution, InputError, check_number, run_cli
+from vae_certificates.data import built_in_name
 
 app = App(help=__doc__, help_format="markdown")
 COMMITTED = Path(__file__).parent / "results"
@@ -82,6 +83,7 @@ def paper(
         Models to train as one batched network. Default: 32 on a GPU, 1 on a CPU.
     """
     options = {"data_dir": data_dir, "stack": stack, "execution": execution or Execution()}
+    dataset = tuple(built_in_name(name) or name for name in dataset)  # it picks presets and folders
     if budget is not None:
         check_number("budget", budget, low=0, low_open=True)
     if part in QUESTIONS:

@@ -120,7 +120,8 @@ class Experiment:
             costs.append(job.estimate(betas))
             print(f"{job.folder.name}: {costs[-1]}", flush=True)
             if count := sum(done_rows(table)["folder"].nunique() for table in job.known):
-                print(f"  The {count} in {job.results} count as done. --out trains them all.")
+                print(f"  The {count} in {job.results} count as done.")
+                print("  --out without --results trains them all.")
         return costs
 
     def carry_out(self, jobs: list[Job], betas: Sequence[float] | None) -> int:

@@ -162,6 +162,27 @@ def test_without_burdas_file_mnist_still_runs_and_the_stand_in_is_named(
         experiment.jobs(["omniglot"])
 
 
+@pytest.mark.parametrize(
+    ("typed", "folder", "baseline_fraction"),
+    [
+        ("Omniglot_Rebuilt", "omniglot-rebuilt", 23_000 / 24_345),
+        ("Binarised MNIST", "binarized-mnist", 50_000 / 60_000),
+    ],
+)
+def test_any_spelling_of_a_data_set_gets_its_preset_table_and_notice(
+    module, monkeypatch, tmp_path, typed, folder, baseline_fraction
+):
+    seen = []
+    experiment = module("vae.experiment").Experiment
+    monkeypatch.setattr(experiment, "announce", lambda self, jobs, _: seen.extend([self, *jobs]))
+    words = ["figure1", "--reading", "authors", "--estimate", "--results", str(tmp_path)]
+    assert run_cli(module("vae_paper").app, [*words, "--dataset", typed]) == 0
+    run, job = seen
+    assert job.config["baseline_fraction"] == pytest.approx(baseline_fraction, abs=1e-5)
+    assert job.results == tmp_path / folder / "figure1-authors"
+    assert any("stand-in" in note for note in run.notes) == (folder == "omniglot-rebuilt")
+
+
 @pytest.fixture
 def curves(monkeypatch, no_figures):
     """The questions read curves.csv, which is written along with the figures."""

@@ -2,7 +2,7 @@
 
 from vae_certificates.data.dataset import Dataset, binarise
 from vae_certificates.data.labels import mnist_labels
-from vae_certificates.data.loading import DATASETS, fetch, load_dataset
+from vae_certificates.data.loading import DATASETS, built_in_name, fetch, load_dataset
 from vae_certificates.data.split import split_indices
 from vae_certificates.data.synthetic import strokes
 
@@ -10,6 +10,7 @@ __all__ = [
     "DATASETS",
     "Dataset",
     "binarise",
+    "built_in_name",
     "fetch",
     "load_dataset",
     "mnist_labels",

@@ -62,7 +62,7 @@ def load_dataset(
     download
         Whether a missing file is downloaded, or an error.
     """
-    name = _built_in_name(source)
+    name = built_in_name(source)
     if size is not None and name != "strokes":
         raise InputError("A size can be given only for the generated data set strokes.")
     if name is None:
@@ -82,8 +82,8 @@ def _known_name(text: str) -> str:
     return check_choice("data set", re.sub("(?i)binarised", "binarized", str(text)), DATASETS)
 
 
-def _built_in_name(source: object) -> str | None:
-    """The data set that `source` names, or None if it is a path or an array."""
+def built_in_name(source: object) -> str | None:
+    """The name in `DATASETS` that `source` spells, or None if it is a path or an array."""
     if not isinstance(source, str):
         return None
     try:
@@ -120,7 +120,7 @@ def _own_name(source: object) -> str:
         return "array"
     name = source.name if isinstance(source, Spool) else os.path.basename(os.path.abspath(source))
     try:
-        return name if _built_in_name(name) is None else f"{name} (own images)"
+        return name if built_in_name(name) is None else f"{name} (own images)"
     except InputError:
         return name
 
